@@ -1,0 +1,24 @@
+"""Codes that the recorder writes and the readers use. Their numbers are part of the log format."""
+
+from enum import IntEnum
+
+
+class Role(IntEnum):
+    """What an operator does with a tensor."""
+
+    READ = 0
+    WRITE = 1  # overwritten without being read: `out=`, `copy_`, `fill_`
+    UPDATE = 2  # read and written in place
+    OUTPUT = 3  # new memory that the operator filled
+    VIEW = 4  # only its shape or identity was used, or it is a view being returned
+    EMPTY = 5  # new memory that the operator left unwritten
+
+
+class Origin(IntEnum):
+    """How the recorder came to know a block."""
+
+    ALLOCATED = 0
+    EARLIER = 1  # live before the recording began
+    EXTERNAL = 2  # NumPy's, shared memory or a mapped file, from when it was first seen
+    INHERITED = 3  # a forked child's view of its parent's block: not counted again
+    OBSERVED = 4  # a storage seen through operators, so its lifetime is approximate

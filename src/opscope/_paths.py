@@ -1,0 +1,33 @@
+"""Tell the user's source files from libraries, by path alone: a trace may come from anywhere."""
+
+from __future__ import annotations
+
+import re
+from enum import IntEnum
+from functools import cache
+
+
+class Owner(IntEnum):
+    """Whose code a file is. The lower, the more useful as a place to look."""
+
+    USER = 0
+    LIBRARY = 1
+    RUNTIME = 2  # torch, Python itself, generated code and opscope
+
+
+_INSTALLED = re.compile(r"(?:^|/)(?:site|dist)-packages/(.*)")
+_RUNTIME_PACKAGE = re.compile(r"(?:torch|torch_npu|opscope|functorch)/")
+_RUNTIME = re.compile(
+    r"/lib(?:64)?/python\d\.\d+t?/|/Python\d+/Lib/|/envs/[^/]+/[Ll]ib/"
+    r"|^(?:torch|torch_npu)/|/torch/(?:_\w+|nn|autograd|optim|utils|cuda|distributed|amp)[/.]"
+    r"|/opscope/(?:capture/|check/|_\w+\.py$)|/torchinductor_|^<(?:frozen |eval_with_key|built-in)"
+    r"|\.(?:cpp|cc|c|h|hpp|cu|so[.\d]*)$|^\?*$"
+)
+
+
+@cache
+def owner(path: str) -> Owner:
+    path = path.replace("\\", "/")
+    if installed := _INSTALLED.search(path):
+        return Owner.RUNTIME if _RUNTIME_PACKAGE.match(installed[1]) else Owner.LIBRARY
+    return Owner.RUNTIME if _RUNTIME.search(path) else Owner.USER

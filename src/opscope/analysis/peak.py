@@ -1,0 +1,49 @@
+"""What filled a device's memory at its peak, and when that was."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opscope._codes import Origin
+from opscope.analysis.breakdown import breakdown_at
+from opscope.analysis.results import Device, place
+from opscope.analysis.timeline import Timeline, counted_blocks, reported, reserved
+from opscope.trace.model import Trace
+
+TIMELINE_POINTS = 60
+
+
+def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
+    begin, end = trace.span()
+    peak, peak_ns = timeline.peak, timeline.peak_ns
+    parts = breakdown_at(trace, device, peak_ns, peak)
+    blocks, counted = trace.blocks, counted_blocks(trace, device)
+    reserved_curve, driver_curve = reserved(trace, device), reported(trace, device, "driver")
+    edges = begin + np.linspace(0, end + 1 - begin, TIMELINE_POINTS + 1).astype(np.int64)
+    result = Device(
+        peak_allocated_bytes=peak,
+        peak_reserved_bytes=reserved_curve.peak if reserved_curve else None,
+        peak_driver_bytes=driver_curve.peak if driver_curve else None,
+        final_allocated_bytes=int(timeline.at(end)),
+        peak_time_ns=max(peak_ns - begin, 0) if trace.timed else None,
+        approximate=bool((counted & (blocks.origin == Origin.OBSERVED)).any()),
+        by_category=parts.by_category,
+        by_module=parts.by_module,
+        by_scope=parts.by_scope,
+        by_line=parts.by_line,
+        timeline=timeline.highest(edges).tolist(),
+    )
+    process = 0
+    last = np.flatnonzero(counted & (blocks.alloc_ns == peak_ns))
+    if len(last) and peak_ns >= 0:
+        process, op = blocks.process[last[0]], blocks.op[last[0]]
+        result.peak_location = place(trace.sites[blocks.site[last[0]]].location)
+        result.peak_op = trace.strings[trace.ops.name[op]] if op >= 0 else None
+    result.peak_step = step_at(trace, peak_ns, process)
+    return result
+
+
+def step_at(trace: Trace, time_ns: int, process: int) -> int | None:
+    steps = trace.steps
+    during = (steps.process == process) & (steps.begin_ns <= time_ns) & (time_ns < steps.end_ns)
+    return int(steps.number[during][0]) if during.any() else None

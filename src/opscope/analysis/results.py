@@ -1,0 +1,165 @@
+"""What the analyses give. Field names are the keys of `report --json`: add, never rename."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from opscope.trace.sites import Frame
+
+SEVERITIES = ("error", "warning", "advice")
+KINDS = (
+    *("oom", "crash", "undeclared_write", "undeclared_alias", "overlap", "saved_tensor_modified"),
+    *("out_of_bounds", "uninitialized_read", "nonfinite", "leak", "pinned_view", "watch_changed"),
+    *("late_free", "early_alloc", "idle", "fragmentation"),
+)
+
+
+class Place(Struct, frozen=True):
+    file: str
+    line: int
+
+
+class Related(Struct, frozen=True):
+    role: str
+    file: str
+    line: int
+
+
+def place(frame: Frame | None) -> Place | None:
+    return Place(frame.file, frame.line) if frame else None
+
+
+def related(*pairs: tuple[str, Frame | None]) -> list[Related]:
+    """The distinct (role, frame) pairs whose frame is known."""
+    return list(dict.fromkeys(Related(role, f.file, f.line) for role, f in pairs if f))
+
+
+class Finding(Struct, kw_only=True):
+    kind: str
+    severity: str
+    message: str
+    rank: int | None = None
+    location: Place | None = None
+    related: list[Related] = []
+    op: str | None = None
+    holder: str | None = None
+    bytes: int = 0
+    bytes_per_step: int = 0
+    remedy: str | None = None
+    device: str | None = None
+    ranks: list[int] = []  # every rank that has this finding
+    evidence: dict[str, Any] = {}  # plain values, shown as "key: value"
+    blocks: list[int] = []  # rows of the blocks table that it is about, at most MAX_FINDING_BLOCKS
+
+
+MAX_FINDING_BLOCKS = 200
+
+
+class LineBytes(Struct):
+    file: str  # "" with line 0 for memory whose line is unknown
+    line: int
+    bytes: int
+    blocks: int = 0
+    inside: list[LineBytes] = []  # the largest lines of the libraries that this one called
+
+
+class OpCost(Struct):
+    name: str
+    calls: int
+    time_ns: int
+    allocated_bytes: int
+
+
+class Device(Struct, kw_only=True):
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int | None = None
+    peak_driver_bytes: int | None = None
+    final_allocated_bytes: int = 0
+    peak_time_ns: int | None = None  # since the trace began
+    peak_step: int | None = None
+    peak_op: str | None = None
+    peak_location: Place | None = None
+    approximate: bool = False
+    by_category: dict[str, int] = {}
+    by_module: dict[str, int] = {}
+    by_scope: dict[str, int] = {}
+    by_line: list[LineBytes] = []
+    timeline: list[int] = []  # the highest level in each of equal spans of time
+
+
+class KernelCost(Struct):
+    name: str
+    calls: int
+    time_ns: int
+
+
+class DeviceTime(Struct, kw_only=True):
+    """Wall time on one device, from its first task to its last, and what filled it."""
+
+    span_ns: int
+    compute_ns: int
+    communication_ns: int
+    exposed_communication_ns: int  # with no compute beside it
+    copy_ns: int
+    idle_ns: int
+    by_kernel: list[KernelCost] = []
+    by_op: list[KernelCost] = []
+    by_stream: list[KernelCost] = []
+
+
+class Source(Struct, kw_only=True):
+    format: str
+    complete: bool
+    path: str = ""
+    begin_ns: int = 0
+    duration_ns: int | None = None
+
+
+class Counts(Struct):
+    ops: int = 0
+    allocations: int = 0
+    frees: int = 0
+    steps: int = 0
+    kernels: int = 0
+    kernel_time_ns: int = 0
+    oom_events: int = 0
+    dropped: int = 0
+
+
+class ProcessSummary(Struct, kw_only=True):
+    pid: int | None
+    rank: int | None
+    host: str = ""
+    state: str = "finished"
+    exit_status: int | None = None
+    engine: str = ""
+    step_source: str = ""
+    features: list[dict[str, Any]] = []
+
+
+class RankSummary(Struct, kw_only=True):
+    rank: int
+    host: str = ""
+    state: str = "finished"  # as for a process, or "missing" or "unreadable"
+    steps: int = 0
+    peak_allocated_bytes: dict[str, int] = {}
+    findings: int = 0
+    outlier_lines: list[LineBytes] = []  # for an outlier: its bytes above the typical rank's
+    first_to_die: bool = False
+
+
+class Report(Struct, kw_only=True):
+    schema: int = 1
+    source: Source
+    counts: Counts
+    devices: dict[str, Device] = {}
+    processes: list[ProcessSummary] = []
+    ranks: list[RankSummary] = []
+    findings: list[Finding] = []
+    suppressed: int = 0
+    operators: list[OpCost] = []
+    device_time: dict[str, DeviceTime] = {}
+    not_analysed: dict[str, str] = {}  # kind of finding: why it could not be looked for
+    caveats: list[str] = []

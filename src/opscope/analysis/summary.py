@@ -1,0 +1,72 @@
+"""Run every analysis on one trace, and gather the results."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+
+from opscope._codes import Origin
+from opscope.analysis.operators import operator_costs
+from opscope.analysis.options import Options
+from opscope.analysis.peak import explain_peak
+from opscope.analysis.results import SEVERITIES, Counts, Finding, ProcessSummary, Report, Source
+from opscope.analysis.study import Study
+from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
+
+# Each has `find(study, earlier_findings) -> list[Finding]`, worst first,
+# and `blind_spots(study) -> dict[kind, why it cannot be looked for]`.
+_PASSES = ("postmortem", "checks", "leaks", "waste", "fragmentation")
+
+
+def summarise(trace: Trace, options: Options) -> Report:
+    study = Study(trace, options)
+    findings: list[Finding] = []
+    not_analysed: dict[str, str] = {}
+    for name in _PASSES:
+        if find_spec(f"opscope.analysis.{name}"):
+            analysis = import_module(f"opscope.analysis.{name}")
+            findings += analysis.find(study, findings)
+            not_analysed |= analysis.blind_spots(study)
+    begin, end = trace.span()
+    device_time = {}
+    if find_spec("opscope.analysis.device_time"):
+        device_time = import_module("opscope.analysis.device_time").device_time(trace)
+    return Report(
+        source=Source(
+            format=trace.format,
+            complete=trace.complete,
+            path=trace.path,
+            begin_ns=begin,
+            duration_ns=end - begin if trace.timed else None,
+        ),
+        counts=_counts(trace),
+        devices={name: explain_peak(trace, name, line) for name, line in study.timelines.items()},
+        processes=[
+            ProcessSummary(**{key: getattr(p, key) for key in ProcessSummary.__struct_fields__})
+            for p in trace.processes
+        ],
+        findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
+        operators=operator_costs(trace),
+        device_time=device_time,
+        not_analysed=not_analysed,
+        caveats=list(trace.caveats),
+    )
+
+
+def _counts(trace: Trace) -> Counts:
+    blocks, kernels = trace.blocks, trace.kernels
+    own = blocks.origin != Origin.INHERITED
+    compute = kernels.kind == KernelKind.COMPUTE
+    counts = {
+        "ops": len(trace.ops),
+        "allocations": int((own & (blocks.alloc_ns != BEFORE)).sum()),
+        "frees": int((own & (blocks.free_ns != NEVER)).sum()),
+        "steps": int(np.bincount(trace.steps.process).max(initial=0)),
+        "kernels": int(compute.sum()),
+        "kernel_time_ns": int((kernels.end_ns - kernels.begin_ns)[compute].sum()),
+        "oom_events": len(trace.ooms),
+        "dropped": sum(process.dropped for process in trace.processes),
+    }
+    return Counts(**(counts | trace.counts))

@@ -1,0 +1,108 @@
+"""How much memory was in use on each device, moment by moment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opscope._codes import Origin
+from opscope.trace.model import BEFORE, NEVER, Trace
+from opscope.trace.table import Column
+
+
+@dataclass(eq=False)
+class Timeline:
+    """`levels[i]` bytes are in use from `times[i]` on. The first time is always BEFORE."""
+
+    times: Column
+    levels: Column
+
+    @property
+    def peak(self) -> int:
+        return int(self.levels.max())
+
+    @property
+    def peak_ns(self) -> int:
+        return int(self.times[self.levels.argmax()])
+
+    def at(self, time_ns: int | Column) -> Column:
+        return self.levels[np.searchsorted(self.times, time_ns, "right") - 1]
+
+    def highest(self, edges: Column) -> Column:
+        """The highest level within each span between consecutive, sorted `edges`."""
+        starts = np.searchsorted(self.times, edges, "right") - 1
+        lasts = np.maximum(np.searchsorted(self.times, edges[1:], "left") - 1, starts[:-1])
+        inner = np.maximum.reduceat(self.levels[: starts[-1] + 1], starts)[:-1]
+        return np.maximum(inner, self.levels[lasts])
+
+
+def accumulate(times: Column, changes: Column) -> Timeline:
+    """Add up changes of level. Those that share a time happen at once."""
+    order = np.argsort(times, kind="stable")
+    times, levels = times[order], changes[order]
+    del order
+    np.cumsum(levels, out=levels)
+    last_of_time = np.append(times[1:] != times[:-1], True)[: len(times)]
+    if not last_of_time.all():
+        times, levels = times[last_of_time], levels[last_of_time]
+    if not len(times) or times[0] != BEFORE:
+        times = np.append(BEFORE, times)
+        levels = np.append(0, levels)
+    return Timeline(times, levels)
+
+
+def replay(alloc_ns: Column, free_ns: Column, size: Column) -> Timeline:
+    freed = free_ns != NEVER
+    return accumulate(
+        np.concatenate([alloc_ns, free_ns[freed]]), np.concatenate([size, -size[freed]])
+    )
+
+
+def device_names(trace: Trace) -> list[str]:
+    """The devices of which the trace knows any memory."""
+    seen = np.zeros(len(trace.strings), bool)
+    for table in (trace.blocks, trace.segments, trace.levels, trace.ooms):
+        seen[table.device] = True
+    return sorted(trace.strings[index] for index in np.flatnonzero(seen))
+
+
+def counted_blocks(trace: Trace, device: str) -> Column:
+    """A mask of the blocks that count towards the device's level."""
+    blocks = trace.blocks
+    return (blocks.device == trace.strings.find(device)) & (blocks.origin != Origin.INHERITED)
+
+
+def live_blocks(trace: Trace, device: str, time_ns: int) -> Column:
+    blocks = trace.blocks
+    live = (blocks.alloc_ns <= time_ns) & (time_ns < blocks.free_ns)
+    return np.flatnonzero(live & counted_blocks(trace, device))
+
+
+def allocated(trace: Trace, device: str) -> Timeline:
+    if timeline := reported(trace, device, "allocated"):
+        return timeline
+    blocks, mask = trace.blocks, counted_blocks(trace, device)
+    rows = slice(None) if mask.all() else mask
+    return replay(blocks.alloc_ns[rows], blocks.free_ns[rows], blocks.size[rows])
+
+
+def reserved(trace: Trace, device: str) -> Timeline | None:
+    if timeline := reported(trace, device, "reserved"):
+        return timeline
+    segments = trace.segments.take(trace.segments.device == trace.strings.find(device))
+    return replay(segments.alloc_ns, segments.free_ns, segments.size) if len(segments) else None
+
+
+def reported(trace: Trace, device: str, total: str) -> Timeline | None:
+    """One column of the source's own totals, summed over the processes that share the device."""
+    levels = trace.levels
+    values = getattr(levels, total)
+    rows = np.flatnonzero((levels.device == trace.strings.find(device)) & (values >= 0))
+    if not len(rows):
+        return None
+    rows = rows[np.argsort(levels.process[rows], kind="stable")]
+    changes = np.diff(values[rows], prepend=0)
+    first_of_process = np.diff(levels.process[rows], prepend=-1) != 0
+    changes[first_of_process] = values[rows][first_of_process]
+    return accumulate(levels.time_ns[rows], changes)

@@ -1,0 +1,55 @@
+"""Parse the command line, and turn expected errors into one line and an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NoReturn
+
+import opscope
+from opscope._errors import OpscopeError
+from opscope._text import printable
+
+_COMMANDS = ("run", "report", "diff", "sql", "export", "top", "merge", "doctor", "demo")
+_BAD_INPUT = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OpscopeError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="opscope", description=opscope.__doc__)
+    parser.add_argument("--version", action="version", version=f"opscope {opscope.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in _COMMANDS:
+        if not find_spec(f"opscope.cli.commands.{name}"):
+            continue
+        module = import_module(f"opscope.cli.commands.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = _parser().parse_args(argv)
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `opscope report ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (OpscopeError, OSError) as error:
+        print(f"opscope: {printable(str(error))}", file=sys.stderr)
+        return _BAD_INPUT

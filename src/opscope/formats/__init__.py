@@ -1,0 +1,1 @@
+"""Readers, which give a Trace, and exporters, which take one."""

@@ -1,0 +1,1 @@
+"""The one data model, which every reader fills and every analysis reads."""

@@ -1,0 +1,64 @@
+"""Join the traces of several processes into one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields, replace
+
+import numpy as np
+
+from opscope.trace.model import Trace
+from opscope.trace.table import Column, Table
+
+_POOLS = ("strings", "sites", "layouts")
+_NUMBERED = ("processes", "ops", "blocks")
+
+
+def merge(traces: Sequence[Trace]) -> Trace:
+    """The traces must share a clock. Rows keep their order, trace after trace."""
+    if len(traces) == 1:
+        return traces[0]
+    merged = Trace(
+        format=traces[0].format,
+        path=traces[0].path,
+        complete=all(trace.complete for trace in traces),
+        timed=all(trace.timed for trace in traces),
+        features=set().union(*(trace.features for trace in traces)),
+        caveats=list(dict.fromkeys(caveat for trace in traces for caveat in trace.caveats)),
+    )
+    counts: Counter[str] = Counter()
+    starts = dict.fromkeys(_NUMBERED, 0)
+    parts: dict[str, list[Table]] = {name: [] for name in merged.tables()}
+    for trace in traces:
+        pools = {
+            name: np.array([getattr(merged, name).add(value) for value in getattr(trace, name)])
+            for name in _POOLS
+        }
+        for name, table in trace.tables().items():
+            parts[name].append(_renumber(table, pools, starts))
+        merged.notes += [
+            note._replace(
+                process=note.process + starts["processes"], site=int(pools["sites"][note.site])
+            )
+            for note in trace.notes
+        ]
+        merged.processes += trace.processes
+        counts.update(trace.counts)
+        for name in _NUMBERED:
+            starts[name] += len(getattr(trace, name))
+    merged.counts = dict(counts)
+    for name, tables in parts.items():
+        setattr(merged, name, type(tables[0]).concatenate(tables))
+    return merged
+
+
+def _renumber(table: Table, pools: dict[str, Column], starts: dict[str, int]) -> Table:
+    changed = {}
+    for spec in fields(table):
+        values, target = getattr(table, spec.name), spec.metadata["refers"]
+        if target in pools:
+            changed[spec.name] = pools[target][values]
+        elif starts.get(target):
+            changed[spec.name] = np.where(values < 0, values, values + starts[target])
+    return replace(table, **changed)

@@ -1,0 +1,257 @@
+"""The Trace and its tables.
+
+Times are integer nanoseconds, never negative, on one clock for the whole trace. A block is live
+at `t` when `alloc_ns <= t < free_ns`, so the memory events of one device need distinct times
+wherever their order matters. A column that refers to another table holds a row number, or -1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opscope._codes import Origin
+from opscope.trace.sites import Site
+from opscope.trace.table import Column, Pool, Table, column, text_column
+
+BEFORE = -1  # the time of whatever happened before the trace began
+NEVER = 2**62  # the time of whatever had not happened when it ended
+
+
+class KernelKind(IntEnum):
+    COMPUTE = 0
+    COMMUNICATION = 1
+    COPY = 2  # copies and fills
+
+
+class Layout(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in elements; None for a tensor with no plain storage
+    itemsize: int = 0
+    device: str = ""
+
+
+def _process() -> Any:
+    return column(np.int32, 0, "processes")
+
+
+def _site() -> Any:
+    return column(np.int32, 0, "sites")
+
+
+def _op() -> Any:
+    return column(np.int32, -1, "ops")
+
+
+@dataclass(eq=False)
+class Ops(Table):
+    """Top-level operators. Those of one thread are in order of their begin."""
+
+    begin_ns: Column = column(np.int64)
+    end_ns: Column = column(np.int64, NEVER)  # NEVER: still in flight
+    name: Column = text_column()
+    site: Column = _site()
+    thread: Column = column(np.int64, 0)
+    process: Column = _process()
+    builds_graph: Column = column(np.bool_, 0)  # it added nodes to the autograd graph
+
+
+@dataclass(eq=False)
+class Accesses(Table):
+    """The tensors that operators touched, in order of `op`: inputs first, then outputs."""
+
+    op: Column = _op()
+    block: Column = column(np.int32, -1, "blocks")  # -1: no plain storage, or an empty one
+    role: Column = column(np.uint8, 0)  # a Role; those below Role.VIEW touch the data
+    layout: Column = column(np.int32, 0, "layouts")
+    offset: Column = column(np.int64, 0)  # in elements, from the start of the block
+
+
+@dataclass(eq=False)
+class Blocks(Table):
+    """Allocations, in no particular order."""
+
+    size: Column = column(np.int64, 0)  # requested bytes
+    device: Column = text_column()
+    address: Column = column(np.uint64, 0)  # 0: unknown
+    alloc_ns: Column = column(np.int64, BEFORE)
+    free_ns: Column = column(np.int64, NEVER)
+    site: Column = _site()
+    free_site: Column = _site()
+    op: Column = _op()  # the operator that allocated it
+    process: Column = _process()
+    stream: Column = column(np.int64, 0)
+    origin: Column = column(np.uint8, Origin.ALLOCATED)
+    category: Column = text_column()  # "parameter", a user's label and so on; "" if unknown
+    module: Column = text_column()  # the module that owns it, if not the one that allocated it
+    serial: Column = column(np.int64)  # the recorder's number for it, which notes refer to
+
+
+@dataclass(eq=False)
+class Segments(Table):
+    """What a caching allocator reserved from the driver. Blocks lie inside segments."""
+
+    size: Column = column(np.int64, 0)
+    device: Column = text_column()
+    address: Column = column(np.uint64, 0)
+    alloc_ns: Column = column(np.int64, BEFORE)
+    free_ns: Column = column(np.int64, NEVER)
+    site: Column = _site()
+    process: Column = _process()
+    stream: Column = column(np.int64, 0)
+    expandable: Column = column(np.bool_, 0)  # a mapped range: it joins the ranges next to it
+
+
+@dataclass(eq=False)
+class Levels(Table):
+    """Totals for one process and device as the source reported them, in order of time.
+
+    -1 means not reported in this row. Where a device has any `allocated`, that is its memory
+    curve, in place of the sum of its blocks.
+    """
+
+    time_ns: Column = column(np.int64)
+    device: Column = text_column()
+    process: Column = _process()
+    allocated: Column = column(np.int64)
+    reserved: Column = column(np.int64)
+    driver: Column = column(np.int64)  # all that the driver counts as used
+
+
+@dataclass(eq=False)
+class Kernels(Table):
+    begin_ns: Column = column(np.int64)
+    end_ns: Column = column(np.int64)
+    name: Column = text_column()
+    kind: Column = column(np.uint8, KernelKind.COMPUTE)
+    type: Column = text_column()  # the vendor's operator type
+    device: Column = text_column()
+    stream: Column = column(np.int64)
+    op: Column = _op()
+    launch_ns: Column = column(np.int64)
+    task_id: Column = column(np.int64)
+    batch_id: Column = column(np.int64)
+    process: Column = _process()
+
+
+@dataclass(eq=False)
+class Steps(Table):
+    """Completed steps, in order for each process. They count from 0 unless the source numbers."""
+
+    begin_ns: Column = column(np.int64)
+    end_ns: Column = column(np.int64)
+    number: Column = column(np.int64)
+    process: Column = _process()
+
+
+@dataclass(eq=False)
+class StepMemory(Table):
+    """The recorder's summary of each step and device. It outlives detail dropped for space."""
+
+    time_ns: Column = column(np.int64)  # the end of the step
+    step: Column = column(np.int64)  # -1: a row written between steps
+    device: Column = text_column()
+    allocated: Column = column(np.int64)
+    peak: Column = column(np.int64)  # the highest level since the row before
+    process: Column = _process()
+
+
+@dataclass(eq=False)
+class Marks(Table):
+    time_ns: Column = column(np.int64)
+    name: Column = text_column()
+    process: Column = _process()
+
+
+@dataclass(eq=False)
+class Ooms(Table):
+    """Allocations that failed."""
+
+    time_ns: Column = column(np.int64)
+    size: Column = column(np.int64)
+    device: Column = text_column()
+    device_free: Column = column(np.int64)  # what the driver had left
+    stream: Column = column(np.int64, 0)
+    site: Column = _site()
+    op: Column = _op()
+    process: Column = _process()
+
+
+class Note(NamedTuple):
+    """Evidence that only the live process could gather, such as a holder scan or a failed check."""
+
+    kind: str
+    time_ns: int
+    process: int
+    data: dict[str, Any]
+    site: int = 0
+
+
+@dataclass
+class Process:
+    pid: int | None = None
+    rank: int | None = None
+    host: str = ""
+    parent_pid: int | None = None
+    command: list[str] = field(default_factory=list)
+    state: str = "finished"  # or "running", or "died": it ended without closing its log
+    exit_status: int | None = None  # minus the signal's number if one killed it
+    begin_ns: int = 0
+    end_ns: int = 0  # of its last event
+    detail_from_ns: int = 0  # earlier events were dropped for space, but for the blocks left live
+    step_source: str = ""  # "explicit", "optimizer", "loop" or "profiler"; "" without steps
+    dropped: int = 0
+    engine: str = ""
+    world_size: int | None = None
+    features: list[dict[str, Any]] = field(default_factory=list)  # the negotiated table
+
+
+@dataclass(eq=False)
+class Trace:
+    format: str
+    path: str = ""
+    complete: bool = True
+    timed: bool = True  # False: times only give the order of events
+    # What the source holds, even if the tables are empty. An analysis that lacks one says so:
+    # "allocations", "stacks", "operators", "accesses", "segments", "kernels", "holders", "check".
+    features: set[str] = field(default_factory=set)
+    caveats: list[str] = field(default_factory=list)  # one sentence each, shown in the report
+    counts: dict[str, int] = field(default_factory=dict)  # those that the tables cannot give
+    processes: list[Process] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+    strings: Pool = field(default_factory=lambda: Pool(""))
+    sites: Pool = field(default_factory=lambda: Pool(Site()))
+    layouts: Pool = field(default_factory=lambda: Pool(Layout("", (), None)))
+
+    ops: Ops = field(default_factory=Ops)
+    accesses: Accesses = field(default_factory=Accesses)
+    blocks: Blocks = field(default_factory=Blocks)
+    segments: Segments = field(default_factory=Segments)
+    levels: Levels = field(default_factory=Levels)
+    kernels: Kernels = field(default_factory=Kernels)
+    steps: Steps = field(default_factory=Steps)
+    step_memory: StepMemory = field(default_factory=StepMemory)
+    marks: Marks = field(default_factory=Marks)
+    ooms: Ooms = field(default_factory=Ooms)
+
+    def tables(self) -> dict[str, Table]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Table)}
+
+    def span(self) -> tuple[int, int]:
+        """The times of the first and the last event."""
+        times = [t for p in self.processes for t in (p.begin_ns, p.end_ns) if t]
+        if len(times) < 2 * max(len(self.processes), 1):
+            for table in self.tables().values():
+                for name, values in table.columns().items():
+                    if name.endswith("_ns") and len(real := values[is_time(values)]):
+                        times += [int(real.min()), int(real.max())]
+        return min(times, default=0), max(times, default=0)
+
+
+def is_time(values: Column) -> Column:
+    return (values > BEFORE) & (values < NEVER)
