@@ -1,0 +1,31 @@
+"""Query the operators, blocks and kernels of a trace with SQL."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH")
+    parser.add_argument(
+        "query",
+        metavar="QUERY",
+        help="DuckDB SQL; `SHOW TABLES` lists the tables and `DESCRIBE ops` the columns of one",
+    )
+    parser.add_argument("--json", action="store_true", help="print a list with one object a row")
+
+
+def run(args: argparse.Namespace) -> int:
+    from opscope.formats.registry import read
+    from opscope.report.rows import json_lines
+    from opscope.trace.sql import query
+    from opscope.trace.sql.result import text_lines
+
+    trace = read(args.path)
+    rows = query(trace, args.query)
+    lines = json_lines(rows) if args.json else text_lines(rows.columns, rows)
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+    if not trace.complete:
+        print(f"opscope: {trace.format} input is incomplete: rows may be missing", file=sys.stderr)
+    return 0
