@@ -1,0 +1,218 @@
+"""Memory that a caching allocator holds, does not use, and cannot give back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from opscope._units import format_bytes
+from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
+from opscope.analysis.study import Study
+from opscope.analysis.timeline import replay
+from opscope.trace.model import BEFORE, Blocks, Segments, Trace
+from opscope.trace.sites import Frame
+from opscope.trace.table import Column
+
+_ROUNDING = 512  # of block sizes
+_MIN_BYTES = 32 * 2**20  # one segment can waste 20 MiB in the healthiest cache
+_FULL = 0.01  # with less than this share free, the cache is full however its gaps lie
+_LINES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class OomCause:
+    """The allocator's state when a request failed. `message` is one sentence with the figures."""
+
+    fragmented: bool  # False: exhausted
+    requested: int
+    allocated: int
+    reserved: int
+    largest_gap: int  # on the request's stream
+    device_free: int | None
+    message: str
+
+
+@dataclass(eq=False)
+class _Cache:
+    """The segments of one process and device at one moment, and the blocks in them."""
+
+    size: Column  # this and the next four: one row a segment, adjacent mapped ranges joined
+    used: Column
+    largest_gap: Column
+    stream: Column
+    expandable: Column
+    blocks: Column  # rows of the trace's blocks
+    segment_of_block: Column
+
+    @property
+    def stranded(self) -> Column:
+        """Free bytes that the driver cannot have back. An expandable segment unmaps its own."""
+        return (self.size - self.used) * ((self.used > 0) & ~self.expandable)
+
+
+def explain_oom(trace: Trace, oom_row: int) -> OomCause | None:
+    """Whether memory was exhausted or only fragmented. None if no segments are known."""
+    ooms = trace.ooms
+    cache = _cache_at(trace, ooms.device[oom_row], ooms.process[oom_row], ooms.time_ns[oom_row])
+    requested, device_free = int(ooms.size[oom_row]), int(ooms.device_free[oom_row])
+    if cache is None or requested <= 0:
+        return None
+    reserved, allocated = int(cache.size.sum()), int(cache.used.sum())
+    usable = cache.stream == ooms.stream[oom_row]
+    gap = int(cache.largest_gap[usable if usable.any() else ...].max())
+    cached = reserved - allocated
+    # Where the driver had enough by itself, a cap on the process kept that out of reach.
+    free = cached + (device_free if 0 < device_free < requested else 0)
+    fragmented = free >= requested and cached >= _FULL * reserved
+    figures = f"{format_bytes(allocated)} of {format_bytes(reserved)} reserved was allocated"
+    if device_free >= 0:
+        figures += f" and the driver had {format_bytes(device_free)} left"
+    if fragmented:
+        message = (
+            f"Memory was fragmented, not exhausted: {figures}, but the largest free gap was"
+            f" {format_bytes(gap)} and the request {format_bytes(requested)}."
+        )
+    else:
+        message = f"Memory was exhausted: {figures}, for a request of {format_bytes(requested)}."
+    known_free = device_free if device_free >= 0 else None
+    return OomCause(fragmented, requested, allocated, reserved, gap, known_free, message)
+
+
+def find(study: Study, earlier: list[Finding]) -> list[Finding]:
+    trace = study.trace
+    caches = set(zip(trace.segments.process.tolist(), trace.segments.device.tolist(), strict=True))
+    found = [f for process, device in sorted(caches) if (f := _examine(study, device, process))]
+    by_cause: dict[object, Finding] = {}
+    for finding in sorted(found, key=lambda finding: -finding.bytes):
+        worst = by_cause.setdefault(finding.location or finding.device, finding)
+        worst.ranks = sorted({*worst.ranks, *finding.ranks})
+    return list(by_cause.values())
+
+
+def blind_spots(study: Study) -> dict[str, str]:
+    trace = study.trace
+    only_cpu = set(study.timelines) == {"cpu"}  # which has no cache to fragment
+    if only_cpu or "segments" in trace.features or len(trace.segments):
+        return {}
+    return {"fragmentation": "the allocator's segments were not recorded"}
+
+
+def _examine(study: Study, device: int, process: int) -> Finding | None:
+    trace, ooms = study.trace, study.trace.ooms
+    for row in np.flatnonzero((ooms.device == device) & (ooms.process == process))[-1:]:
+        cause = explain_oom(trace, row)
+        cache = _cache_at(trace, device, process, ooms.time_ns[row])
+        if cause and cache and cause.fragmented:
+            saving = cause.reserved - cause.allocated
+            return _finding(trace, device, process, cache, saving, "When an allocation failed")
+
+    blocks, segments = trace.blocks, trace.segments
+    own = (blocks.device == device) & (blocks.process == process)
+    allocated = replay(blocks.alloc_ns[own], blocks.free_ns[own], blocks.size[own])
+    own = (segments.device == device) & (segments.process == process)
+    reserved = replay(segments.alloc_ns[own], segments.free_ns[own], segments.size[own])
+    enough = max(_MIN_BYTES, study.options.fragmentation_min_share * reserved.peak)
+    if reserved.peak - allocated.peak < enough:
+        return None
+    # Between peaks most of a healthy cache is free. Gaps cost only when it is fullest, or grows.
+    moments = {allocated.peak_ns: "At the highest known level"}
+    if reserved.peak_ns != BEFORE:
+        moments[reserved.peak_ns] = "When the cache grew to its peak"
+    worst = None
+    for time_ns, moment in moments.items():
+        if cache := _cache_at(trace, device, process, time_ns):
+            saving = min(int(cache.stranded.sum()), reserved.peak - allocated.peak)
+            if saving >= enough and (worst is None or saving > worst.bytes):
+                worst = _finding(trace, device, process, cache, saving, moment)
+    return worst
+
+
+def _finding(
+    trace: Trace, device: int, process: int, cache: _Cache, saving: int, moment: str
+) -> Finding:
+    reserved, allocated = int(cache.size.sum()), int(cache.used.sum())
+    gap = int(cache.largest_gap.max())
+    pinned = cache.stranded > cache.used
+    pins = pinned[cache.segment_of_block]
+    rows, segment = cache.blocks[pins], cache.segment_of_block[pins]
+    share = cache.stranded[segment] // np.bincount(segment)[segment]
+    lines: Counter[Frame | None] = Counter()
+    by_site = np.bincount(trace.blocks.site[rows], share)
+    for site in np.flatnonzero(by_site):
+        lines[trace.sites[site].location] += int(by_site[site])
+    worst_lines = [(line, size) for line, size in lines.most_common() if line][:_LINES_SHOWN]
+
+    message = (
+        f"{moment}, {trace.strings[device]} had {format_bytes(reserved)} reserved for"
+        f" {format_bytes(allocated)} allocated, and its largest free gap was {format_bytes(gap)}."
+    )
+    if len(rows):
+        message += (
+            f" {format_bytes(int(cache.used[pinned].sum()))} in {_count(len(rows), 'block')} kept"
+            f" {format_bytes(int(cache.size[pinned].sum()))} in"
+            f" {_count(int(pinned.sum()), 'segment')} from being released."
+        )
+    remedy = "Allocate long-lived tensors before short-lived large ones"
+    if not cache.expandable.all():
+        vendor = "NPU" if trace.strings[device].startswith("npu") else "CUDA"
+        remedy += f", or set PYTORCH_{vendor}_ALLOC_CONF=expandable_segments:True"
+    rank = trace.processes[process].rank if trace.processes else None
+    return Finding(
+        kind="fragmentation",
+        severity="advice",
+        message=message,
+        rank=rank,
+        ranks=[] if rank is None else [rank],
+        location=place(worst_lines[0][0]) if worst_lines else None,
+        related=related(*(("pins a segment", line) for line, _ in worst_lines)),
+        bytes=saving,
+        remedy=f"{remedy}.",
+        device=trace.strings[device],
+        evidence={
+            "reserved_bytes": reserved,
+            "allocated_bytes": allocated,
+            "largest_free_gap_bytes": gap,
+            "pinned_segments": int(pinned.sum()),
+        },
+        blocks=rows[np.argsort(-share, kind="stable")][:MAX_FINDING_BLOCKS].tolist(),
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _cache_at(trace: Trace, device: int, process: int, time_ns: int) -> _Cache | None:
+    def live_by_address(table: Segments | Blocks) -> Column:
+        own = (table.device == device) & (table.process == process)
+        rows = np.flatnonzero(own & (table.alloc_ns <= time_ns) & (time_ns < table.free_ns))
+        return rows[np.argsort(table.address[rows], kind="stable")]
+
+    ranges = trace.segments.take(live_by_address(trace.segments))
+    if not len(ranges):
+        return None
+    starts = ranges.address.astype(np.int64)
+    joins = (starts[1:] == (starts + ranges.size)[:-1]) & (ranges.stream[1:] == ranges.stream[:-1])
+    first = np.flatnonzero(
+        np.append(True, ~(joins & ranges.expandable[1:] & ranges.expandable[:-1]))
+    )
+    starts, size = starts[first], np.add.reduceat(ranges.size, first)
+    ends = starts + size
+
+    rows = live_by_address(trace.blocks)
+    begin = trace.blocks.address[rows].astype(np.int64)
+    segment = np.searchsorted(starts, begin, "right") - 1
+    inside = (segment >= 0) & (begin < ends[segment])
+    rows, begin, segment = rows[inside], begin[inside], segment[inside]
+    end = np.minimum(begin - (-trace.blocks.size[rows] // _ROUNDING) * _ROUNDING, ends[segment])
+    end[:-1] = np.minimum(end[:-1], begin[1:])
+
+    # A gap lies before each block, and after the last of each segment.
+    used, gaps, filled_to = np.zeros_like(size), np.zeros_like(size), starts.copy()
+    np.add.at(used, segment, end - begin)
+    np.maximum.at(gaps, segment, begin - np.maximum(np.append(0, end[:-1]), starts[segment]))
+    np.maximum.at(filled_to, segment, end)
+    gaps = np.maximum(gaps, ends - filled_to)
+    return _Cache(size, used, gaps, ranges.stream[first], ranges.expandable[first], rows, segment)
