@@ -1,0 +1,29 @@
+"""Exports of the Ascend PyTorch profiler and of msprof: folders, databases, CSV and JSON."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from opscope._errors import OpscopeError
+from opscope.formats.ascend.products import Product, classify, find_captures
+from opscope.formats.cann import files_under
+from opscope.trace.model import Trace
+
+
+def detect(path: Path) -> bool:
+    if path.is_file():
+        return classify(path) is not None
+    # Summaries alone leave a raw collection in the same folder to its own reader.
+    return any(classify(file) not in (None, Product.SUMMARY) for file in files_under(path))
+
+
+def read(path: Path) -> Trace:
+    from opscope.formats.ascend.build import read_captures
+
+    captures = find_captures(path)
+    if not captures:
+        raise OpscopeError(
+            f"{path} is a summary of an Ascend profile, with no events: give the profile's folder,"
+            " or its kernel_details.csv, trace_view.json or main database"
+        )
+    return read_captures(captures)

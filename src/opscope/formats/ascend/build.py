@@ -1,0 +1,215 @@
+"""Put the files of each capture together, counting every event once, and then the captures."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from opscope._errors import OpscopeError
+from opscope.formats.ascend import sheets
+from opscope.formats.ascend.database import read_database
+from opscope.formats.ascend.host import find_ops, linked_kernels, profiler_steps
+from opscope.formats.ascend.memory import find_blocks, find_levels, framework_blocks
+from opscope.formats.ascend.parts import Allocations, Parts, Readings
+from opscope.formats.ascend.products import Capture, Product
+from opscope.formats.ascend.timeline import read_timelines
+from opscope.trace.merge import merge
+from opscope.trace.model import BEFORE, NEVER, Process, Trace
+from opscope.trace.table import Column, Table
+
+T = TypeVar("T", bound=Table)
+_FOLDER = re.compile(r"(.+)_(\d{1,9})_\d{14,}_ascend_(?:pt|ms)")  # host, pid and time
+
+
+def read_captures(captures: Sequence[Capture]) -> Trace:
+    traces = [_read_capture(capture) for capture in captures]
+    filled = [trace for trace in traces if trace.counts or any(map(len, trace.tables().values()))]
+    if not filled:
+        raise OpscopeError(
+            f"{captures[0].root} has no kernels, operators or memory events that can be read:"
+            " give a profile that was exported to its end"
+        )
+    latest = _latest_of_each_rank(filled)
+    _tell_hosts_apart(latest)
+    trace = merge(latest)
+    if len(filled) < len(traces):
+        trace.complete = False
+        trace.caveats.append(f"{len(traces) - len(filled)} of {len(traces)} profiles are empty.")
+    if len(latest) < len(filled):
+        trace.caveats.append(
+            f"{len(filled) - len(latest)} earlier profiles of the same ranks are left out:"
+            " give one of their folders to read it."
+        )
+    return trace
+
+
+def _read_capture(capture: Capture) -> Trace:
+    trace, files = Trace("ascend", processes=[Process(rank=capture.rank)]), capture.files
+    if match := _FOLDER.fullmatch(capture.root.name):
+        trace.processes[0].host, trace.processes[0].pid = match[1], int(match[2])
+
+    def read(product: Product, reader: Callable[[Path, Trace], Parts]) -> Parts:
+        return _joined([reader(path, trace) for path in files[product]])
+
+    databases = Product.TORCH_DATABASE if files[Product.TORCH_DATABASE] else Product.MSPROF_DATABASE
+    host = database = read(databases, read_database)
+    if files[Product.TIMELINE] and not (database.complete and len(database.spans)):
+        wanted = files[Product.TIMELINE]
+        if not (database.complete and len(database.kernels)) or not wanted[0].name.startswith(
+            "msprof"
+        ):
+            timeline = read_timelines(_last_export(wanted), trace)
+            host = timeline if len(timeline.spans) or not len(database.kernels) else database
+    listed = _best("kernels", read(Product.KERNELS, sheets.read_kernels), database, host)
+    if not len(listed.kernels):
+        listed = _best("kernels", listed, read(Product.TASKS, sheets.read_kernels))
+    if not len(listed.kernels) and files[Product.KERNEL_TOTALS]:
+        listed = sheets.read_kernel_totals(files[Product.KERNEL_TOTALS][-1], trace)
+    levels = _best("readings", read(Product.LEVELS, sheets.read_levels), database)
+    blocks = _best("allocations", read(Product.BLOCKS, sheets.read_blocks), database)
+
+    used = (host, listed, levels, blocks)
+    trace.complete = all(part.complete for part in used) and not capture.unreadable
+    trace.caveats += [
+        f"{path.name} is cut short or damaged: left out." for path in capture.unreadable
+    ]
+    if rounded := next((part.rounded for part in used if part.rounded), ""):
+        trace.timed = False
+        trace.caveats.append(
+            f"A spreadsheet rounded the times ({rounded}). Totals hold, but idle time, steps and"
+            " what filled memory are unknown: the files as exported have them."
+        )
+    _fill(trace, host, listed, levels, blocks)
+    return trace
+
+
+def _fill(trace: Trace, host: Parts, listed: Parts, levels: Parts, blocks: Parts) -> None:
+    trace.ops = find_ops(host, trace)
+    kernels = linked_kernels(listed.kernels, host, trace.ops)
+    trace.kernels = kernels.take(np.argsort(kernels.begin_ns, kind="stable"))
+    candidates = (host.steps, profiler_steps(host.spans, trace), listed.steps)
+    trace.steps = next(filter(len, candidates), trace.steps)
+    trace.processes[0].step_source = "profiler" if len(trace.steps) else ""
+
+    readings, allocations = (
+        levels.readings,
+        framework_blocks(blocks.allocations, levels.readings, trace),
+    )
+    _fill_devices(trace, readings, allocations)
+    if len(allocations) and (blocks.rounded or levels.rounded):
+        trace.counts["allocations"] = int((allocations.alloc_ns != BEFORE).sum())
+        trace.counts["frees"] = int((allocations.free_ns != NEVER).sum())
+        in_order = replace(
+            allocations,
+            alloc_ns=np.arange(1, len(allocations) + 1),
+            free_ns=np.full(len(allocations), NEVER),
+        )
+        trace.levels = find_levels(readings, Allocations() if len(readings) else in_order, trace)
+    else:
+        trace.levels = find_levels(readings, allocations, trace)
+        trace.blocks = find_blocks(allocations, host.spans, trace)
+    present = {
+        "kernels": len(trace.kernels),
+        "operators": len(trace.ops),
+        "allocations": len(trace.blocks),
+        "stacks": any(site.stack for site in trace.sites),
+    }
+    trace.features = {name for name, there in present.items() if there}
+
+
+def _best(table: str, *sources: Parts) -> Parts:
+    """The first source that has the table intact, or else the one with most of it."""
+    intact = (s for s in sources if len(getattr(s, table)) and s.complete and not s.rounded)
+    return next(intact, None) or max(
+        sources, key=lambda s: (len(getattr(s, table)), not s.complete)
+    )
+
+
+def _joined(files: Sequence[Parts]) -> Parts:
+    """Slices of one export, or the same export made again."""
+    if len(files) < 2:
+        return files[0] if files else Parts()
+    kernels, kept = _distinct([part.kernels for part in files], "begin_ns", "end_ns", "name")
+    threads = np.concatenate([part.launch_threads for part in files])
+    return Parts(
+        kernels=kernels,
+        launch_threads=threads[kept] if len(threads) else threads,
+        steps=_distinct([part.steps for part in files], "number")[0],
+        readings=_distinct([part.readings for part in files], "time_ns", "component", "device")[0],
+        allocations=_distinct([part.allocations for part in files], "alloc_ns", "free_ns", "size")[
+            0
+        ],
+        complete=all(part.complete for part in files),
+        rounded=max(part.rounded for part in files),
+    )
+
+
+def _distinct(tables: Sequence[T], *keys: str) -> tuple[T, Column]:
+    """The rows that no earlier file has too, and which those are."""
+    joined = type(tables[0]).concatenate(tables)
+    source = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+    rows = np.stack([getattr(joined, key) for key in keys], axis=1)
+    _, first, group = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    kept = source == source[first][group.ravel()]
+    return joined.take(kept), kept
+
+
+def _last_export(timelines: Sequence[Path]) -> list[Path]:
+    """msprof stamps each export's files, and leaves the earlier ones in place."""
+    last = {re.sub(r"_\d{14,}", "", str(path)): path for path in sorted(timelines)}
+    return list(last.values())
+
+
+def _fill_devices(trace: Trace, readings: Readings, allocations: Allocations) -> None:
+    """Most kernel lists name no device. A process nearly always has one, which other files name."""
+    named: Counter[int] = Counter()
+    tables = (trace.kernels, readings, allocations)
+    for table in tables:
+        devices, counts = np.unique(table.device, return_counts=True)
+        named.update(dict(zip(devices.tolist(), counts.tolist(), strict=True)))
+    npus = [device for device, _ in named.most_common() if trace.strings[device].startswith("npu")]
+    usual = npus[0] if npus else trace.strings.add("npu:0")
+    for table in tables:
+        table.device = np.where(table.device == 0, usual, table.device).astype(np.int32)
+
+
+def _latest_of_each_rank(traces: Sequence[Trace]) -> list[Trace]:
+    """Profiles of one rank follow each other. Merged, they would add up as if side by side."""
+    kept: list[Trace] = []
+    for trace in sorted(traces, key=lambda trace: -trace.span()[0]):
+        if not any(_same_worker(trace, later) for later in kept):
+            kept.append(trace)
+    return sorted(kept, key=lambda trace: (trace.processes[0].rank or 0, trace.span()))
+
+
+def _same_worker(earlier: Trace, later: Trace) -> bool:
+    ranks = earlier.processes[0].rank, later.processes[0].rank
+    if None not in ranks:
+        return ranks[0] == ranks[1]
+    return bool(_devices(earlier) & _devices(later)) and earlier.span()[1] < later.span()[0]
+
+
+def _devices(trace: Trace) -> set[str]:
+    used = np.union1d(trace.kernels.device, trace.levels.device)
+    return {trace.strings[device] for device in used}
+
+
+def _tell_hosts_apart(traces: Sequence[Trace]) -> None:
+    """Two ranks cannot share an NPU, so an `npu:0` of each is on different hosts."""
+    ranked = [trace for trace in traces if trace.processes[0].rank is not None]
+    users = Counter(device for trace in ranked for device in _devices(trace))
+    if all(count == 1 or device == "cpu" for device, count in users.items()):
+        return
+    for trace in ranked:
+        rank = trace.processes[0].rank
+        renamed = np.zeros(len(trace.strings), np.int32)
+        for device in _devices(trace):
+            renamed[trace.strings.find(device)] = trace.strings.add(f"{device} (rank {rank})")
+        for table in (trace.kernels, trace.levels, trace.blocks):
+            table.device = np.where(renamed[table.device] > 0, renamed[table.device], table.device)

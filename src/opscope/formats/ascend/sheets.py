@@ -1,0 +1,205 @@
+"""The CSV files of an export."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from opscope._errors import OpscopeError
+from opscope.formats.ascend.parts import (
+    NOT_A_KERNEL,
+    Allocations,
+    Parts,
+    Readings,
+    or_unknown,
+    task_kind,
+)
+from opscope.formats.ascend.products import is_header
+from opscope.formats.cann import device_name
+from opscope.formats.cells import MISSING, BadCell, fold, is_blank, mapped, mapped_pairs
+from opscope.formats.delimited import Chunk, find_sheet
+from opscope.trace.model import BEFORE, NEVER, KernelKind, Kernels, Steps, Trace
+from opscope.trace.table import Column
+
+_NS = 1000  # in a microsecond
+_UNITS = {"mb": 2**20, "kb": 2**10}
+_NAME = ("name", "opname", "kernelname")
+_TYPE = ("type", "optype")
+_CORE = ("acceleratorcore", "tasktype", "kerneltype", "coretype")
+_START = ("starttimeus", "taskstarttimeus", "taskstartus")
+_DURATION = ("durationus", "taskdurationus", "tasktimeus")
+_DEVICE = ("devicetype", "deviceid", "device")
+
+
+def read_kernels(path: Path, trace: Trace) -> Parts:
+    """kernel_details.csv and op_summary.csv, or task_time.csv, which lists every task."""
+    parts, tables, step_ids = Parts(), [], [np.zeros(0, np.int64)]
+    required = {"Name": _NAME, "Start Time(us)": _START, "Duration(us)": _DURATION}
+    wanted = (*_TYPE, *_CORE, *_DEVICE, "stepid", "streamid", "taskid")
+    for chunk in _chunks(path, parts, required, wanted):
+        begin, duration = chunk.times(*_START, scale=_NS), chunk.numbers(*_DURATION, scale=_NS)
+        of = task_kind if "kerneltype" in chunk.columns else _kernel_kind
+        kind = mapped_pairs(chunk.text(*_CORE), chunk.text(*_NAME), of)
+        real = kind != NOT_A_KERNEL
+        # A row whose cells have shifted has a duration where the others have a date.
+        chunk.require((begin >= max(np.median(begin) // 1000 - 10**12, 0)) | ~real, *_START)
+        chunk.require((duration >= 0) | ~real, *_DURATION)
+        kernels = Kernels(
+            begin_ns=begin,
+            end_ns=begin + duration,
+            name=_labels(chunk, trace, *_NAME),
+            kind=kind,
+            type=_labels(chunk, trace, *_TYPE),
+            device=_devices(chunk, trace),
+            stream=or_unknown(chunk.numbers("streamid")),
+            task_id=or_unknown(chunk.numbers("taskid")),
+        )
+        tables.append(kernels.take(real))
+        step_ids.append(or_unknown(chunk.numbers("stepid"))[real])
+    parts.kernels = kernels = Kernels.concatenate(tables)
+    if parts.rounded:
+        durations = kernels.end_ns - kernels.begin_ns
+        kernels.end_ns = 1 + np.cumsum(durations)
+        kernels.begin_ns = kernels.end_ns - durations
+    parts.steps = _steps(kernels, np.concatenate(step_ids))
+    return parts
+
+
+def read_kernel_totals(path: Path, trace: Trace) -> Parts:
+    parts, required = Parts(), {"Count": ("count",), "Total Time(us)": ("totaltimeus",)}
+    for chunk in _chunks(path, parts, required, _CORE):
+        compute = mapped(chunk.text(*_CORE), lambda core: _kernel_kind(core, "kernel")) == 0
+        for key, name, scale in (("kernels", "count", 1), ("kernel_time_ns", "totaltimeus", _NS)):
+            values = chunk.numbers(name, scale=scale)
+            chunk.require(values >= 0, name)
+            trace.counts[key] = trace.counts.get(key, 0) + int(values[compute].sum())
+    trace.caveats.append(f"{path.name} has only totals: kernel_details.csv lists each kernel.")
+    return parts
+
+
+def read_levels(path: Path, trace: Trace) -> Parts:
+    parts, tables = Parts(), []
+    required = {"Component": ("component",), "Timestamp(us)": ("timestampus",)}
+    wanted = (*_DEVICE, *_sized("totalallocated"), *_sized("totalreserved"))
+    for chunk in _chunks(path, parts, required, wanted):
+        time_ns = chunk.times("timestampus", scale=_NS)
+        chunk.require(time_ns >= 0, "timestampus")
+        component = mapped(chunk.text("component"), lambda cell: trace.strings.add(fold(cell)))
+        totals = (_bytes(chunk, name).clip(-1) for name in ("totalallocated", "totalreserved"))
+        tables.append(Readings(time_ns, component, _devices(chunk, trace), *totals))
+    parts.readings = Readings.concatenate(tables)
+    if parts.rounded:
+        parts.readings.time_ns = np.arange(1, len(parts.readings) + 1)
+    return parts
+
+
+def read_blocks(path: Path, trace: Trace) -> Parts:
+    parts, tables = Parts(), []
+    totals = [
+        f"{when}total{what}"
+        for when in ("allocation", "release")
+        for what in ("allocated", "reserved")
+    ]
+    required = {
+        "Size(KB)": _sized("size"),
+        "Allocation Time(us)": ("allocationtimeus",),
+        "Release Time(us)": ("releasetimeus", "durationus"),
+    }
+    wanted = ("name", "activereleasetimeus", "streamptr", *_DEVICE)
+    for chunk in _chunks(path, parts, required, (*wanted, *(n for t in totals for n in _sized(t)))):
+        size, alloc_ns = _bytes(chunk, "size"), chunk.times("allocationtimeus", scale=_NS)
+        chunk.require(size != MISSING, *_sized("size"))
+        free_ns = chunk.times("releasetimeus", scale=_NS)
+        if "releasetimeus" not in chunk.columns:  # as msprof writes it
+            lifetime = chunk.numbers("durationus", scale=_NS)
+            free_ns = np.where((lifetime >= 0) & (alloc_ns >= 0), alloc_ns + lifetime, MISSING)
+        elif not chunk.rounded:
+            free_ns = first_release(free_ns, chunk.times("activereleasetimeus", scale=_NS))
+        tables.append(
+            Allocations(
+                np.abs(size),
+                _labels(chunk, trace, "name"),
+                _devices(chunk, trace),
+                _stream(chunk),
+                np.where(alloc_ns < 0, BEFORE, alloc_ns),
+                np.where(free_ns < 0, NEVER, free_ns),
+                *(_bytes(chunk, total).clip(-1) for total in totals),
+            )
+        )
+    parts.allocations = Allocations.concatenate(tables)
+    return parts
+
+
+def first_release(release: Column, active_release: Column) -> Column:
+    """A release is recorded twice, and the allocated total falls at the first record."""
+    return np.where(
+        (release < 0) | ((active_release >= 0) & (active_release < release)),
+        active_release,
+        release,
+    )
+
+
+def _chunks(
+    path: Path, parts: Parts, required: Mapping[str, tuple[str, ...]], wanted: tuple[str, ...]
+) -> Iterator[Chunk]:
+    sheet = find_sheet(path, is_header)
+    for title, choices in required.items():
+        if not sheet or not set(choices) & set(sheet.names):
+            raise OpscopeError(f"{path} has no {title} column: give the file as it was exported")
+    assert sheet
+    for chunk in sheet.chunks({*wanted, *(name for names in required.values() for name in names)}):
+        yield chunk
+        parts.rounded = parts.rounded or chunk.rounded
+    parts.complete = sheet.complete
+
+
+def _kernel_kind(core: str, name: str) -> int:
+    if fold(core) in ("hccl", "communication") or (
+        is_blank(core) and fold(name).startswith("hcom")
+    ):
+        return KernelKind.COMMUNICATION
+    # Old exports list waits and events too, without a name.
+    return NOT_A_KERNEL if fold(name) == "na" else KernelKind.COMPUTE
+
+
+def _steps(kernels: Kernels, step_ids: Column) -> Steps:
+    """Each step from its first kernel to its last."""
+    known = kernels.take(step_ids >= 0)
+    numbers, step = np.unique(step_ids[step_ids >= 0], return_inverse=True)
+    begin, end = np.full(len(numbers), NEVER), np.zeros(len(numbers), np.int64)
+    np.minimum.at(begin, step, known.begin_ns)
+    np.maximum.at(end, step, known.end_ns)
+    return Steps(begin, end, numbers)
+
+
+def _sized(name: str) -> tuple[str, ...]:
+    return tuple(name + unit for unit in _UNITS)
+
+
+def _bytes(chunk: Chunk, name: str) -> Column:
+    unit = next((unit for unit in _UNITS if name + unit in chunk.columns), "mb")
+    values = chunk.numbers(name + unit, scale=_UNITS[unit])
+    chunk.require((values == MISSING) | (np.abs(values) < 2**50), name + unit)
+    return values
+
+
+def _labels(chunk: Chunk, trace: Trace, *names: str) -> Column:
+    return mapped(chunk.text(*names), lambda c: 0 if is_blank(c) else trace.strings.add(c.strip()))
+
+
+def _devices(chunk: Chunk, trace: Trace) -> Column:
+    name = next((name for name in _DEVICE if name in chunk.columns), _DEVICE[0])
+    try:
+        return mapped(chunk.text(name), lambda cell: trace.strings.add(device_name(cell)))
+    except BadCell as error:
+        raise chunk.bad_cell(name, error) from None
+
+
+def _stream(chunk: Chunk) -> Column:
+    """A stream's pointer only tells streams apart, so one that lost its digits is no error."""
+    try:
+        return chunk.numbers("streamptr").clip(0)
+    except OpscopeError:
+        return np.zeros(len(chunk.rows), np.int64)

@@ -1,0 +1,24 @@
+"""msMemScope and msleaks: their dumps, CSV or SQLite, and logs of their operator messages."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from opscope.formats.cann import files_under
+from opscope.formats.memscope import aten_log, dump
+from opscope.trace.model import Trace
+
+
+def detect(path: Path) -> bool:
+    return any(map(dump.is_dump, files_under(path))) or aten_log.is_log(path)
+
+
+def read(path: Path) -> Trace:
+    from opscope.formats.memscope.build import build
+
+    trace = Trace("memscope")
+    if dumps := list(filter(dump.is_dump, files_under(path))):
+        build(dump.read_events(dumps, trace), trace)
+    else:
+        aten_log.read_log(path, trace)
+    return trace
