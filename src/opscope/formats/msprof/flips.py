@@ -24,7 +24,7 @@ def batch_ids(tasks: Mapping[str, ArrayLike], flips: Mapping[str, ArrayLike]) ->
     task_keys, flip_keys = _sort_keys(tasks), _sort_keys(flips)
     count = len(task_keys[0])
     if not count or not len(flip_keys[0]):
-        return np.zeros(count, np.int64)
+        return np.zeros(count, np.int32)
     order, flip_order = np.lexsort(task_keys), np.lexsort(flip_keys)
     flip_keys = [key[flip_order] for key in flip_keys]
     flip_id = np.asarray(flips["task_id"])[flip_order].astype(np.int64)
@@ -39,7 +39,7 @@ def batch_ids(tasks: Mapping[str, ArrayLike], flips: Mapping[str, ArrayLike]) ->
     stream_changes = np.any([key[1:] != key[:-1] for key in flip_keys[1:]], axis=0)
     rows = np.arange(len(at))
     number = rows + 1 - np.maximum.accumulate(np.where(np.append(True, stream_changes), rows, 0))
-    batch = _paint(count, at, until, number.astype(np.uint32))
+    batch = _paint(count, at, until, number.astype(np.int32))
 
     if wraps.any():
         ids = np.asarray(tasks["task_id"])[order]
@@ -48,7 +48,7 @@ def batch_ids(tasks: Mapping[str, ArrayLike], flips: Mapping[str, ArrayLike]) ->
         early = _stamped_early(ids, since[wraps], at[wraps], flip_id[wraps], previous_id[wraps])
         batch[early] += 1
         batch[_stamped_late(ids, at[wraps], until[wraps], early)] -= 1
-    result = np.empty(count, np.int64)
+    result = np.empty(count, np.int32)
     result[order] = batch
     return result
 

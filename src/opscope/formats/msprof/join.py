@@ -8,6 +8,7 @@ from opscope.formats.msprof.device import WHOLE_TASK, Device
 from opscope.formats.msprof.host import NOT_A_KERNEL, Host, first_known
 from opscope.formats.msprof.metadata import Chip
 from opscope.formats.msprof.search import find, latest, occurrence
+from opscope.formats.msprof.slices import Losses
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind
 from opscope.trace.table import Column
@@ -15,22 +16,22 @@ from opscope.trace.table import Column
 Columns = dict[str, Column]
 _STREAMS = 1 << 16
 _MARKER_NS = 100
-_CLOCK_SKEW_NS = 1_000_000  # a run can seem to begin before its task was submitted
+_CLOCK_SKEW_NS = 100_000  # a run can seem to begin before its task was submitted
 
 
 def take(columns: Columns, rows: Column) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
 
 
-def join(host: Host, device: Device, chip: Chip, lossy: bool) -> tuple[Columns, int]:
+def join(host: Host, device: Device, chip: Chip, losses: Losses) -> tuple[Columns, int]:
     """The kernels, with the columns of both sides, and how many tasks the host has no record of."""
     tasks, runs = take(host.tasks, host.tasks["device"] == device.number), device.runs
     task = _match_by_batch(tasks, runs, chip)
-    if lossy and not chip.wide_ids:
+    if (losses or (chip.flips and not len(device.flip_streams))) and not chip.wide_ids:
         # Batches count flips, so they mean nothing on a stream of which one side lost some.
         host_flips = host.flips["stream"][host.flips["device"] == device.number]
         counts = [np.bincount(s, minlength=_STREAMS) for s in (host_flips, device.flip_streams)]
-        unsure = (counts[0] != counts[1])[runs["stream"]] | (not chip.flips)
+        unsure = (counts[0] != counts[1])[runs["stream"]] | (not chip.flips or bool(losses.damaged))
         task = np.where(unsure, _match_by_time(tasks, runs, task), task)
     # The profiler's own markers have no host record either, but they last a tick at most.
     lasting = (runs["context"] == WHOLE_TASK) & (runs["end_ns"] - runs["begin_ns"] > _MARKER_NS)
@@ -55,7 +56,7 @@ def _ids(table: Columns) -> Column:
 
 def _match_by_batch(tasks: Columns, runs: Columns, chip: Chip) -> Column:
     submitted, ran = (
-        table["task_id"] if chip.wide_ids else table["batch"] << 32 | _ids(table)
+        table["task_id"] if chip.wide_ids else table["batch"].astype(np.int64) << 32 | _ids(table)
         for table in (tasks, runs)
     )
     # A replayed graph runs one task many times. Where ids repeat with no flip, order decides.
@@ -65,9 +66,7 @@ def _match_by_batch(tasks: Columns, runs: Columns, chip: Chip) -> Column:
 
 def _match_by_time(tasks: Columns, runs: Columns, by_batch: Column) -> Column:
     """The last task with the same ids that was submitted before the run began."""
-    submitted, ran = _ids(tasks), _ids(runs)
-    task = latest(submitted, tasks["time_ns"], ran, runs["begin_ns"])
+    task = latest(_ids(tasks), tasks["time_ns"], _ids(runs), runs["begin_ns"] + _CLOCK_SKEW_NS)
     # A second run for one task is a replay, or else a later task whose own record is gone.
-    task = np.where((occurrence(task, runs["context"]) == 0) | (task == by_batch), task, -1)
-    skewed = np.abs(at_rows(tasks["time_ns"], by_batch) - runs["begin_ns"]) < _CLOCK_SKEW_NS
-    return np.where((task < 0) & skewed, by_batch, task)
+    replay = (task == by_batch) & (task == by_batch[find(task, task)])
+    return np.where((occurrence(task, runs["context"]) == 0) | replay, task, -1)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opscope._errors import OpscopeError
-from opscope.formats.msprof.slices import was_cut
+from opscope.formats.msprof.slices import read_text, was_cut
 from opscope.trace.model import NEVER
 from opscope.trace.table import Column
 
@@ -95,7 +95,7 @@ class Metadata:
     @property
     def level_zero(self) -> bool:
         file = self.folder / "sample.json"
-        text = file.read_text("utf-8", "replace") if file.is_file() else ""
+        text = read_text(file) if file.is_file() else ""
         return bool(re.search(r'"prof(_l|L)evel"\s*:\s*"l(evel)?0"', text))
 
     @property
@@ -165,7 +165,7 @@ class Metadata:
         path = self._path(name)
         if not path.is_file():
             raise self._corrupt(name, "is missing")
-        text = path.read_text("utf-8-sig", "replace")
+        text = read_text(path)
         if name.endswith(".log"):
             if was_cut(path) and not text.endswith("\n"):
                 raise self._corrupt(name, "is cut short")
@@ -176,7 +176,7 @@ class Metadata:
         except (ValueError, RecursionError):
             values = None
         if not isinstance(values, dict):
-            raise self._corrupt(name, "is not a JSON object in UTF-8")
+            raise self._corrupt(name, "is not a JSON object")
         return values
 
     def _path(self, name: str) -> Path:

@@ -74,8 +74,7 @@ def _read_collection(folder: Path) -> Trace:
         if not any(data.stems(log) for log in task_logs(chip, number)):
             continue
         device = read_device(data, number, metadata.clock(), chip, host.expanded)
-        lossy = bool(losses) or (chip.flips and not data.stems(f"ts_track.data.{number}"))
-        rows, strangers = join(host, device, chip, lossy)
+        rows, strangers = join(host, device, chip, losses)
         rows["device"] = np.full(len(rows["name"]), trace.strings.add(f"npu:{number}"))
         parts.append(_named(rows, host, trace))
         unknown += strangers

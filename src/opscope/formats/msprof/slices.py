@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opscope._errors import OpscopeError
+from opscope.formats.delimited import head_text
 from opscope.trace.table import Column
 
 SLICE = re.compile(r"(.+)\.slice_([0-9]{1,9})")
@@ -34,6 +35,10 @@ def layout(size: int, **fields: tuple[int, Any]) -> np.dtype[Any]:
     return np.dtype(
         {"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": size}
     )
+
+
+def read_text(path: Path) -> str:
+    return re.sub(r"\r\n?", "\n", head_text(path, path.stat().st_size))
 
 
 def was_cut(path: Path) -> bool:
@@ -64,7 +69,7 @@ class DataFolder:
         entries = {}
         for stem in self.stems(name):
             for _, file in sorted(self._slices[stem].items()):
-                lines = file.read_text("utf-8-sig", "replace").split("\n")
+                lines = read_text(file).split("\n")
                 if was_cut(file):
                     self.losses.damaged.add(stem)
                     lines.pop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import tempfile
 import uuid
@@ -15,6 +16,7 @@ import numpy as np
 from opscope._errors import OpscopeError
 from opscope.trace.model import Trace
 from opscope.trace.sql.tables import POOLS, TABLES, Fields
+from opscope.trace.table import Pool
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -38,53 +40,74 @@ def connect(
     )
     database.execute("SET python_enable_replacements = false; SET enable_progress_bar = false")
     database.execute("CREATE SCHEMA hidden")
-    tables = {name: TABLES[name](trace) for name in names}
-    blank = {name: TABLES[name](Trace("")) for name in empty}
-    used = {field.pool for fields in (tables | blank).values() for field in fields.values()}
-    for pool in used & set(POOLS):
-        _store(database, f"hidden.{pool}", POOLS[pool](trace))
-    for name, fields in blank.items():
-        _store(database, name, fields)
-    for name, fields in tables.items():
-        database.execute(f"CREATE VIEW {name} AS {_select(database, f'_{name}', fields)}")
+    builder = _Builder(database, trace)
+    for name in empty:
+        builder.store(name, TABLES[name](Trace("")))
+    for name in names:
+        database.execute(f"CREATE VIEW {name} AS {builder.select(TABLES[name](trace))}")
     if not files:
         database.execute("SET enable_external_access = false")
     database.execute("SET lock_configuration = true")
     return database
 
 
-def _store(database: DuckDBPyConnection, name: str, fields: Fields) -> None:
-    database.execute(f"CREATE TABLE {name} AS {_select(database, '_stored', fields)}")
-    database.unregister("_stored")
+class _Builder:
+    def __init__(self, database: DuckDBPyConnection, trace: Trace) -> None:
+        self._database, self._trace = database, trace
+        self._pools: dict[str, str] = {}
+        self._names = (f"_part{number}" for number in itertools.count())
 
+    def store(self, name: str, fields: Fields) -> None:
+        source = next(self._names)
+        self._database.execute(f"CREATE TABLE {name} AS {self.select(fields, source)}")
+        self._database.unregister(source)
 
-def _select(database: DuckDBPyConnection, source: str, fields: Fields) -> str:
-    """Register the fields' arrays as `source`, and give the query that decodes them."""
-    count = len(next(iter(fields.values())).values)
-    arrays = {"id": np.arange(count, dtype=np.min_scalar_type(count))}
-    joins: dict[tuple[int, str], str] = {}
-    clauses, operands = [], {}
-    for name, (values, _, pool) in fields.items():
-        if (id(values), pool) in joins:
-            operands[name] = joins[id(values), pool]
-            continue
-        if count > 1 and values.strides == (0,):  # one value for all rows
-            operand = f"({values[0]})"
-        else:
-            arrays[name], operand = np.ascontiguousarray(values), f'source."{name}"'
-        if pool:
-            alias = joins[id(values), pool] = f"pool{len(joins)}"
-            clauses.append(f"JOIN hidden.{pool} {alias} ON {alias}.id = {operand}")
-            operand = alias
-        operands[name] = operand
-    database.register(source, arrays)
-    columns = ", ".join(
-        f'{field.sql.format(operands[name], **operands)} AS "{name}"'
-        for name, field in fields.items()
-    )
-    if count <= _SORTED_ROWS:
-        clauses.append("ORDER BY source.id")
-    return f"SELECT source.id::BIGINT AS id, {columns} FROM {source} source {' '.join(clauses)}"
+    def select(self, fields: Fields, source: str = "") -> str:
+        """Register the fields' arrays, and give the query that decodes them."""
+        source = source or next(self._names)
+        count = len(next(iter(fields.values())).values)
+        arrays = {"id": np.arange(count, dtype=np.min_scalar_type(count))}
+        clauses, operands, operand_of = [], {}, dict[tuple[int, int], str]()
+        for name, (values, _, pool) in fields.items():
+            key = id(values), id(pool)  # the fields of one site share a join
+            if key not in operand_of:
+                if count > 1 and values.strides == (0,):  # one value for all rows
+                    operand = f"({values[0]})"
+                else:
+                    arrays[name], operand = np.ascontiguousarray(values), f'{source}."{name}"'
+                if pool is not None:
+                    alias = next(self._names)
+                    clauses.append(f"JOIN {self._pool(pool)} {alias} ON {alias}.id = {operand}")
+                    operand = alias
+                operand_of[key] = operand
+            operands[name] = operand_of[key]
+        self._database.register(source, arrays)
+        columns = ", ".join(
+            f'{field.sql.format(operands[name], **operands)} AS "{name}"'
+            for name, field in fields.items()
+        )
+        if count <= _SORTED_ROWS:
+            clauses.append(f"ORDER BY {source}.id")
+        return f"SELECT {source}.id::BIGINT AS id, {columns} FROM {source} {' '.join(clauses)}"
+
+    def _pool(self, pool: str | Pool | Fields) -> str:
+        """The name of a table that holds the pool."""
+        if isinstance(pool, str):
+            if pool not in self._pools:
+                self._pools[pool] = self._pool(POOLS[pool](self._trace))
+            return self._pools[pool]
+        name = f"hidden.{next(self._names)}"
+        if isinstance(pool, dict):
+            self.store(name, pool)
+            return name
+        # As one string: without pandas, some releases take a millisecond for each Python object.
+        joined = "\0".join(text.replace("\0", "\\x00") for text in pool)
+        self._database.execute(
+            f"CREATE TABLE {name} AS SELECT unnest(range(len(texts))) AS id,"
+            " nullif(unnest(texts), '') AS text FROM (SELECT string_split(?, chr(0)) AS texts)",
+            [joined.encode(errors="backslashreplace").decode()],  # a path may not be Unicode
+        )
+        return name
 
 
 @contextmanager

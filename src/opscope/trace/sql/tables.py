@@ -11,7 +11,7 @@ import numpy as np
 from opscope._codes import Origin, Role
 from opscope.trace.lookup import at_rows, step_numbers
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
-from opscope.trace.table import Column
+from opscope.trace.table import Column, Pool
 
 
 class Field(NamedTuple):
@@ -19,7 +19,8 @@ class Field(NamedTuple):
 
     values: Column
     sql: str = "{}::BIGINT"
-    pool: str = ""  # the values are rows of this pool, and `sql` is given that row
+    # The values are rows of this pool, and `sql` is given that row: a name in POOLS, or texts.
+    pool: str | Pool | None = None
 
 
 Fields = dict[str, Field]
@@ -226,10 +227,6 @@ def _processes(trace: Trace) -> Fields:
     return _listed(rows, **columns, begin_ns=int, end_ns=int)
 
 
-def _strings(trace: Trace) -> Fields:
-    return _listed([(text,) for text in trace.strings], text=str)
-
-
 def _sites(trace: Trace) -> Fields:
     rows = [(*(s.location or ("", None, "")), s.module, s.scope, s.node) for s in trace.sites]
     return _listed(rows, file=str, line=int, function=str, module=str, scope=str, backward=str)
@@ -256,10 +253,9 @@ def _listed(rows: Sequence[tuple[Any, ...]], **types: type) -> Fields:
         else:
             if kind is list:
                 values = ["" if value is None else str([*map(int, value)]) for value in values]
-            # A path that is not valid Unicode would fail the whole query.
-            valid = {text: text.encode(errors="backslashreplace").decode() for text in set(values)}
-            sql = "nullif({}::VARCHAR, '')" + ("::BIGINT[]" if kind is list else "")
-            fields[name] = Field(np.array([valid[text] for text in values], object), sql)
+            texts = Pool()
+            codes = np.array([texts.add(text) for text in values], np.int32)
+            fields[name] = Field(codes, "{}.text::BIGINT[]" if kind is list else "{}.text", texts)
     return fields
 
 
@@ -277,8 +273,8 @@ TABLES: dict[str, Callable[[Trace], Fields]] = {
     "frames": _frames,
     "processes": _processes,
 }
-POOLS: dict[str, Callable[[Trace], Fields]] = {
-    "strings": _strings,
+POOLS: dict[str, Callable[[Trace], Fields | Pool]] = {
+    "strings": lambda trace: trace.strings,
     "sites": _sites,
     "layouts": _layouts,
 }
