@@ -7,7 +7,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -24,7 +24,7 @@ from opscope.trace.table import Column
 CHUNK_ROWS = 4096
 _HEADER_WITHIN_LINES = 50
 _END = "\x1eend"  # a row added after the file: it is swallowed if the file ends inside quotes
-_NOT_DATA = re.compile(r"\s*(?:#|sep=|(?:(?:grand )?totals?|合计|总计):?\s*$)", re.IGNORECASE)
+_NOT_DATA = re.compile(r"\s*(?:#|```|sep=|(?:(?:grand )?totals?|合计|总计):?\s*$)", re.IGNORECASE)
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Chunk:
         if name not in self.columns:
             return np.full(len(self.rows), MISSING)
         try:
-            return cells.numbers(self.columns[name], scale, self.mark)
+            return cells.numbers(self._without_unit(name), scale, self.mark)
         except BadCell as error:
             raise self.bad_cell(name, error) from error
 
@@ -75,6 +75,13 @@ class Chunk:
         title, cell = self.titles.get(name, name), self.text(name)[row].strip()[:80]
         return OpscopeError(f"{self.path}, row {self.rows[row]}: {title} {cell!r} {problem}")
 
+    def _without_unit(self, name: str) -> Sequence[str]:
+        """A spreadsheet's number format can repeat the header's unit in each cell."""
+        column, unit = self.columns[name], re.search(r"\((\w+)\)", self.titles[name])
+        if unit and unit[1] in "".join(column):
+            return [cell.strip().removesuffix(unit[1]) for cell in column]
+        return column
+
     def _choose(self, names: Sequence[str]) -> str:
         return next((name for name in names if name in self.columns), names[0])
 
@@ -88,6 +95,7 @@ class Sheet:
     header: list[str]
     lines_above: int
     complete: bool = True  # known once the chunks are exhausted
+    caveats: list[str] = field(default_factory=list)
     _last_used: int = 0
 
     @property
@@ -157,7 +165,10 @@ class Sheet:
             last, width = rows[-1] or [""], len(self.header)
             earlier = {row[-1] for row in rows[:-1] if len(row) == width}
             shortened = last[-1] not in earlier and any(c.startswith(last[-1]) for c in earlier)
-            if len(last) < least or (len(last) == self._last_used + 1 and shortened):
+            narrowest = min((len(row) for row in rows[:-1] if len(row) >= least), default=least)
+            if len(last) < min(narrowest, width) or (
+                len(last) == self._last_used + 1 and shortened
+            ):
                 rows.pop()
                 self.complete = not "".join(last).strip() or bool(_NOT_DATA.match(last[0]))
 
@@ -170,6 +181,8 @@ class Sheet:
     ) -> tuple[list[list[str]], Sequence[int]]:
         """The rows that hold data, each as wide as the header, and their numbers."""
         width = len(self.header)
+        if first == self.lines_above + 2 and rows and not re.search(r"\d", "".join(rows[0])):
+            rows, first = rows[1:], first + 1  # units, or the header's second line
         if set(map(len, rows)) == {width}:
             starts = set(map(itemgetter(0), rows))
             odd = self.header[0] in starts or any(map(_NOT_DATA.match, starts))
@@ -187,6 +200,8 @@ class Sheet:
                     f"{self.path}, row {number} has {len(row)} cells where the header has {width}:"
                     " remove the row, or export the file again"
                 )
+            if len(row) < least and not self.caveats:
+                self.caveats.append(f"{self.path.name}, row {number} lacks a cell: check it.")
             kept.append(row + [""] * (width - len(row)))
             numbers.append(number)
         return kept, numbers

@@ -79,6 +79,7 @@ def _read_capture(capture: Capture) -> Trace:
     trace.caveats += [
         f"{path.name} is cut short or damaged: left out." for path in capture.unreadable
     ]
+    trace.caveats += [caveat for part in used for caveat in part.caveats]
     if rounded := next((part.rounded for part in used if part.rounded), ""):
         trace.timed = False
         trace.caveats.append(
@@ -146,6 +147,7 @@ def _joined(files: Sequence[Parts]) -> Parts:
             0
         ],
         complete=all(part.complete for part in files),
+        caveats=[caveat for part in files for caveat in part.caveats],
         rounded=max(part.rounded for part in files),
     )
 

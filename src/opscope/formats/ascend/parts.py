@@ -70,6 +70,7 @@ class Parts:
     readings: Readings = field(default_factory=Readings)
     allocations: Allocations = field(default_factory=Allocations)
     complete: bool = True
+    caveats: list[str] = field(default_factory=list)
     rounded: str = ""  # a time whose digits a spreadsheet dropped: only the order is left
 
 

@@ -25,6 +25,7 @@ from opscope.trace.table import Column
 
 _NS = 1000  # in a microsecond
 _UNITS = {"mb": 2**20, "kb": 2**10}
+_COMPONENTS = {"pta", "ge", "pta+ge", "app", "workspace", "mindspore", "mindspore+ge", "device"}
 _NAME = ("name", "opname", "kernelname")
 _TYPE = ("type", "optype")
 _CORE = ("acceleratorcore", "tasktype", "kerneltype", "coretype")
@@ -90,6 +91,9 @@ def read_levels(path: Path, trace: Trace) -> Parts:
         totals = (_bytes(chunk, name).clip(-1) for name in ("totalallocated", "totalreserved"))
         tables.append(Readings(time_ns, component, _devices(chunk, trace), *totals))
     parts.readings = Readings.concatenate(tables)
+    components = {trace.strings[index] for index in np.unique(parts.readings.component)}
+    if unknown := sorted(components - _COMPONENTS):
+        parts.caveats.append(f"{path.name} has an unknown component, {unknown[0]!r}: left out.")
     if parts.rounded:
         parts.readings.time_ns = np.arange(1, len(parts.readings) + 1)
     return parts
@@ -152,7 +156,7 @@ def _chunks(
     for chunk in sheet.chunks({*wanted, *(name for names in required.values() for name in names)}):
         yield chunk
         parts.rounded = parts.rounded or chunk.rounded
-    parts.complete = sheet.complete
+    parts.complete, parts.caveats = sheet.complete, sheet.caveats
 
 
 def _kernel_kind(core: str, name: str) -> int:

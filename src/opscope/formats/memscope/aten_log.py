@@ -112,7 +112,7 @@ def _messages(path: Path, trace: Trace) -> tuple[list[tuple[int, ...]], list[tup
                     unreadable += 1
         trace.complete &= not (file.source.truncated or unreadable)
     if unreadable:
-        trace.caveats.append(f"{unreadable} access messages had no address or size: left out.")
+        trace.caveats.append(f"Accesses left out for want of an address or size: {unreadable}.")
     return edges, touches
 
 

@@ -60,9 +60,14 @@ def read_events(paths: Sequence[Path], trace: Trace) -> Events:
         trace.caveats.append(
             f"A spreadsheet rounded the times ({decoder.rounded}), so events are in order of ID."
         )
+    if decoder.skipped and not len(events.of(Kind.MALLOC, Kind.OP_BEGIN, Kind.LAUNCH)):
+        raise OpscopeError(
+            f"{paths[0]} has only unknown events, or allocations without a size:"
+            " give the dump as it was written"
+        )
     if decoder.skipped:
         trace.complete = False
-        trace.caveats.append(f"{decoder.skipped} rows had an unknown event or no size: left out.")
+        trace.caveats.append(f"Rows left out for an unknown event or no size: {decoder.skipped}.")
     events = events.take(np.lexsort((events.serial, events.process, events.time_ns)))
     if len(paths) > 1:  # the tool copies some rows into every device's file
         ids = group_ids(events.time_ns, events.process, events.serial, events.kind, events.address)
@@ -84,6 +89,7 @@ def _chunks(path: Path, trace: Trace) -> Iterator[Chunk]:
         _require_columns(path, sheet.names)
         yield from sheet.chunks(_WANTED, optional=STACKS)
         trace.complete &= sheet.complete
+        trace.caveats += sheet.caveats
         return
     with open_database(path) as database:
         for table in _dump_tables(database):
