@@ -43,9 +43,6 @@ def _divide(trace: Trace, kernels: Kernels) -> DeviceTime:
     compute = covered(kind == KernelKind.COMPUTE)
     duration = kernels.end_ns - kernels.begin_ns
     computes = kernels.kind == KernelKind.COMPUTE
-    op = kernels.op[computes]
-    op_name = np.zeros(len(op), np.int32)
-    op_name[op >= 0] = trace.ops.name[op[op >= 0]]
     return DeviceTime(
         span_ns=span,
         compute_ns=compute,
@@ -55,13 +52,23 @@ def _divide(trace: Trace, kernels: Kernels) -> DeviceTime:
         idle_ns=span - covered(np.ones(len(kind), bool)),
         by_kernel=_costs(kernels.name[computes], duration[computes], trace.strings.__getitem__),
         by_op=_costs(
-            # Without a host operator, the vendor's operator type is the next best name.
-            np.where(op >= 0, op_name, kernels.type[computes]),
+            _operator_names(trace, kernels)[computes],
             duration[computes],
             lambda name: trace.strings[name] or NO_OPERATOR,
         ),
         by_stream=_costs(kernels.stream, duration, lambda s: str(s) if s >= 0 else "unknown"),
     )
+
+
+def _operator_names(trace: Trace, kernels: Kernels) -> Column:
+    """The operator that launched each kernel: the innermost one known, or the vendor's type."""
+    is_torch_name = np.zeros(len(trace.strings), bool)
+    for name in np.flatnonzero(np.bincount(kernels.type)):
+        is_torch_name[name] = "::" in trace.strings[name]
+    names = kernels.type.copy()
+    rows = (kernels.op >= 0) & ~is_torch_name[names]
+    names[rows] = trace.ops.name[kernels.op[rows]]
+    return names
 
 
 def _costs(keys: Column, duration: Column, name: Callable[[int], str]) -> list[KernelCost]:

@@ -1,0 +1,109 @@
+"""What the host was doing at a moment: its operator, stack, module, scope and autograd node."""
+
+from __future__ import annotations
+
+import re
+import sys
+from functools import cache, lru_cache
+
+import numpy as np
+
+from opscope.formats.kineto.events import Columns, Events
+from opscope.formats.kineto.nesting import Paths, Spans, distinct, look_up, pick, take
+from opscope.trace.sites import Frame, Site
+from opscope.trace.table import Column, Pool
+
+STEP = re.compile(r"ProfilerStep#(\d{1,18})$")
+_NODE_PREFIX = "autograd::engine::evaluate_function: "
+_MODULE_PREFIX = "nn.Module: "
+_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)")
+_OPERATOR = re.compile(r"(?!autograd::|torch::autograd::)\w+::")
+_NODE = re.compile(r"autograd::|torch::autograd::|\w+Backward\d*$")
+_OLD_ANNOTATION = re.compile(r"(?!autograd::).*#")  # before 2022 they had the operators' category
+_MAX_FRAMES = 256
+
+
+class Host:
+    def __init__(self, events: Events, sites: Pool) -> None:
+        self._sites = sites
+        self._names, self._stacks = list(events.names), list(events.stacks)
+        calls, annotations = events.kinds.pop("operator"), events.kinds.pop("annotation")
+        misfiled = self.named(_OLD_ANNOTATION, calls["name"])
+        if misfiled.any():
+            annotations = {k: np.append(v, calls[k][misfiled]) for k, v in annotations.items()}
+            calls = take(calls, ~misfiled)
+        is_step = self.named(STEP, annotations["name"])
+        self.steps = take(annotations, is_step)
+        self._scopes = Paths(Spans(take(annotations, ~is_step)))
+        self._python = Paths(Spans(events.kinds.pop("python")))
+
+        self.calls = Spans(calls)  # operators at every depth, and whatever wraps them
+        del calls
+        is_node = self.named(_NODE, self.calls.name)
+        self._nodes = Spans(take(self.calls.columns, is_node))
+        self._forward_of_node = self._forward_paths(is_node)
+        # Compiled regions and autograd functions are not operators, unless they contain none.
+        is_leaf = np.ones(len(is_node) + 1, bool)
+        is_leaf[self.calls.parent] = False
+        chosen = self.named(_OPERATOR, self.calls.name) | (is_leaf[:-1] & ~is_node)
+        operators = Spans(take(self.calls.columns, chosen))
+        self.operators = Spans(take(operators.columns, operators.outermost()))
+
+    def named(self, pattern: re.Pattern[str], name: Column) -> Column:
+        matches = np.zeros(len(self._names), bool)
+        for number in np.flatnonzero(np.bincount(name)):
+            matches[number] = bool(pattern.match(self._names[number]))
+        return matches[name]
+
+    def _forward_paths(self, is_node: Column) -> Columns:
+        """A node has the sequence number of the last forward operator that took that number."""
+        calls = self.calls.columns
+        forward = np.flatnonzero(~is_node & (calls["forward_thread"] <= 0))
+        forward = forward[calls["sequence"][forward] >= 0]
+        row = pick(forward, look_up(calls["sequence"][forward], self._nodes.columns["sequence"]))
+        python = self._python.at(pick(calls["thread"], row), pick(calls["begin"], row))
+        return {"python": python, "stack": pick(calls["stack"], row, 0)}
+
+    def sites_at(self, thread: Column, time: Column) -> Column:
+        node = self._nodes.innermost(thread, time)
+        call = self.calls.innermost(thread, time) if len(self._stacks) > 1 else node[:0]
+        parts = (
+            self._python.at(thread, time),
+            pick(self.calls.columns["stack"], call, 0) if len(call) else np.zeros_like(node),
+            self._scopes.at(thread, time),
+            pick(self._nodes.name, node, 0),
+            pick(self._forward_of_node["python"], node, 0),
+            pick(self._forward_of_node["stack"], node, 0),
+        )
+        first, group = distinct(*parts)
+        rows = zip(*(part[first].tolist() for part in parts), strict=True)
+        place = cache(self._place)
+        sites = []
+        for python, text, scope, node_name, forward_python, forward_text in rows:
+            stack, module = place(python, text)
+            forward, forward_module = place(forward_python, forward_text)
+            scopes = [self._names[name] for name in self._scopes.names(scope, _MAX_FRAMES)]
+            label = self._names[node_name].removeprefix(_NODE_PREFIX)
+            site = Site(stack, module or forward_module, "/".join(scopes[::-1]), label, forward)
+            sites.append(self._sites.add(site))
+        return np.array(sites, np.int32)[group]
+
+    def _place(self, path: int, text: int) -> tuple[tuple[Frame, ...], str]:
+        """A stack, and the path of the module that it is in."""
+        names = [self._names[name] for name in self._python.names(path, _MAX_FRAMES)]
+        names = names or self._stacks[text].split(";")[:_MAX_FRAMES]
+        modules = [n.removeprefix(_MODULE_PREFIX) for n in names if n.startswith(_MODULE_PREFIX)]
+        return tuple(filter(None, map(_frame, names))), ".".join(reversed(modules))
+
+
+@lru_cache(maxsize=2**14)
+def _frame(name: str) -> Frame | None:
+    match = _FRAME.match(name.strip()[:2000])
+    if not match:
+        return None
+    file, line, function = match.groups()
+    # The profiler strips sys.path from files, which makes Python's own look like the user's.
+    package = re.split(r"[/\\]|\.py$", file)[0]
+    if package in sys.stdlib_module_names and function != "<module>":
+        return None
+    return Frame(file, int(line), function)
