@@ -1,3 +1,37 @@
 """A flight recorder and memory debugger for PyTorch."""
 
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from opscope._errors import OpscopeError
+
+if TYPE_CHECKING:
+    from opscope._loading import load
+    from opscope._recording import label, mark, record, scope, start, step, stop
+
 __version__ = "0.1.0"
+__all__ = ["OpscopeError", "label", "load", "mark", "record", "scope", "start", "step", "stop"]
+
+# Imported on first use: reading must not import torch, and recording must not need NumPy.
+_HOMES = {
+    "load": "opscope._loading",
+    "OpHook": "opscope.capture.hooks",
+    "CheckError": "opscope.check",
+    **dict.fromkeys(("watch", "unwatch"), "opscope.check.watch"),
+    **dict.fromkeys(
+        ("record", "start", "stop", "step", "mark", "scope", "label"), "opscope._recording"
+    ),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opscope' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -22,3 +22,5 @@ class Origin(IntEnum):
     EXTERNAL = 2  # NumPy's, shared memory or a mapped file, from when it was first seen
     INHERITED = 3  # a forked child's view of its parent's block: not counted again
     OBSERVED = 4  # a storage seen through operators, so its lifetime is approximate
+    SEGMENT = 5  # not a block: memory that a caching allocator reserved
+    MAPPED_RANGE = 6  # the same, as part of an expandable segment

@@ -25,9 +25,14 @@ _RUNTIME = re.compile(
 )
 
 
+def installed_name(path: str) -> str | None:
+    """The path within site-packages, for a file of an installed library."""
+    installed = _INSTALLED.search(path.replace("\\", "/"))
+    return installed[1] if installed else None
+
+
 @cache
 def owner(path: str) -> Owner:
-    path = path.replace("\\", "/")
-    if installed := _INSTALLED.search(path):
-        return Owner.RUNTIME if _RUNTIME_PACKAGE.match(installed[1]) else Owner.LIBRARY
-    return Owner.RUNTIME if _RUNTIME.search(path) else Owner.USER
+    if name := installed_name(path):
+        return Owner.RUNTIME if _RUNTIME_PACKAGE.match(name) else Owner.LIBRARY
+    return Owner.RUNTIME if _RUNTIME.search(path.replace("\\", "/")) else Owner.USER

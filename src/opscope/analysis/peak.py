@@ -19,7 +19,8 @@ def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
     parts = breakdown_at(trace, device, peak_ns, peak)
     blocks, counted = trace.blocks, counted_blocks(trace, device)
     reserved_curve, driver_curve = reserved(trace, device), reported(trace, device, "driver")
-    edges = begin + np.linspace(0, end + 1 - begin, TIMELINE_POINTS + 1).astype(np.int64)
+    shown = max([begin, *(process.detail_from_ns for process in trace.processes)])
+    edges = shown + np.linspace(0, end + 1 - shown, TIMELINE_POINTS + 1).astype(np.int64)
     result = Device(
         peak_allocated_bytes=peak,
         peak_reserved_bytes=reserved_curve.peak if reserved_curve else None,

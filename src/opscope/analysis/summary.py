@@ -63,10 +63,19 @@ def _counts(trace: Trace) -> Counts:
         "ops": len(trace.ops),
         "allocations": int((own & (blocks.alloc_ns != BEFORE)).sum()),
         "frees": int((own & (blocks.free_ns != NEVER)).sum()),
-        "steps": int(np.bincount(trace.steps.process).max(initial=0)),
+        "steps": _step_count(trace),
         "kernels": int(compute.sum()),
         "kernel_time_ns": int((kernels.end_ns - kernels.begin_ns)[compute].sum()),
         "oom_events": len(trace.ooms),
         "dropped": sum(process.dropped for process in trace.processes),
     }
     return Counts(**(counts | trace.counts))
+
+
+def _step_count(trace: Trace) -> int:
+    """That of the main process: a data loader's worker has a loop of its own."""
+    counts = np.bincount(trace.steps.process, minlength=len(trace.processes))
+    marked = [row for row, process in enumerate(trace.processes) if process.step_source != "loop"]
+    if len(trace.step_memory):  # it still numbers the steps that were merged to save space
+        return int(trace.step_memory.step.max()) + 1
+    return int(counts[marked].max(initial=0) or next((count for count in counts if count), 0))

@@ -73,9 +73,24 @@ def counted_blocks(trace: Trace, device: str) -> Column:
     return (blocks.device == trace.strings.find(device)) & (blocks.origin != Origin.INHERITED)
 
 
+def lifetimes(trace: Trace) -> tuple[Column, Column]:
+    """When each block began and ceased to count: no sooner or later than its process did."""
+    blocks, processes = trace.blocks, trace.processes
+    if len(processes) < 2 or not all(process.end_ns for process in processes):
+        return blocks.alloc_ns, blocks.free_ns
+    begins = np.array([process.begin_ns for process in processes])
+    ends = np.array([process.end_ns + 1 for process in processes])
+    begins[begins == begins.min()] = BEFORE
+    ends[(ends == ends.max()) | [process.state == "running" for process in processes]] = NEVER
+    return (
+        np.maximum(blocks.alloc_ns, begins[blocks.process]),
+        np.minimum(blocks.free_ns, ends[blocks.process]),
+    )
+
+
 def live_blocks(trace: Trace, device: str, time_ns: int) -> Column:
-    blocks = trace.blocks
-    live = (blocks.alloc_ns <= time_ns) & (time_ns < blocks.free_ns)
+    alloc_ns, free_ns = lifetimes(trace)
+    live = (alloc_ns <= time_ns) & (time_ns < free_ns)
     return np.flatnonzero(live & counted_blocks(trace, device))
 
 
@@ -84,7 +99,8 @@ def allocated(trace: Trace, device: str) -> Timeline:
         return timeline
     blocks, mask = trace.blocks, counted_blocks(trace, device)
     rows = slice(None) if mask.all() else mask
-    return replay(blocks.alloc_ns[rows], blocks.free_ns[rows], blocks.size[rows])
+    alloc_ns, free_ns = lifetimes(trace)
+    return replay(alloc_ns[rows], free_ns[rows], blocks.size[rows])
 
 
 def reserved(trace: Trace, device: str) -> Timeline | None:

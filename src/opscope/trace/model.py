@@ -153,7 +153,7 @@ class StepMemory(Table):
     """The recorder's summary of each step and device. It outlives detail dropped for space."""
 
     time_ns: Column = column(np.int64)  # the end of the step
-    step: Column = column(np.int64)  # -1: a row written between steps
+    step: Column = column(np.int64)
     device: Column = text_column()
     allocated: Column = column(np.int64)
     peak: Column = column(np.int64)  # the highest level since the row before

@@ -11,10 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from opscope._loading import load_trace
     from opscope.analysis.options import Options
     from opscope.analysis.summary import summarise
-    from opscope.formats.registry import read
     from opscope.report.json import to_json
 
-    print(to_json(summarise(read(args.path), Options())))
+    print(to_json(summarise(load_trace(args.path), Options())))
     return 0

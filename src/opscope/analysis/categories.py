@@ -1,0 +1,93 @@
+"""Decide what each block is for, where the recorder did not tag it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from opscope._codes import Origin, Role
+from opscope.trace.model import NEVER, Trace
+from opscope.trace.table import Column
+
+_SLICE = 1 << 21
+
+# How an operator's use of a block bears on its category.
+_IN_BACKWARD, _FOR_GRAPH, _IN_MODULE, _ACCUMULATED = 1, 2, 4, 8
+
+
+def categorise(trace: Trace) -> None:
+    """Earlier rules win: tag, gradient, input, activation, temporary."""
+    blocks, sites, number = trace.blocks, trace.sites, trace.strings.add
+    backward = np.array([bool(site.node) for site in sites])
+    in_module = np.array([bool(site.module) for site in sites])
+    use = _uses(trace, backward, in_module)
+    from_backward = backward[blocks.site]
+    from_graph = np.append(trace.ops.builds_graph, False)[blocks.op]
+    pass_begins, pass_ends = _backward_passes(trace, from_backward)
+
+    category = np.full(len(blocks), number("temporary"), np.int32)
+    saved = (use & _IN_BACKWARD > 0) | backward[blocks.free_site]
+    saved |= _awaits_backward(trace, from_graph | (use & _FOR_GRAPH > 0), pass_begins)
+    category[saved & ~from_backward] = number("activation")
+
+    made_outside = ~in_module[blocks.site] & ~from_backward & ~from_graph
+    fed = made_outside & (use & (_FOR_GRAPH | _IN_MODULE) > 0)
+    category[fed | (blocks.origin == Origin.EXTERNAL)] = number("input")
+
+    copied = np.array([_copies_a_parameter(site.stack[:2]) for site in sites])
+    category[copied[blocks.site]] = number("parameter")
+
+    gradient = use & _ACCUMULATED > 0
+    if "accesses" not in trace.features:  # then: whatever backward made that outlasts it
+        rows = np.flatnonzero(from_backward)
+        ends = pass_ends[np.searchsorted(pass_begins, blocks.alloc_ns[rows], "right") - 1]
+        gradient[rows] |= (blocks.free_ns[rows] > ends) & ~backward[blocks.free_site[rows]]
+    category[gradient] = number("gradient")
+
+    tagged = np.flatnonzero(blocks.category)
+    category[tagged] = blocks.category[tagged]
+    trace.blocks = replace(blocks, category=category)
+
+
+def _uses(trace: Trace, backward: Column, in_module: Column) -> Column:
+    ops, accesses = trace.ops, trace.accesses
+    accumulates = np.array([site.node.endswith("AccumulateGrad") for site in trace.sites])
+    by_site = np.where(backward, _IN_BACKWARD, in_module * _IN_MODULE) + accumulates * _ACCUMULATED
+    by_op = by_site.astype(np.uint8)[ops.site] | ops.builds_graph * np.uint8(_FOR_GRAPH)
+    use = np.zeros(len(trace.blocks) + 1, np.uint8)  # a spare last row, for block -1
+    for start in range(0, len(accesses) if by_op.any() else 0, _SLICE):
+        part = accesses.take(slice(start, start + _SLICE))
+        flags = by_op[part.op]
+        read = (part.role == Role.READ) | (part.role == Role.UPDATE)
+        for flag in (_IN_BACKWARD, _FOR_GRAPH, _IN_MODULE):
+            use[part.block[read & (flags & flag > 0)]] |= flag
+        # The incoming gradient becomes `.grad`, or is only read, into the one that is there.
+        use[part.block[(part.role != Role.READ) & (flags & _ACCUMULATED > 0)]] |= _ACCUMULATED
+    return use[:-1]
+
+
+def _backward_passes(trace: Trace, from_backward: Column) -> tuple[Column, Column]:
+    """The first and last allocation of each unbroken run of allocations in backward."""
+    if not from_backward.any():
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    order = np.argsort(trace.blocks.alloc_ns, kind="stable")
+    edges = np.diff(from_backward[order].astype(np.int8), prepend=0, append=0)
+    times = trace.blocks.alloc_ns[order]
+    return times[edges[:-1] == 1], times[edges[1:] == -1]
+
+
+def _awaits_backward(trace: Trace, in_graph: Column, pass_begins: Column) -> Column:
+    """Blocks in a graph that no backward pass reached, as when memory ran out on the way."""
+    blocks, ops = trace.blocks, trace.ops
+    rows = np.flatnonzero(in_graph & (blocks.op >= 0))
+    next_pass = np.append(pass_begins, NEVER)[np.searchsorted(pass_begins, blocks.alloc_ns[rows])]
+    # A value that nothing saved goes when the operator after it has used it.
+    soon = ops.end_ns[np.minimum(blocks.op[rows] + 2, len(ops) - 1)]
+    awaits = np.zeros(len(blocks), bool)
+    awaits[rows] = (next_pass == NEVER) & (blocks.free_ns[rows] >= soon)
+    return awaits
+
+
+def _copies_a_parameter(frames: tuple[tuple[str, int, str], ...]) -> bool:
+    return any(name == "__deepcopy__" and file.endswith("parameter.py") for file, _, name in frames)

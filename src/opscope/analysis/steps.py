@@ -1,0 +1,79 @@
+"""Find the steps of a program that marks none, from the sites that it keeps coming back to."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opscope._codes import Origin
+from opscope.trace.model import NEVER, Steps, Trace
+from opscope.trace.table import Column
+
+_MIN_ITERATIONS = 3
+_SAME_LOOP = 0.7  # of the longest loop's share of the run
+_SETUP = {"__init__", "reset_parameters", "load_state_dict", "from_pretrained", "__deepcopy__"}
+
+
+def infer_steps(trace: Trace) -> None:
+    """Add the iterations of each process's main loop, where it has no steps."""
+    parts = [trace.steps]
+    setup = np.array([any(f.function in _SETUP for f in site.stack) for site in trace.sites])
+    setup[0] = True
+    for number, process in enumerate(trace.processes):
+        if (trace.steps.process == number).any():
+            continue
+        sites, begins, ends = _events(trace, number)
+        starts, last = _iterations(sites, setup)
+        if len(starts) >= _MIN_ITERATIONS:
+            process.step_source = "loop"
+            end = int(ends[last] if ends[last] != NEVER else begins[last]) + 1
+            edges = np.append(begins[starts], end)
+            parts.append(Steps(edges[:-1], edges[1:], np.arange(len(starts)), number))
+    trace.steps = Steps.concatenate(parts)
+
+
+def _events(trace: Trace, process: int) -> tuple[Column, Column, Column]:
+    """The sites and times of the busiest thread's operators, or else of the allocations."""
+    ops, blocks = trace.ops, trace.blocks
+    own = ops.process == process
+    if own.any():
+        sample = np.flatnonzero(own[:: len(ops) // 100_000 + 1]) * (len(ops) // 100_000 + 1)
+        threads, counts = np.unique(ops.thread[sample if len(sample) else own], return_counts=True)
+        own &= ops.thread == threads[counts.argmax()]
+        rows = slice(None) if own.all() else own
+        return ops.site[rows], ops.begin_ns[rows], ops.end_ns[rows]
+    recent = blocks.alloc_ns >= trace.processes[process].detail_from_ns
+    new = np.flatnonzero((blocks.process == process) & (blocks.origin != Origin.EARLIER) & recent)
+    new = new[np.argsort(blocks.alloc_ns[new], kind="stable")]
+    return blocks.site[new], blocks.alloc_ns[new], blocks.alloc_ns[new]
+
+
+def _iterations(sites: Column, setup: Column) -> tuple[Column, int]:
+    """The events that begin the iterations, and the last event of the loop."""
+    none = np.zeros(0, np.int64), 0
+    if not len(sites):
+        return none
+    # Consecutive events from one line are one visit to it.
+    visits = np.flatnonzero(np.append(True, sites[1:] != sites[:-1]))
+    visited, total = sites[visits], len(setup)
+    count = np.bincount(visited, minlength=total)
+    first, last = np.zeros(total, np.int64), np.zeros(total, np.int64)
+    last[visited], first[visited[::-1]] = visits, visits[::-1]
+    repeats = (count >= _MIN_ITERATIONS) & ~setup
+    if not repeats.any():
+        return none
+    reach = np.where(repeats, (last - first) * count / np.maximum(count - 1, 1), 0)
+    in_loop = reach >= _SAME_LOOP * min(reach.max(), len(sites))
+    # An outer loop's first line runs before anything in its inner loops.
+    head = np.flatnonzero(in_loop)[first[in_loop].argmin()]
+    starts = visits[visited == head]
+
+    # The head may itself be in an inner loop, such as one that loads the samples of a batch. Then
+    # most of the loop's lines run less often than it. Occasional logging is a minority.
+    rarer = in_loop & (2 * count <= count[head])
+    if 2 * rarer.sum() > in_loop.sum():
+        usual = np.bincount(count[rarer]).argmax()
+        anchor = np.flatnonzero(rarer & (count == usual))[0]
+        after = np.searchsorted(starts, visits[visited == anchor])
+        starts = starts[np.unique(np.append(0, after[after < len(starts)]))]
+    last_visit = np.searchsorted(visits, last[in_loop].max(), "right")
+    return starts, int(visits[last_visit] if last_visit < len(visits) else len(sites)) - 1

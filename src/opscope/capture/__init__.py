@@ -1,0 +1,1 @@
+"""Turn a running program into events. Needs only torch and the standard library."""

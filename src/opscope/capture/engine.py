@@ -1,0 +1,166 @@
+"""What an engine does, and which one to use."""
+
+from __future__ import annotations
+
+import importlib.util
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from opscope._errors import OpscopeError
+from opscope._features import Feature, negotiate
+from opscope.capture import roles
+from opscope.capture.faults import say_once
+
+_FEATURES = {
+    "allocations": "the life of each tensor's memory",
+    "stacks": "the Python stack and module of each event",
+    "operators": "each top-level operator, forward and backward",
+    "accesses": "the tensors that each operator reads and writes",
+    "workspaces": "memory that operators use and free inside themselves",
+    "all_threads": "threads that were running before the start, and those started from C++",
+    "red_zones": "guard bytes around CPU blocks, for the checker",
+    "direct_stacks": "stacks read without taking the GIL",
+}
+_PYTHON_FEATURES = ("allocations", "stacks", "operators", "accesses")
+
+
+class Block(NamedTuple):
+    """The fields of the plain tuples by which engines describe a live block."""
+
+    serial: int
+    address: int
+    size: int
+    time: int
+    site: int
+    category: int
+    module: int
+    device: int
+    origin: int
+
+
+class Engine(Protocol):
+    """Labels and modules are numbers that `Part` gives out. Between recordings, calls do nothing."""
+
+    def start(
+        self,
+        folder: bytes,
+        volume_bytes: int,
+        kept_volumes: int,
+        clock_offset: int,
+        inherited: list[int] | None,
+        serve: Callable[[str], None],
+        /,
+    ) -> None:
+        """`inherited` is the parent's `polled_addresses` after a fork. `serve` takes requests."""
+
+    def stop(self) -> None: ...
+
+    def record_operators(self, on: bool, /) -> None: ...
+
+    def mute(self, on: bool, /) -> None:
+        """Calls nest. A muted thread's operators and CPU allocations are opscope's own."""
+
+    def tag(self, tensor: Any, category: int, module: int, earlier: bool, /) -> None:
+        """Register the tensor's block if it is new, and give it a category unless that is 0."""
+
+    def block_of(self, tensor: Any, /) -> tuple[int, ...] | None: ...
+
+    def live_blocks(self) -> list[tuple[int, ...]]: ...
+
+    def polled_addresses(self) -> list[int]: ...
+
+    def name_module(self, address: int, module: int, /) -> None:
+        """Module 0 forgets the address."""
+
+    def set_scope(self, label: int, /) -> None: ...
+
+    def mark(self, label: int, /) -> None: ...
+
+    def site(self) -> int:
+        """That of the operator in flight on this thread, or else of the caller."""
+
+    def now(self) -> int: ...
+
+    def take_levels(self) -> list[tuple[int, int, int]]:
+        """For each device: its number, its level, and its peak since the last call."""
+
+    def fail(self, errno: int, /) -> None:
+        """Stop writing, warn once, and count the events that follow as dropped."""
+
+
+class Loaded(NamedTuple):
+    name: str
+    engine: Engine
+    features: list[dict[str, Any]]
+
+
+def require_torch() -> None:
+    if not importlib.util.find_spec("torch"):
+        raise OpscopeError("recording needs PyTorch in this environment: pip install torch")
+
+
+def load(choice: str = "auto") -> Loaded:
+    if choice == "python":
+        return _python("the Python engine was chosen")
+    native = _native()
+    if isinstance(native, Loaded):
+        return native
+    if choice == "native":
+        raise OpscopeError(f"the native engine is unavailable: {native}")
+    say_once(
+        "using the Python engine, which is slower and misses operators' workspaces and threads"
+        f" already running. The native one is unavailable: {native}"
+    )
+    return _python(native)
+
+
+@cache
+def _native() -> Loaded | str:
+    import torch
+
+    from opscope.capture.native.build import BuildError, load_extension
+
+    source = Path(__file__).parent / "native" / "engine.cpp"
+    try:
+        module: Any = load_extension("_opscope_engine", source, "the native engine")
+    except BuildError as error:
+        return str(error)
+    direct_stacks = module.set_up(
+        torch.nn.Module._wrapped_call_impl.__code__,
+        torch._C._dynamo.eval_frame.set_eval_frame,
+        _impl_address,
+        threading.main_thread().ident,
+    )
+    for operator, rules in roles.RULES.items():
+        for argument, role in rules.roles.items():
+            module.add_role_rule(operator, argument, role, rules.only_if)
+    missing = {} if direct_stacks else {"direct_stacks": "this Python's frames are not known"}
+    return Loaded("native", module, _negotiate("native engine", missing))
+
+
+def _impl_address(tensor: Any) -> int:
+    import torch
+
+    with torch._C.DisableTorchFunction():
+        return torch._C.TensorBase._cdata.__get__(tensor)  # type: ignore[attr-defined]
+
+
+@cache
+def _python(why: str) -> Loaded:
+    from opscope.capture.fallback.engine import PythonEngine
+
+    lacking = (name for name in _FEATURES if name not in _PYTHON_FEATURES)
+    missing = dict.fromkeys(lacking, f"needs the native engine: {why}")
+    return Loaded("python", PythonEngine(), _negotiate("Python engine", missing))
+
+
+def _negotiate(provider: str, missing: dict[str, str]) -> list[dict[str, Any]]:
+    offered = [
+        Feature(name, component="opscope", message=message)
+        for name, message in _FEATURES.items()
+        if name not in missing
+    ]
+    return negotiate(provider, offered, dict.fromkeys(_FEATURES, "1"), missing=missing)

@@ -1,0 +1,90 @@
+"""The live blocks, known from the storages that operators touch."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+
+from opscope._codes import Origin
+from opscope.capture.engine import Block
+from opscope.capture.fallback.log import Log
+from opscope.capture.fallback.sites import Sites
+
+Key = tuple[int, int]  # device, address
+
+
+def plain_storage(tensor: torch.Tensor) -> Any:
+    """None for sparse, nested, meta, fake and wrapper tensors, and for empty storages."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor._python_dispatch:
+        return None
+    try:
+        storage = tensor.untyped_storage()
+        return storage if storage.data_ptr() and storage.nbytes() else None
+    except (RuntimeError, NotImplementedError):  # as inside vmap
+        return None
+
+
+class Blocks:
+    def __init__(self, log: Log, sites: Sites) -> None:
+        self._log, self._sites = log, sites
+        self.live: dict[Key, Block] = {}
+        self.levels: Counter[int] = Counter({0: 0})
+        self.peaks: Counter[int] = Counter()
+        self._serials = itertools.count(1)
+        # A storage's Python object lasts exactly as long as the storage.
+        self._storages: dict[int, tuple[weakref.ref[Any], Key]] = {}
+        self._sharers: Counter[Key] = Counter()
+
+    def forget_all(self) -> None:
+        self._storages.clear()
+
+    def key(self, storage: Any) -> Key:
+        device = storage.device
+        number = 0 if device.type == "cpu" else self._log.intern("device", str(device))
+        return number, storage.data_ptr()
+
+    def block(self, storage: Any, origin: Origin, site: int) -> Block:
+        """The storage's block, which is registered with this origin and site if it is new."""
+        key, identity = self.key(storage), id(storage)
+        known = self._storages.get(identity)
+        if not known or known[1] != key:
+            if key not in self.live:
+                device, address = key
+                origin = Origin.OBSERVED if device and origin != Origin.EARLIER else origin
+                serial, time = next(self._serials), self._log.now()
+                block = Block(serial, address, storage.nbytes(), time, site, 0, 0, device, origin)
+                self.live[key] = block
+                self._change_level(block, block.size)
+                self._log.alloc(block)
+            self._sharers[key] += 1
+            self._release(identity)  # its old memory, if it was resized
+            self._storages[identity] = weakref.ref(storage, lambda _: self._release(identity)), key
+        return self.live[key]
+
+    def _release(self, identity: int) -> None:
+        if not (known := self._storages.pop(identity, None)):
+            return
+        key = known[1]
+        self._sharers[key] -= 1
+        if not self._sharers[key]:
+            del self._sharers[key]
+            block = self.live.pop(key)
+            self._change_level(block, -block.size)
+            self._log.free(block.serial, self._sites.current(may_name_modules=False))
+
+    def _change_level(self, block: Block, change: int) -> None:
+        if block.origin != Origin.INHERITED:
+            self.levels[block.device] += change
+            self.peaks[block.device] = max(self.peaks[block.device], self.levels[block.device])
+
+    def tag(self, block: Block, category: int, module: int) -> None:
+        if block.category % 2 > category % 2:  # a user's label stays
+            category = block.category
+        tagged = block._replace(category=category, module=module or block.module)
+        if tagged != block:
+            self.live[block.device, block.address] = tagged
+            self._log.tag(tagged)

@@ -1,0 +1,80 @@
+"""See operators from Python, on this thread and on those that it starts later."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch as modes
+
+Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # runs the operator itself
+
+_installed: list[Interceptor] = []
+
+
+class _Mode(modes.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, interceptor: Interceptor) -> None:
+        super().__init__()
+        self.interceptor = interceptor
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.interceptor in _installed and hasattr(func, "_schema"):
+            return self.interceptor.observe(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+class Interceptor:
+    def __init__(self, observe: Observer) -> None:
+        self.observe = observe
+        _follow_new_threads()
+        _installed.append(self)
+        modes._push_mode(_Mode(self))
+
+    def remove(self) -> None:
+        """Other threads keep their mode, which then only passes operators on."""
+        _installed.remove(self)
+        stack = [modes._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for mode in reversed(stack):
+            if getattr(mode, "interceptor", None) is not self:
+                modes._push_mode(mode)
+
+
+def _follow_new_threads() -> None:
+    run = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+    if run.__module__ == __name__:
+        return
+
+    def run_intercepted(thread: threading.Thread) -> None:
+        inherited = list(_installed)
+        for interceptor in inherited:
+            modes._push_mode(_Mode(interceptor))
+        try:
+            run(thread)
+        finally:
+            while inherited and torch._C._len_torch_dispatch_stack():
+                modes._pop_mode()
+
+    threading.Thread._bootstrap_inner = run_intercepted  # type: ignore[attr-defined]
+
+
+def schema_values(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """One value for each argument of the schema, in its order."""
+    rest = schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def flatten(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors in a value, through lists and tuples however ragged, in order."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from flatten(item)

@@ -1,0 +1,104 @@
+"""The Python engine's side of the interface that capture/engine.py describes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opscope._codes import Origin
+from opscope.capture.fallback.blocks import Blocks, plain_storage
+from opscope.capture.fallback.dispatch import Interceptor
+from opscope.capture.fallback.log import Log
+from opscope.capture.fallback.operators import Operators, ThreadState
+from opscope.capture.fallback.sites import Sites
+
+
+class PythonEngine:
+    """Between recordings it keeps the last one's parts, whose closed log ignores events."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadState()
+        self._interceptor: Interceptor | None = None
+
+    def start(
+        self,
+        folder: bytes,
+        volume_bytes: int,
+        kept_volumes: int,
+        clock_offset: int,
+        inherited: list[int] | None,
+        serve: Callable[[str], None],
+    ) -> None:
+        path = Path(os.fsdecode(folder))
+        self._forked = inherited is not None
+        self._log = Log(path, volume_bytes, kept_volumes, clock_offset, self.live_blocks)
+        self._sites = Sites(self._log, lambda: serve("modules"))
+        self._blocks = Blocks(self._log, self._sites)
+        self._operators = Operators(self._log, self._sites, self._blocks, self.thread, self._forked)
+        self._interceptor = Interceptor(self._operators.observe)
+
+    def stop(self) -> None:
+        if self._interceptor:
+            self._interceptor.remove()
+            self._interceptor = None
+            self._blocks.forget_all()
+            self._log.close()
+
+    def record_operators(self, on: bool) -> None:
+        self._operators.logged = on
+
+    def mute(self, on: bool) -> None:
+        self.thread.muted += 1 if on else -1
+
+    def tag(self, tensor: Any, category: int, module: int, earlier: bool) -> None:
+        with torch._C.DisableTorchFunction():
+            storage = plain_storage(tensor)
+        if storage is None or not self._interceptor:
+            return
+        block = self._blocks.live.get(self._blocks.key(storage))
+        site = 0 if earlier or block else self._sites.current(may_name_modules=False)
+        unseen = Origin.INHERITED if self._forked else Origin.EXTERNAL
+        block = self._blocks.block(storage, Origin.EARLIER if earlier else unseen, site)
+        if category:
+            self._blocks.tag(block, category, module)
+
+    def block_of(self, tensor: Any) -> tuple[int, ...] | None:
+        with torch._C.DisableTorchFunction():
+            storage = plain_storage(tensor)
+        return None if storage is None else self._blocks.live.get(self._blocks.key(storage))
+
+    def live_blocks(self) -> list[Any]:
+        return list(self._blocks.live.values())
+
+    def polled_addresses(self) -> list[int]:
+        return []
+
+    def name_module(self, address: int, module: int) -> None:
+        if module:
+            self._sites.modules[address] = module
+        else:
+            self._sites.modules.pop(address, None)
+
+    def set_scope(self, label: int) -> None:
+        self._sites.thread.scope = label
+
+    def mark(self, label: int) -> None:
+        self._log.mark(label)
+
+    def site(self) -> int:
+        return self.thread.site or self._sites.current()
+
+    def now(self) -> int:
+        return self._log.now()
+
+    def take_levels(self) -> list[tuple[int, int, int]]:
+        levels, peaks = self._blocks.levels, self._blocks.peaks
+        self._blocks.peaks = levels.copy()
+        return [(device, level, peaks[device]) for device, level in list(levels.items())]
+
+    def fail(self, errno: int) -> None:
+        self._log.fail(errno)

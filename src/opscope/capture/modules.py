@@ -1,0 +1,163 @@
+"""Give each nn.Module its path, and tag parameters and buffers, those from before the start too."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules import module as registration
+
+from opscope._paths import Owner, owner
+from opscope.capture.faults import contained
+from opscope.capture.session import Session
+
+_MODULE_CALL = Module._wrapped_call_impl.__code__
+
+
+def attach(session: Session) -> None:
+    modules = _Modules(session)
+    session.requests["modules"] = modules.name_those_being_called
+    session.on_step.append(modules.retag_now_and_then)
+    session.on_stop.append(modules.retag)
+    for handle in (
+        registration.register_module_module_registration_hook(modules.on_submodule),
+        registration.register_module_parameter_registration_hook(modules.on_parameter),
+        registration.register_module_buffer_registration_hook(modules.on_buffer),
+    ):
+        session.cleanup.callback(handle.remove)
+    session.cleanup.callback(modules.named.clear)
+    if not session.forked:  # walking every object would copy the parent's pages
+        modules.adopt_existing()
+
+
+class _Modules:
+    """Keyed by address, as a module may define its own equality. Nothing here keeps one alive."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.named: dict[int, tuple[weakref.ref[Module], int]] = {}
+        self.parents: dict[int, weakref.ref[Module]] = {}
+        self.children: dict[int, weakref.ref[Module]] = {}
+
+    def adopt_existing(self) -> None:
+        from opscope.capture.optimizers import tag_state
+
+        session = self.session
+        wanted = (torch.Tensor, Module, torch.optim.Optimizer)
+        # `isinstance` would ask lazy proxies for their class, and so wake them.
+        found = [item for item in gc.get_objects() if issubclass(type(item), wanted)]
+        with session.muted():
+            for item in found:
+                if issubclass(type(item), torch.Tensor):
+                    session.engine.tag(item, 0, 0, True)
+                    if item.is_leaf and item.grad is not None:
+                        session.tag(item.grad, "gradient", earlier=True)
+            for item in found:
+                if issubclass(type(item), Module):
+                    for child in vars(item).get("_modules", {}).values():
+                        self._link(item, child)
+                    self._tag(item, 0)
+                elif issubclass(type(item), torch.optim.Optimizer) and "state" in vars(item):
+                    tag_state(session, item)
+
+    @contained
+    def on_submodule(self, parent: Module, name: str, child: Module | None) -> None:
+        if not torch.compiler.is_compiling():
+            self._link(parent, child)
+
+    @contained
+    def on_parameter(self, module: Module, name: str, parameter: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.session.tag(parameter, "parameter", self._number(module))
+
+    @contained
+    def on_buffer(self, module: Module, name: str, buffer: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.session.tag(buffer, "buffer", self._number(module))
+
+    def _number(self, module: Module) -> int:
+        return self.named[id(module)][1] if id(module) in self.named else 0
+
+    def _link(self, parent: Module, child: Module | None) -> None:
+        if child is None:
+            return
+        key, parents, children = id(child), self.parents, self.children
+        parents[key] = weakref.ref(parent)
+        children[key] = weakref.ref(child, lambda _: (parents.pop(key, 0), children.pop(key, 0)))
+
+    def _root(self, module: Module) -> Module:
+        """The outermost container, which may be one that is never called, such as a ModuleList."""
+        seen = {id(module)}
+        while link := self.parents.get(id(module)):
+            parent = link()
+            if parent is None or id(parent) in seen or module not in _children(parent):
+                break
+            seen.add(id(parent))
+            module = parent
+        return module
+
+    def name_those_being_called(self) -> None:
+        for frame in sys._current_frames().values():
+            calls = [f for f in _callers(frame) if f.f_code is _MODULE_CALL]
+            for call in reversed(calls):
+                module = call.f_locals.get("self")
+                if module is not None and id(module) not in self.named:
+                    root = self._root(module)
+                    self._name_tree(root, _root_name(root, call))
+
+    def _name_tree(self, root: Module, root_name: str) -> None:
+        engine, named = self.session.engine, self.named
+
+        def forget(key: int) -> None:
+            if named.pop(key, None):
+                engine.name_module(key, 0)
+
+        for path, module in Module.named_modules(root):
+            # torch.compile's wrapper is not part of the path that the user knows.
+            path = ".".join(part for part in path.split(".") if part != "_orig_mod")
+            key, number = id(module), self.session.part.module(root_name, path)
+            named[key] = weakref.ref(module, lambda _, key=key: forget(key)), number  # type: ignore[misc]
+            engine.name_module(key, number)
+            self._tag(module, number)
+
+    def _tag(self, module: Module, number: int) -> None:
+        for attribute, category in (("_parameters", "parameter"), ("_buffers", "buffer")):
+            if tensors := vars(module).get(attribute):
+                self.session.tag(list(tensors.values()), category, number)
+
+    def retag_now_and_then(self) -> None:
+        """`.to()` and loading give parameters new memory without telling any hook."""
+        step = self.session.step
+        if not step & (step - 1):
+            self.retag()
+
+    def retag(self) -> None:
+        for link, number in list(self.named.values()):
+            if (module := link()) is not None:
+                self._tag(module, number)
+
+
+def _children(module: Module) -> list[Module]:
+    return list(vars(module).get("_modules", {}).values())
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _root_name(root: Module, call: FrameType) -> str:
+    """The user's global variable for it, or else its class. Reading locals would keep them alive."""
+    for frame in _callers(call):
+        if owner(frame.f_code.co_filename) == Owner.USER:
+            names = [name for name, value in list(frame.f_globals.items()) if value is root]
+            if names and not names[0].startswith("_"):
+                return names[0]
+    return type(root).__name__

@@ -1,0 +1,1 @@
+"""The C++ engine, and what builds and loads it."""

@@ -1,0 +1,120 @@
+"""Compile an extension against the installed torch, once for each torch, Python and source."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from opscope.capture.faults import say_once
+
+_RETRY_SECONDS = 600  # so that the processes of one job do not each repeat a failed build
+
+
+class BuildError(Exception):
+    """The message says what went wrong and how to mend it."""
+
+
+def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()) -> ModuleType:
+    """Import the module `name`, building it from `source` and the headers beside it if need be."""
+    if sys.platform != "linux":
+        raise BuildError("it is built only on Linux")
+    options = [*_torch_flags(), *flags, *shlex.split(os.environ.get("OPSCOPE_CXXFLAGS", ""))]
+    digest = hashlib.sha256(
+        repr(
+            (torch.__version__, torch.version.git_version, sys.version, platform.machine())
+        ).encode()
+    )
+    # The install's own paths are left out, so environments with the same torch share a build.
+    digest.update(repr([option for option in options if "/" not in option]).encode())
+    for file in sorted([source, *source.parent.glob("*.h")]):
+        digest.update(file.read_bytes())
+    try:
+        library = _cache_folder() / f"{name}-{digest.hexdigest()[:20]}.so"
+        if not library.exists():
+            _build(source, options, library, what)
+        spec = importlib.util.spec_from_file_location(name, library)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except OSError as error:
+        raise BuildError(f"{error}; set OPSCOPE_CACHE to a writable folder") from None
+    except ImportError as error:
+        raise BuildError(f"it did not load ({error}); delete that file to rebuild it") from None
+    return module
+
+
+def _torch_flags() -> list[str]:
+    root = Path(torch.__file__).parent
+    return [
+        *("-O2", "-std=c++20", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-I{root / 'include'}",
+        f"-I{sysconfig.get_path('include')}",
+        f"-L{root / 'lib'}",
+        *("-lc10", "-ltorch_cpu"),
+    ]
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("OPSCOPE_CACHE"):
+        folder = Path(chosen)
+    else:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opscope")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    problem = (
+        f"the compiler CXX={chosen[0]} was not found" if chosen else "no C++ compiler was found"
+    )
+    raise BuildError(f"{problem}; install g++, or set CXX to a C++20 compiler")
+
+
+def _build(source: Path, options: list[str], library: Path, what: str) -> None:
+    compiler = _compiler()
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise BuildError("Python's headers were not found; install python3-dev")
+    log = library.with_suffix(".log")
+    heading = shlex.join([*compiler, str(source), *options]) + "\n"
+    failed = BuildError(f"the build failed; see {log}, mend the cause and delete that file")
+    with open(library.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if library.exists():  # another process built it meanwhile
+            return
+        recent = log.exists() and time.time() - log.stat().st_mtime < _RETRY_SECONDS
+        if recent and log.read_text().startswith(heading):
+            raise failed
+        say_once(f"building {what} for torch {torch.__version__} (once, about 15 s)...")
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            output = Path(scratch, library.name)
+            done = subprocess.run(
+                [*compiler, str(source), *options, "-o", str(output)],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+            if done.returncode or not output.exists():
+                log.write_text(heading + done.stdout + done.stderr)
+                raise failed
+            output.replace(library)  # whole or absent, whoever is reading

@@ -1,0 +1,98 @@
+// Logs each top-level operator and the tensors that it touches.
+#pragma once
+
+#include <c10/core/GradMode.h>
+
+#include "backward.h"
+#include "tensors.h"
+
+namespace opscope {
+
+template <class Visit>
+void for_each_input(const at::RecordFunction& function, const Operator& op, Visit visit) {
+  c10::ArrayRef<const c10::IValue> inputs = function.inputs();
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    auto with_role = [&](const c10::TensorImpl* tensor) { visit(tensor, op.role(inputs, index)); };
+    for_each_tensor(inputs[index], with_role);
+  }
+}
+
+// A subclass, sparse or vmap tensor shows its memory only to the operators that it runs in turn.
+inline void log_nested_inputs(Thread& thread, const at::RecordFunction& function) {
+  const Operator* op = thread.operators.find(function);
+  if (!op) return;
+  for_each_input(function, *op, [&](const c10::TensorImpl* tensor, uint8_t role) {
+    if (role > kUpdate || !plain_storage(tensor)) return;
+    thread.writer.access(describe(thread, tensor, role).access);
+  });
+}
+
+inline void begin_operator(Thread& thread, const at::RecordFunction& function, const Operator& op) {
+  uint32_t site = find_site(thread, Context::kOperator);
+  uint32_t& name = thread.operator_names[op.name_hash];
+  if (!name) name = thread.recording.definitions.intern(kOperators, json_text(op.name));
+  thread.op = {&function,    frames::innermost(),          &op,
+               thread.now(), link_new_nodes(thread, site), site};
+  thread.writer.begin(thread.op.began, name, site);
+  thread.deferred.clear();
+  for_each_input(function, op, [&](const c10::TensorImpl* tensor, uint8_t role) {
+    Touched touched = describe(thread, tensor, role);
+    thread.op.opaque |= touched.opaque;
+    if (op.may_return_input) {
+      thread.deferred.push_back(touched.access);  // only its outputs tell a view from a copy
+    } else {
+      thread.writer.access(touched.access);
+    }
+  });
+  thread.op.inputs_seen = thread.last_time;
+}
+
+inline void end_operator(Thread& thread, const at::RecordFunction& function) {
+  const OpenOperator& open = thread.op;
+  bool copied = false;
+  auto output = [&](const c10::TensorImpl* tensor) {
+    Touched touched = describe(thread, tensor, open.info->output_role);
+    bool fresh =
+        touched.access.serial ? touched.allocated_at > open.inputs_seen : !open.info->returns_alias;
+    if (!fresh && open.info->returns_written)
+      return;  // already logged as the argument that it wrote
+    if (!fresh) touched.access.role = kView;
+    copied |= fresh;
+    thread.deferred.push_back(touched.access);
+  };
+  for (const c10::IValue& value : function.outputs()) for_each_tensor(value, output);
+  for (Access& access : thread.deferred) {
+    if (access.role == kViewOrRead) access.role = copied ? kRead : kView;
+    thread.writer.access(access);
+  }
+  bool built_graph =
+      link_new_nodes(thread, open.site) != open.sequence && c10::GradMode::is_enabled();
+  thread.writer.end(thread.now(), built_graph);
+  uint32_t site = open.site;
+  thread.op = {};
+  if (built_graph) growth::on_graph_built(thread, function, site);
+}
+
+inline std::unique_ptr<at::ObserverContext> on_operator_begin(const at::RecordFunction& function) {
+  Thread* thread = current_thread();
+  if (!thread) return nullptr;
+  if (thread->op.function) {
+    if (thread->op.opaque && !t_muted) log_nested_inputs(*thread, function);
+  } else if (!t_muted) {
+    const Operator* op = thread->operators.find(function);
+    op ? begin_operator(*thread, function, *op) : open_engine_span(*thread, function);
+  }
+  return nullptr;
+}
+
+inline void on_operator_end(const at::RecordFunction& function, at::ObserverContext*) {
+  Thread* thread = current_thread();
+  if (!thread) return;
+  thread->op.function == &function ? end_operator(*thread, function)
+                                   : close_span(*thread, function);
+}
+
+inline GlobalCallback g_operator_callback(on_operator_begin, on_operator_end,
+                                          at::RecordScope::FUNCTION, true);
+
+}  // namespace opscope

@@ -1,0 +1,127 @@
+// Finds the site of an event: its stack, module and scope, and in backward its forward site.
+#pragma once
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+
+#include "python.h"
+
+namespace opscope {
+
+// Cached stacks are keyed by the addresses of code objects, which Python reuses.
+inline destructor g_dealloc_code = nullptr;
+
+inline void dealloc_code(PyObject* code) {
+  Recording* recording = g_recording.load();
+  if (recording && recording->codes.take(reinterpret_cast<uint64_t>(code))) ++recording->code_epoch;
+  g_dealloc_code(code);
+}
+
+inline void watch_code_objects() {
+  if (!g_dealloc_code) g_dealloc_code = std::exchange(PyCode_Type.tp_dealloc, dealloc_code);
+}
+
+[[gnu::noinline]] inline uint32_t define_site(Thread& thread, uint32_t module) {
+  std::vector<frames::Frame> stack;
+  frames::walk([&](frames::Frame frame) { stack.push_back(frame); });
+  Definitions& definitions = thread.recording.definitions;
+  uint64_t path = kHashSeed;
+  uint32_t parent = 0;
+  for (auto frame = stack.rbegin(); frame != stack.rend(); ++frame) {
+    auto code = reinterpret_cast<uint64_t>(frame->code);
+    path = mix(mix(path, code), frame->instruction);
+    uint32_t& node = thread.stacks[path | 1];
+    if (!node) {
+      thread.recording.codes.put(code, true);
+      uint32_t file = definitions.intern(kStrings, frames::json_unicode(frame->code->co_filename));
+      uint32_t name = definitions.intern(kStrings, frames::json_unicode(frame->code->co_name));
+      uint32_t line = frames::line(*frame);
+      node = definitions.intern(kFrames, json_numbers(std::array{parent, file, line, name}));
+    }
+    parent = node;
+  }
+  auto [node, forward] = thread.backward;
+  return definitions.intern(kSites,
+                            json_numbers(std::array{parent, module, thread.scope, node, forward}));
+}
+
+inline Request g_name_modules("modules");
+
+[[gnu::noinline]] inline void look_up_module(Thread& thread, const void* object, Context context) {
+  Recording& recording = thread.recording;
+  auto address = reinterpret_cast<uint64_t>(object);
+  std::optional<uint32_t> module = recording.modules.find(address);
+  // While a call's frame is torn down, its module may be gone already.
+  if (!module && context != Context::kFree) {
+    g_name_modules.make(context);
+    module = recording.modules.find(address);
+  }
+  thread.module_epoch = recording.module_epoch;
+  thread.module_object = module || context != Context::kFree ? object : nullptr;
+  thread.module = module.value_or(0);
+}
+
+inline uint32_t find_site(Thread& thread, Context context) {
+  if (frames::kNeedsGil && context >= Context::kLocked && !PyGILState_Check())
+    return thread.op.site;
+  Recording& recording = thread.recording;
+  uint64_t key = kHashSeed;
+  const void* object = frames::walk([&](frames::Frame frame) {
+    key = mix(key, reinterpret_cast<uint64_t>(frame.code) ^ uint64_t(frame.instruction) << 46);
+  });
+  uint32_t module = 0;
+  if (object) {
+    if (object != thread.module_object || thread.module_epoch != recording.module_epoch)
+      look_up_module(thread, object, context);
+    module = thread.module;
+  }
+  key = mix(key, uint64_t{module} << 32 | thread.scope);
+  key = mix(key, uint64_t{thread.backward.node} << 32 | thread.backward.forward_site) | 1;
+  if (uint32_t epoch = recording.code_epoch; epoch != thread.code_epoch) {
+    thread.sites.clear();
+    thread.stacks.clear();
+    thread.code_epoch = epoch;
+  }
+  if (uint32_t* site = thread.sites.find(key)) return *site;
+  uint32_t site = define_site(thread, module);
+  return thread.sites[key] = site;
+}
+
+// Inside an operator the stack is the operator's, unless its kernel runs Python.
+inline uint32_t current_site(Thread& thread, Context context) {
+  if (thread.op.function && thread.op.frame == frames::innermost()) return thread.op.site;
+  return find_site(thread, context);
+}
+
+// The forward sites of recent autograd nodes, by the thread that made them and their number.
+// Each entry holds 40 bits of that key beside the site, to detect that it was overwritten.
+constexpr size_t kForwardSites = 1 << 18;
+inline std::atomic<uint64_t> g_forward_sites[kForwardSites];
+
+inline uint64_t node_key(uint64_t thread_id, uint64_t sequence) {
+  return (sequence + thread_id * 0x9e3779b97f4a7c15) & kLow40;
+}
+
+// Gives `site` to the nodes that this thread has made since the last call.
+inline uint64_t link_new_nodes(Thread& thread, uint32_t site) {
+  uint64_t next = at::sequence_number::peek();
+  if (next == thread.linked_sequence) return next;
+  if (!thread.torch_id) thread.torch_id = at::RecordFunction::currentThreadId();
+  for (uint64_t sequence = thread.linked_sequence; sequence < next; ++sequence) {
+    uint64_t key = node_key(thread.torch_id, sequence);
+    g_forward_sites[key % kForwardSites].store(key << 24 | site, std::memory_order_relaxed);
+  }
+  return thread.linked_sequence = next;
+}
+
+inline uint32_t forward_site(uint64_t thread_id, uint64_t sequence) {
+  uint64_t key = node_key(thread_id, sequence);
+  uint64_t entry = g_forward_sites[key % kForwardSites].load(std::memory_order_relaxed);
+  return entry >> 24 == key ? entry & kMaxSite : 0;
+}
+
+inline void forget_forward_sites() {
+  for (auto& entry : g_forward_sites) entry.store(0, std::memory_order_relaxed);
+}
+
+}  // namespace opscope

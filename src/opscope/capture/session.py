@@ -1,0 +1,167 @@
+"""One process's recording in progress: its engine, its files, and what companions add to it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from opscope import _log
+from opscope._paths import Owner, owner
+from opscope._settings import Settings, parse_steps
+from opscope.capture import engine as engines
+from opscope.capture.faults import contained
+from opscope.capture.part import KEPT_VOLUMES, Part, default_max_size
+from opscope.capture.tensors import tensors_in
+
+
+class Session:
+    def __init__(self, settings: Settings, automatic: bool, inherited: list[int] | None) -> None:
+        self.settings = settings
+        self.automatic = automatic  # begun by `opscope run`, and not by the program
+        self.forked = inherited is not None
+        self.engine_name, self.engine, features = engines.load(settings.engine)
+        self.features = list(features)
+        self.step = 0  # the number of the step in progress
+
+        # Companions extend these in their `attach(session)`.
+        self.requests: dict[str, Callable[[], None]] = {}  # what the engine may ask for, by name
+        self.on_step: list[Callable[[], None]] = []  # after each step
+        self.on_stop: list[Callable[[], None]] = []  # while the log is still open
+        self.cleanup = contextlib.ExitStack()  # undoes their changes: at stop, and after a fork
+        self.driver_bytes: Callable[[int], int] = lambda device: -1
+
+        self._step_source: str | None = None
+        self._detailed = parse_steps(settings.steps) if settings.steps else None
+        self._scopes = threading.local()
+        self._max_size = settings.max_size or default_max_size(settings.path)
+        self.part = Part(settings.path, self._max_size, self.engine.fail)
+        self.write_meta()
+        folder, part = os.fsencode(self.part.folder), self.part
+        self.engine.start(
+            folder, part.volume_bytes, KEPT_VOLUMES, part.clock_offset, inherited, self._serve
+        )
+        self._choose_detail()
+
+    def write_meta(self) -> None:
+        self.part.write_meta(
+            {
+                "pid": os.getpid(),
+                "parent_pid": os.getppid(),
+                "host": socket.gethostname(),
+                "command": sys.orig_argv,
+                "python": sys.version.split()[0],
+                "torch": torch.__version__,
+                "engine": self.engine_name,
+                "level": self.settings.level,
+                "steps": self.settings.steps,
+                "check": self.settings.check,
+                "max_size": self._max_size,
+                "features": self.features,
+            }
+        )
+
+    def add_features(self, rows: list[dict[str, Any]]) -> None:
+        """Store more rows of the negotiated table, as when a device comes into use."""
+        self.features += rows
+        self.note("features", {"rows": rows}, site=0)
+
+    @contained
+    def _serve(self, request: str) -> None:
+        if handler := self.requests.get(request):
+            handler()
+
+    def note(self, kind: str, data: dict[str, Any], site: int | None = None) -> None:
+        """Log evidence. Keys named `site` or `*_site`, at any depth, hold `engine.site()` numbers."""
+        site = self.engine.site() if site is None else site
+        self.part.define("note", kind, self.engine.now() or self.part.now(), site or 0, data)
+
+    @contained
+    def note_exception(self, error: BaseException) -> None:
+        """Log the exception that ended the recorded code."""
+        frames, traceback = [], error.__traceback__
+        while traceback:
+            code = traceback.tb_frame.f_code
+            frames.append([code.co_filename, traceback.tb_lineno or 0, code.co_name])
+            traceback = traceback.tb_next
+        stack = [frame for frame in reversed(frames) if owner(str(frame[0])) != Owner.RUNTIME]
+        data = {"type": type(error).__name__, "message": str(error)[:2000], "stack": stack[:50]}
+        self.note("exception", data, site=0)
+
+    @contained
+    def end_step(self, source: str) -> None:
+        if self._step_source == "explicit" and source != "explicit":
+            return
+        if source != self._step_source:
+            self._step_source, self.step = source, 0
+        levels = self.engine.take_levels() or []
+        time, code = self.engine.now(), _log.STEP_SOURCES.index(source)
+        self.part.write_steps(
+            (time, self.step, allocated, peak, self.driver_bytes(device), device, code)
+            for device, allocated, peak in levels
+        )
+        self.step += 1
+        if self._detailed:
+            self._choose_detail()
+        for callback in self.on_step:
+            contained(callback)()
+
+    def _choose_detail(self) -> None:
+        chosen = not self._detailed or any(self.step in steps for steps in self._detailed)
+        self.engine.record_operators(self.settings.level == "ops" and chosen)
+
+    @contextlib.contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        outer = getattr(self._scopes, "path", "")
+        self._set_scope(f"{outer}/{name}" if outer else name)
+        try:
+            yield
+        finally:
+            self._set_scope(outer)
+
+    def _set_scope(self, path: str) -> None:
+        self._scopes.path = path
+        self.engine.set_scope(self.part.label(path) if path else 0)
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """For opscope's own use of torch, which is neither recorded nor hooked."""
+        self.engine.mute(True)
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                yield
+        finally:
+            self.engine.mute(False)
+
+    def tag(self, value: Any, category: str, module: int = 0, earlier: bool = False) -> None:
+        """Give a category to the tensors in `value`."""
+        number = self.part.label(category)
+        for tensor in tensors_in(value):
+            self.engine.tag(tensor, number, module, earlier)
+
+    @contained
+    def label(self, value: Any, name: str) -> None:
+        number = self.part.label(name, by_user=True)
+        for tensor in tensors_in(value, attributes=True):
+            self.engine.tag(tensor, number, 0, False)
+
+    def close(self) -> None:
+        try:
+            for callback in self.on_stop:
+                contained(callback)()
+            contained(self.cleanup.close)()
+        finally:
+            self.engine.stop()
+            self.part.close()
+
+    def abandon(self) -> None:
+        """Let go of the parent's recording, in a forked child."""
+        self.part.abandon()
+        self.engine.stop()
+        contained(self.cleanup.close)()

@@ -1,0 +1,40 @@
+"""Find the tensors that hold a value's memory."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MAX_DEPTH = 12
+
+
+def tensors_in(value: Any, attributes: bool = False) -> Iterator[torch.Tensor]:
+    """Through containers and wrapper subclasses, and through objects' attributes if asked."""
+    seen: set[int] = set()
+    pending = [(value, 0)]
+    while pending:
+        value, depth = pending.pop()
+        kind = type(value)
+        if kind in _PLAIN:
+            yield value
+            continue
+        if id(value) in seen or depth > _MAX_DEPTH:
+            continue
+        seen.add(id(value))
+        inner: Any = ()
+        if issubclass(kind, torch.Tensor):
+            yield value
+            if hasattr(kind, "__tensor_flatten__"):
+                inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+        elif issubclass(kind, dict):
+            inner = list(dict.values(value))
+        elif issubclass(kind, (list, tuple, set, frozenset, deque)):
+            inner = list(value)
+        elif attributes and not issubclass(kind, (type, ModuleType)):
+            inner = list(getattr(value, "__dict__", {}).values())
+        pending += [(item, depth + 1) for item in inner]

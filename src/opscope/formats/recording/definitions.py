@@ -1,0 +1,164 @@
+"""Reads the definitions file, and translates the log's numbers into those of a Trace."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from opscope.trace.model import NEVER, Layout, Note, Trace
+from opscope.trace.sites import Frame, Site
+from opscope.trace.table import Column
+
+_FIELDS: dict[str, tuple[Any, ...]] = {
+    "string": (int, str),
+    "label": (int, str),
+    "op": (int, str),
+    "device": (int, str),
+    "module": (int, str, str),
+    "frame": (int, int, int, int, int),
+    "site": (int, int, int, int, int, int),
+    "layout": (int, str, int, str, list, (list, type(None))),
+    "note": (str, int, int, dict),
+    "oom": (int,) * 7,
+}
+_MAX_NUMBER = 2**28
+
+# The native engine uses c10's names.
+_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "ComplexHalf": "complex32",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+
+
+class Definitions:
+    """Feed it whole lines, in as many pieces as they come. It fills the pools of `trace`."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.damaged = False
+        self.ooms: list[list[int]] = []
+        self._texts: dict[int, str] = {0: ""}
+        self._stacks: dict[int, tuple[Frame, ...]] = {0: ()}
+        self._numbers: dict[str, dict[int, int]] = defaultdict(lambda: {0: 0})
+        self._numbers["device"][0] = trace.strings.add("cpu")
+        self._lookups: dict[str, Column] = {}
+        self._path_roots: dict[str, set[str]] = defaultdict(set)
+
+    def feed(self, data: bytes) -> None:
+        rows = [row for line in data.splitlines() if (row := self._parse(line))]
+        self._lookups.clear()
+        for row in rows:
+            if row[0] == "module":
+                self._path_roots[row[3]].add(row[2])
+        ambiguous = {
+            r for p, roots in self._path_roots.items() if p and len(roots) > 1 for r in roots
+        }
+        for table, *fields in rows:
+            try:
+                self._define(table, fields, ambiguous)
+            except (KeyError, ValueError):
+                self.damaged = True
+
+    def _parse(self, line: bytes) -> list[Any] | None:
+        try:
+            row = json.loads(line)
+            types = _FIELDS[row[0]]
+            if len(row) > len(types) and all(map(isinstance, row[1:], types)):
+                return row[: len(types) + 1]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            pass
+        self.damaged = True
+        return None
+
+    def _define(self, table: str, fields: list[Any], ambiguous_roots: set[str]) -> None:
+        trace, numbers = self.trace, self._numbers
+        if table == "note":
+            kind, time_ns, site, data = fields
+            if not 0 <= time_ns < NEVER:
+                raise ValueError(time_ns)
+            trace.notes.append(
+                Note(kind, time_ns, 0, self._with_sites(data), numbers["site"][site])
+            )
+            return
+        if table == "oom":
+            if not all(-1 <= value < 2**64 for value in fields):
+                raise ValueError(fields)
+            self.ooms.append([min(value, NEVER - 1) for value in fields])
+            return
+        number, *values = fields
+        if not 0 < number < _MAX_NUMBER:
+            raise ValueError(number)
+        if table == "string":
+            self._texts[number] = values[0]
+        elif table == "frame":
+            parent, file, line, function = values
+            frame = Frame(self._texts[file], line % 2**31, self._texts[function])
+            self._stacks[number] = (frame, *self._stacks[parent])
+        elif table == "site":
+            numbers[table][number] = trace.sites.add(self._site(*values))
+        elif table == "layout":
+            numbers[table][number] = trace.layouts.add(_layout(*values))
+        elif table == "module":
+            root, path = values
+            name = f"{root}.{path}" if path and root in ambiguous_roots else path or root
+            numbers[table][number] = trace.strings.add(name)
+        else:
+            numbers[table][number] = trace.strings.add(values[0])
+
+    def _site(self, stack: int, module: int, scope: int, node: int, forward_site: int) -> Site:
+        strings, numbers = self.trace.strings, self._numbers
+        forward = self.trace.sites[numbers["site"][forward_site]]
+        return Site(
+            self._stacks[stack],
+            strings[numbers["module"][module]] or forward.module,
+            strings[numbers["label"][scope]] or forward.scope,
+            self._texts[node],
+            forward.forward or forward.stack,
+        )
+
+    def _with_sites(self, value: Any) -> Any:
+        """Replace the site numbers in a note's data with Site objects."""
+        if isinstance(value, list):
+            return [self._with_sites(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        return {
+            key: self.trace.sites[self._numbers["site"].get(item, 0)]
+            if (key == "site" or key.endswith("_site")) and isinstance(item, int)
+            else self._with_sites(item)
+            for key, item in value.items()
+        }
+
+    def translate(self, table: str, numbers: Column) -> Column:
+        """The positions in the Trace's pool of the log's `numbers`. An unknown one gives 0."""
+        if table not in self._lookups:
+            known = self._numbers[table]
+            lookup = np.full(max(known) + 2, -1, np.int32)
+            lookup[list(known)] = list(known.values())
+            self._lookups[table] = lookup
+        positions = self._lookups[table].take(numbers, mode="clip")
+        if positions.min(initial=0) < 0:
+            self.damaged = True
+            return np.maximum(positions, 0)
+        return positions
+
+
+def _layout(dtype: str, itemsize: int, device: str, shape: list[Any], strides: Any) -> Layout:
+    numbers = [itemsize, *shape, *(strides or [])]
+    whole = all(isinstance(number, int) and abs(number) < NEVER for number in numbers)
+    if not whole or (strides is not None and len(strides) != len(shape)):
+        raise ValueError(numbers)
+    strides = None if strides is None else tuple(strides)
+    return Layout(_DTYPES.get(dtype, dtype.lower()), tuple(shape), strides, itemsize, device)

@@ -1,0 +1,45 @@
+"""The terminal, set up so that text from a program or a file is only ever text."""
+
+from __future__ import annotations
+
+import sys
+from typing import TextIO
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from opscope._text import printable
+
+_WIDTH_WHEN_PIPED = 120
+
+
+def open_console(stream: TextIO | None = None) -> Console:
+    stream = stream or sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="backslashreplace")
+    width = None if stream.isatty() else _WIDTH_WHEN_PIPED
+    return Console(
+        file=stream, width=width, markup=False, emoji=False, highlight=False, force_jupyter=False
+    )
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style)
+
+
+def columns(alignments: str) -> Table:
+    """A borderless table. One letter a column: `r` right, `l` left, `c` cut to fit, `w` wrapped."""
+    table = Table.grid(padding=(0, 2))
+    for letter in alignments:
+        table.add_column(
+            justify="right" if letter == "r" else "left",
+            no_wrap=letter in "rl",
+            overflow="fold" if letter == "w" else "ellipsis",
+        )
+    return table
+
+
+def cut(value: object, style: str = "") -> Text:
+    """Text for a `c` column."""
+    return Text(printable(str(value)), style, no_wrap=True, overflow="ellipsis")

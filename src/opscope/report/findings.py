@@ -1,0 +1,60 @@
+"""Findings as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from opscope.analysis.results import Finding
+from opscope.report.console import columns, cut, text
+from opscope.report.source import short_place, source_line
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "advice": "bold cyan"}
+
+
+def render_finding(finding: Finding, begin_ns: int, brief: bool = False) -> RenderableType:
+    heading = Text.assemble(
+        text(f"{finding.severity}: {finding.kind}", _STYLES[finding.severity]),
+        text(f" on {describe_ranks(finding.ranks)}" if finding.ranks else ""),
+        "  ",
+        text(finding.message),
+    )
+    table = columns("lw")
+
+    def add_place(label: str, file: str, line: int, style: str) -> None:
+        code = source_line(file, line, begin_ns)
+        place = cut(short_place(file, line), style).append_text(text(f"  {code}", "dim"))
+        table.add_row(text(f"  {label}", "dim"), place)
+
+    if finding.location:
+        add_place("at", finding.location.file, finding.location.line, "bold")
+    if not brief:
+        for other in finding.related:
+            add_place(other.role, other.file, other.line, "")
+        details = {"held by": finding.holder, **finding.evidence, "fix": finding.remedy}
+        for key, value in details.items():
+            if value not in (None, "", [], {}):
+                table.add_row(text(f"  {key.replace('_', ' ')}", "dim"), text(_plain(value)))
+    return Group(heading, table)
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_plain(item)}" for key, item in value.items())
+    if isinstance(value, list) and not all(isinstance(item, (int, float)) for item in value):
+        return "; ".join(map(_plain, value))
+    return str(value)
+
+
+def describe_ranks(ranks: Sequence[int]) -> str:
+    """As in `ranks 0-3, 7`."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    listed = ", ".join("-".join(map(str, run)) for run in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"
