@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from opscope._errors import OpscopeError
 
 if TYPE_CHECKING:
-    from opscope._loading import load
     from opscope._recording import label, mark, record, scope, start, step, stop
+    from opscope._results import load
 
 __version__ = "0.1.0"
 __all__ = ["OpscopeError", "label", "load", "mark", "record", "scope", "start", "step", "stop"]
 
 # Imported on first use: reading must not import torch, and recording must not need NumPy.
 _HOMES = {
-    "load": "opscope._loading",
+    "load": "opscope._results",
     "OpHook": "opscope.capture.hooks",
     "CheckError": "opscope.check",
     **dict.fromkeys(("watch", "unwatch"), "opscope.check.watch"),

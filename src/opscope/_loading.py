@@ -20,6 +20,3 @@ def complete(trace: Trace) -> Trace:
 
 def load_trace(path: str | os.PathLike[str]) -> Trace:
     return complete(read(path))
-
-
-load = load_trace

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+
+class Suppression(Struct, frozen=True, forbid_unknown_fields=True):
+    kind: str = "*"
+    location: str = "*"  # FILE or FILE:LINE, where FILE is a glob for the end of the path
+    reason: str = ""
 
 
 class Options(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    min_saving: float = 0.02  # advice must lower the peak by this share of it
-    idle_ops: int = 3000  # operators between two uses that make a block idle
-    leak_min_steps: int = 4  # steps over which memory must pile up
-    leak_min_bytes: int = 1024  # a step; growth of the autograd graph counts at any size
-    pinned_view_ratio: float = 4.0  # how many times larger than its views a storage must be
-    pinned_view_min_bytes: int = 2**20  # kept alive for nothing, in all
-    leak_marks: tuple[str, ...] = ()  # A, B and C of the three-mark check, or one name for all
-    fragmentation_min_share: float = 0.2  # of reserved memory that is not allocated
+    """Each is a key of `[tool.opscope]` and a flag. docs/configuration.md describes them."""
+
+    min_saving: Annotated[float, Meta(ge=0, le=1)] = 0.02
+    idle_ops: Annotated[int, Meta(ge=1)] = 3000
+    leak_min_steps: Annotated[int, Meta(ge=2)] = 4
+    leak_min_bytes: Annotated[int, Meta(ge=0)] = 1024
+    leak_marks: Annotated[tuple[str, ...], Meta(max_length=3)] = ()
+    pinned_view_ratio: Annotated[float, Meta(gt=1)] = 4.0
+    pinned_view_min_bytes: Annotated[int, Meta(ge=0)] = 2**20
+    fragmentation_min_share: Annotated[float, Meta(ge=0, le=1)] = 0.2
+    suppress: tuple[Suppression, ...] = ()

@@ -27,7 +27,9 @@ def infer_steps(trace: Trace) -> None:
             process.step_source = "loop"
             end = int(ends[last] if ends[last] != NEVER else begins[last]) + 1
             edges = np.append(begins[starts], end)
-            parts.append(Steps(edges[:-1], edges[1:], np.arange(len(starts)), number))
+            parts.append(
+                Steps(edges[:-1], edges[1:], np.arange(len(starts)), np.full(len(starts), number))
+            )
     trace.steps = Steps.concatenate(parts)
 
 

@@ -8,11 +8,13 @@ from importlib.util import find_spec
 import numpy as np
 
 from opscope._codes import Origin
+from opscope.analysis.device_time import device_time
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.options import Options
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import SEVERITIES, Counts, Finding, ProcessSummary, Report, Source
 from opscope.analysis.study import Study
+from opscope.analysis.suppressions import unsuppressed
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
 
 # Each has `find(study, earlier_findings) -> list[Finding]`, worst first,
@@ -29,10 +31,8 @@ def summarise(trace: Trace, options: Options) -> Report:
             analysis = import_module(f"opscope.analysis.{name}")
             findings += analysis.find(study, findings)
             not_analysed |= analysis.blind_spots(study)
+    kept = unsuppressed(findings, options.suppress)
     begin, end = trace.span()
-    device_time = {}
-    if find_spec("opscope.analysis.device_time"):
-        device_time = import_module("opscope.analysis.device_time").device_time(trace)
     return Report(
         source=Source(
             format=trace.format,
@@ -47,9 +47,10 @@ def summarise(trace: Trace, options: Options) -> Report:
             ProcessSummary(**{key: getattr(p, key) for key in ProcessSummary.__struct_fields__})
             for p in trace.processes
         ],
-        findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
+        findings=sorted(kept, key=lambda finding: SEVERITIES.index(finding.severity)),
+        suppressed=len(findings) - len(kept),
         operators=operator_costs(trace),
-        device_time=device_time,
+        device_time=device_time(trace),
         not_analysed=not_analysed,
         caveats=list(trace.caveats),
     )

@@ -42,7 +42,7 @@ class Block(NamedTuple):
 
 
 class Engine(Protocol):
-    """Labels and modules are numbers that `Part` gives out. Between recordings, calls do nothing."""
+    """Labels and modules are numbers from `Part`. Between recordings, calls do nothing."""
 
     def start(
         self,

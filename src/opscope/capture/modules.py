@@ -154,7 +154,7 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _root_name(root: Module, call: FrameType) -> str:
-    """The user's global variable for it, or else its class. Reading locals would keep them alive."""
+    """The user's global name for it, or else its class. Reading locals would keep them alive."""
     for frame in _callers(call):
         if owner(frame.f_code.co_filename) == Owner.USER:
             names = [name for name, value in list(frame.f_globals.items()) if value is root]

@@ -78,7 +78,7 @@ class Session:
             handler()
 
     def note(self, kind: str, data: dict[str, Any], site: int | None = None) -> None:
-        """Log evidence. Keys named `site` or `*_site`, at any depth, hold `engine.site()` numbers."""
+        """Log evidence. Keys named `site` or `*_site`, at any depth, hold sites' numbers."""
         site = self.engine.site() if site is None else site
         self.part.define("note", kind, self.engine.now() or self.part.now(), site or 0, data)
 

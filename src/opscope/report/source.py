@@ -36,6 +36,7 @@ def short_path(file: str) -> str:
     here = os.path.join(os.getcwd(), "")
     if name := installed_name(file):
         return name
+    file = os.path.normpath(file)
     if file.startswith(here):
         return file.removeprefix(here)
     return "/".join(file.replace("\\", "/").split("/")[-2:])

@@ -25,7 +25,9 @@ _DOMINANT_LINE = 0.25  # of the peak: such a line shows the library lines inside
 _SPARKS = "▁▂▃▄▅▆▇█"
 
 
-def print_report(report: Report, console: Console, full: bool = False) -> None:
+def print_report(
+    report: Report, console: Console, full: bool = False, page: str | None = None
+) -> None:
     """`full` shows every finding and row, and the library lines inside the user's."""
     rows = None if full else _ROWS
     largest = max(report.devices.values(), key=lambda d: d.peak_allocated_bytes, default=None)
@@ -49,7 +51,8 @@ def print_report(report: Report, console: Console, full: bool = False) -> None:
         for part in section:
             console.print(part)
     command = f"opscope report {shlex.quote(report.source.path)} --html report.html"
-    console.print(Text.assemble("\nNext: ", text(command, "bold")), soft_wrap=True)
+    step = f"open {page} in a browser" if page else command
+    console.print(Text.assemble("\nNext: ", text(step, "bold")), soft_wrap=True)
 
 
 def _heading(report: Report) -> Iterator[RenderableType]:

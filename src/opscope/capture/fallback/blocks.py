@@ -19,7 +19,8 @@ Key = tuple[int, int]  # device, address
 
 def plain_storage(tensor: torch.Tensor) -> Any:
     """None for sparse, nested, meta, fake and wrapper tensors, and for empty storages."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor._python_dispatch:
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wrapper or tensor.layout != torch.strided or tensor.is_nested:
         return None
     try:
         storage = tensor.untyped_storage()

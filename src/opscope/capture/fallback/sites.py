@@ -21,7 +21,7 @@ class _Thread(threading.local):
     scope = 0
 
     def __init__(self) -> None:
-        self.linked = torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        self.linked = torch._C._autograd._get_sequence_nr()
 
 
 class Sites:
@@ -50,7 +50,7 @@ class Sites:
             function = intern("string", frame.f_code.co_name)
             parent = intern("frame", parent, file, frame.f_lineno or 0, function)
         node_name = forward = 0
-        if (node := torch._C._current_autograd_node()) is not None:  # type: ignore[attr-defined]
+        if (node := torch._C._current_autograd_node()) is not None:
             node_name = intern("string", node.name())
             forward = self._forward.get(node._sequence_nr(), 0)
         module = self.modules.get(called or 0, 0)
@@ -58,7 +58,7 @@ class Sites:
 
     def link_new_nodes(self, site: int) -> bool:
         """Give `site` to the autograd nodes made since the last call. True if there were any."""
-        first, end = self.thread.linked, torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        first, end = self.thread.linked, torch._C._autograd._get_sequence_nr()
         for number in range(first, end):
             self._forward[number] = site
             self._forward.pop(number - _FORWARD_SITES, None)

@@ -24,7 +24,8 @@ void after_fork_in_child() {
 
 PyObject* set_up(PyObject*, PyObject* args) {
   PyObject *module_call, *set_eval_frame, *impl_address;
-  if (!PyArg_ParseTuple(args, "O!OOk", &PyCode_Type, &module_call, &set_eval_frame, &impl_address, &g_main_thread))
+  if (!PyArg_ParseTuple(args, "O!OOk", &PyCode_Type, &module_call, &set_eval_frame, &impl_address,
+                        &g_main_thread))
     return nullptr;
   frames::g_module_call = reinterpret_cast<PyCodeObject*>(Py_NewRef(module_call));
   g_set_eval_frame = Py_NewRef(set_eval_frame);
@@ -97,7 +98,8 @@ PyObject* tag(Thread& thread, PyObject* args) {
   c10::TensorImpl* tensor;
   unsigned category, module;
   int earlier;
-  if (!PyArg_ParseTuple(args, "O&IIp", parse_tensor, &tensor, &category, &module, &earlier)) return nullptr;
+  if (!PyArg_ParseTuple(args, "O&IIp", parse_tensor, &tensor, &category, &module, &earlier))
+    return nullptr;
   if (c10::StorageImpl* storage = plain_storage(tensor)) {
     Block block = storage_block(thread, storage, earlier);
     if (category) tag_block(thread, block_key(block.address, block.device), category, module);

@@ -16,7 +16,7 @@ enum class Context {
 
 inline PyObject* g_set_eval_frame = nullptr;  // TorchDynamo's switch
 inline PyObject* g_serve = nullptr;           // takes the name of a request
-inline PyObject* g_impl_address = nullptr;  // gives the address of a tensor's TensorImpl
+inline PyObject* g_impl_address = nullptr;    // gives the address of a tensor's TensorImpl
 inline unsigned long g_main_thread = 0;
 
 // Makes the program raise the exception that is set, as soon as it runs Python again.

@@ -151,8 +151,8 @@ def _describe(trace: Trace, meta: files.Meta, intact: bool) -> None:
         trace.caveats.append("The Python engine does not see workspaces: the peak may be higher.")
     if process.detail_from_ns:
         trace.caveats.append(
-            f"The log reached its size limit of {format_bytes(meta.max_size)} (--max-size): the peak"
-            " and the counts cover its latest part. Older blocks that were still live are included."
+            f"The log reached its limit of {format_bytes(meta.max_size)} (--max-size): the peak and"
+            " the counts cover its latest part, with the older blocks that were still live."
         )
     if process.dropped:
         trace.caveats.append("The log could not be written to its end: later events were dropped.")
