@@ -161,6 +161,17 @@ def test_workspace_rows_labelled_pta_keep_their_own_counter(tmp_path):
     assert not result.caveats
 
 
+def test_pools_add_up_unless_one_lies_inside_a_tensor(tmp_path):
+    dump = Dump()
+    dump.malloc(4096, 1024)
+    dump.add("MALLOC", "ATB", ptr=4608, size=100)
+    dump.add("MALLOC", "ATB", ptr=2**20, size=30)
+    dump.add("MALLOC", "MINDSPORE", ptr=2**21, size=4)
+    dump.add("SNAPSHOT", "SNAPSHOT", allocated=1, reserved=9)
+    dump.add("SNAPSHOT", "SNAPSHOT", device=1, max_allocated=8, allocated=7, reserved=9)
+    assert peaks(write_csv(tmp_path / "dump", dump.rows())) == {"npu:0": 1058, "npu:1": 7}
+
+
 def test_driver_rows_are_the_blocks_of_a_device_without_a_pool(tmp_path):
     dump = Dump(device=3)
     dump.add("MALLOC", "HAL", ptr=4096, size=100)

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ MISSING = -(2**63)
 LARGEST = 2**61  # so that the sum of two numbers stays below NEVER
 
 _BLANKS = frozenset(("", "n/a", "#n/a", "na", "nan", "null", "none", "-"))
-_PLAIN = re.compile(r"[0-9.\t -]*")
+_PLAIN = re.compile(r"[0-9.,\t -]*")
+_THREE_DECIMALS = re.compile(r"(?:[0-9]{1,16}\.[0-9]{3}\t?,)*")
 _FILLER = re.compile(r"[\s'’\"=_]")  # noqa: RUF001 - grouping marks, and Excel's ="123"
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d*)?")
@@ -51,18 +53,22 @@ def mapped(
     cells: Sequence[Any], convert: Callable[[Any], int], dtype: DTypeLike = np.int64
 ) -> Column:
     """Convert each distinct cell once."""
-    values = {cell: convert(cell) for cell in dict.fromkeys(cells)}
-    return np.fromiter(map(values.__getitem__, cells), dtype, len(cells))
+    return np.fromiter(map(cache(convert), cells), dtype, len(cells))
 
 
 def mapped_pairs(
     first: Sequence[str], second: Sequence[str], convert: Callable[[str, str], int]
 ) -> Column:
-    return mapped(list(zip(first, second, strict=True)), lambda pair: convert(*pair))
+    return np.fromiter(map(cache(convert), first, second), np.int64, len(first))
 
 
 def numbers(cells: Sequence[str], scale: int = 1, mark: str = ".") -> Column:
     """Each cell times `scale`, exactly, or MISSING. `mark` is the file's decimal mark, if known."""
+    if "" in cells:
+        filled = np.fromiter(map(bool, cells), bool, len(cells))
+        result = np.full(len(cells), MISSING)
+        result[filled] = numbers(list(filter(None, cells)), scale, mark)
+        return result
     try:
         quick = _plain_numbers(cells, scale, mark)
     except (ValueError, OverflowError):
@@ -94,8 +100,11 @@ def _plain_numbers(cells: Sequence[str], scale: int, mark: str) -> Column | None
     """The quick way, for cells as a profiler writes them."""
     if scale == 1:
         return np.fromiter(map(int, cells), np.int64, len(cells))
-    if mark != "." or not _PLAIN.fullmatch("".join(cells)):
+    text = ",".join(cells) + ","
+    if mark != "." or text.count(",") != len(cells) or not _PLAIN.fullmatch(text):
         return None
+    if scale == 1000 and _THREE_DECIMALS.fullmatch(text):
+        return np.fromstring(text[:-1].replace(".", ""), np.int64, sep=",")
     values = np.fromiter(map(float, cells), np.float64, len(cells)) * scale
     if np.abs(values).max(initial=0) < _EXACT_AS_DOUBLE:
         return np.rint(values).astype(np.int64)

@@ -8,7 +8,7 @@ import io
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -21,7 +21,7 @@ from opscope.formats.cells import MISSING, BadCell, Rounded, fold
 from opscope.formats.limits import MAX_VALUE_BYTES, Unpacked, head
 from opscope.trace.table import Column
 
-CHUNK_ROWS = 4096
+CHUNK_ROWS = 1024  # few enough to stay in the processor's cache
 _HEADER_WITHIN_LINES = 50
 _END = "\x1eend"  # a row added after the file: it is swallowed if the file ends inside quotes
 _NOT_DATA = re.compile(r"\s*(?:#|```|sep=|(?:(?:grand )?totals?|合计|总计):?\s*$)", re.IGNORECASE)
@@ -185,8 +185,9 @@ class Sheet:
             rows, first = rows[1:], first + 1  # units, or the header's second line
         if set(map(len, rows)) == {width}:
             starts = set(map(itemgetter(0), rows))
-            odd = self.header[0] in starts or any(map(_NOT_DATA.match, starts))
-            if not odd and all(map(str.strip, starts)):
+            words = list(filterfalse(str.isdecimal, starts))
+            odd = self.header[0] in starts or any(map(_NOT_DATA.match, words))
+            if not odd and all(map(str.strip, words)):
                 return rows, range(first, first + len(rows))
         kept, numbers = [], []
         for number, row in enumerate(rows, first):

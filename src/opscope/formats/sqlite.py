@@ -15,7 +15,7 @@ from opscope.formats.cells import fold
 from opscope.formats.limits import MAX_VALUE_BYTES, Unpacked, head
 
 _MAGIC = b"SQLite format 3\0"
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS = 1024
 
 
 def is_sqlite(path: Path) -> bool:

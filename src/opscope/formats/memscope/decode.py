@@ -60,6 +60,7 @@ _KINDS: dict[str, dict[Any, Kind]] = {
 }
 _CATEGORIES = {"weight": "parameter", "optimizer_state": "optimizer_state", "gradient": "gradient"}
 _NO_LABEL = re.compile(r"pta|ops|aten|model|", re.IGNORECASE)
+_HEXADECIMAL = re.compile(r"\s*0[xX][0-9a-fA-F]{1,16}\s*")
 _UNKNOWN_EVENT = 255
 # Epoch times from 1973 on: nanoseconds are above this range, and microseconds within it.
 _EPOCH_MICROSECONDS = (10**14, 10**17)
@@ -85,6 +86,7 @@ class Decoder:
             (time_ns >= _EPOCH_MICROSECONDS[0]) | ("timestampns" not in chunk.columns)
         )
         chunk.require(~in_microseconds | (time_ns < LARGEST // 1000), *TIMES)
+        pid = chunk.numbers("processid")
         pointer, column = "ptr" if "ptr" in chunk.columns else "addr", "deviceid"
         try:
             device = mapped(chunk.text(column), lambda c: self.trace.strings.add(device_name(c)))
@@ -95,7 +97,7 @@ class Decoder:
                 kind=kind,
                 allocator=allocator,
                 name=mapped(chunk.text("name"), self._name),
-                process=np.maximum(chunk.numbers("processid"), 0),
+                process=np.maximum(pid, 0),
                 thread=np.maximum(chunk.numbers("threadid"), 0),
                 device=device,
                 address=mapped(chunk.text(pointer), _pointer, np.uint64),
@@ -113,7 +115,7 @@ class Decoder:
         except BadCell as error:
             raise chunk.bad_cell(column, error) from None
         memory = allocator != Allocator.NONE
-        chunk.require(~memory | (chunk.numbers("processid") >= 0), "processid")
+        chunk.require(~memory | (pid >= 0), "processid")
         chunk.require(~memory | (events.size == MISSING) | (abs(events.size) < 2**50), column)
         lost = (kind == _UNKNOWN_EVENT) | ((kind == Kind.MALLOC) & (events.size < 0))
         self.skipped += int(lost.sum())
@@ -186,7 +188,7 @@ def _classify(event: str, kind: str) -> int:
 
 
 def _pointer(cell: str) -> int:
-    if re.fullmatch(r"\s*0[xX][0-9a-fA-F]{1,16}\s*", cell):
+    if _HEXADECIMAL.fullmatch(cell):
         return int(cell, 16)
     if cell.isdecimal() and len(cell) <= 20 and int(cell) < 2**64:
         return int(cell)
