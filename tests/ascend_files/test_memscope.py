@@ -60,7 +60,7 @@ def test_every_generation_gives_the_peak_whatever_the_order_of_rows(tmp_path, se
     for file in files:
         assert peaks(file) == {"npu:0": dump.peak}, file
         assert read(file).span()[0] == EPOCH_NS + 1000
-        assert "segments" in read(file).features
+        assert read(file).segments.size.tolist() == ([] if seed else [2**21])
     assert contents(files[4]) == contents(files[0])
 
 

@@ -100,6 +100,7 @@ def test_a_folder_of_ranks(tmp_path):
 
     profiles[0].write(tmp_path / "other_host_ascend_pt", rank=8)
     assert sorted(peaks(tmp_path).values()) == sorted(profiles[i].peak for i in (0, 0, 1))
+    assert "npu:0 (rank 8)" in peaks(tmp_path)
 
 
 def test_an_intact_source_replaces_a_cut_one(tmp_path):

@@ -5,12 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 
 from opscope._errors import OpscopeError
-from opscope.formats.ascend.products import Product, classify, find_captures
-from opscope.formats.cann import files_under
+from opscope.formats.ascend.signature import is_timeline
+from opscope.formats.chrome_trace import opening_text
 from opscope.trace.model import Trace
 
 
 def detect(path: Path) -> bool:
+    if text := opening_text(path):
+        return is_timeline(text)
+    from opscope.formats.ascend.products import Product, classify
+    from opscope.formats.cann import files_under
+
     if path.is_file():
         return classify(path) is not None
     # Summaries alone leave a raw collection in the same folder to its own reader.
@@ -19,6 +24,7 @@ def detect(path: Path) -> bool:
 
 def read(path: Path) -> Trace:
     from opscope.formats.ascend.build import read_captures
+    from opscope.formats.ascend.products import find_captures
 
     captures = find_captures(path)
     if not captures:

@@ -208,10 +208,12 @@ def _tell_hosts_apart(traces: Sequence[Trace]) -> None:
     users = Counter(device for trace in ranked for device in _devices(trace))
     if all(count == 1 or device == "cpu" for device, count in users.items()):
         return
+    hosts = {trace.processes[0].host for trace in ranked}
+    by_host = "" not in hosts and len(hosts) > 1
     for trace in ranked:
-        rank = trace.processes[0].rank
+        where = trace.processes[0].host if by_host else f"rank {trace.processes[0].rank}"
         renamed = np.zeros(len(trace.strings), np.int32)
         for device in _devices(trace):
-            renamed[trace.strings.find(device)] = trace.strings.add(f"{device} (rank {rank})")
+            renamed[trace.strings.find(device)] = trace.strings.add(f"{device} ({where})")
         for table in (trace.kernels, trace.levels, trace.blocks):
             table.device = np.where(renamed[table.device] > 0, renamed[table.device], table.device)

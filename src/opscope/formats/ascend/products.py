@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from opscope.formats.ascend.signature import is_timeline
 from opscope.formats.cann import files_under
 from opscope.formats.chrome_trace import opening_text
 from opscope.formats.delimited import find_sheet, head_text
@@ -44,12 +45,6 @@ _EVENT_FILE = re.compile(
     r"(?:kernel_details|op_summary|memory_record|operator_memory).*\.csv|trace_view.*\.json"
     r"|msprof_.*\.(?:json|db)|ascend_pytorch_profiler.*\.db"
 )
-# Kineto writes an object whose times are numbers. These are what only Ascend's tools write.
-_ASCEND_JSON = re.compile(
-    r'"name"\s*:\s*"(?:Ascend Hardware|CANN|AI Core Freq|Overlap Analysis|torch_to_npu)"'
-    r'|"(?:Physic Stream Id|async_npu|Task Type)"'
-)
-_BARE_ARRAY_WITH_TEXT_TIMES = re.compile(r'\s*\[.*?"ts"\s*:\s*"\d{16}', re.DOTALL)
 _SUMMARY_JSON = re.compile(
     r'\s*\{\s*"(?:step\d*"\s*:\s*\{\s*"(?:p2p|collective)|config"\s*:\s*\{\s*"common_config)"'
 )
@@ -66,8 +61,7 @@ def classify(path: Path) -> Product | None:
             return Product.MSPROF_DATABASE
         return Product.SUMMARY if tables & {"steptracetime", "commanalyzertime"} else None
     if text := opening_text(path):
-        ascend = _ASCEND_JSON.search(text) or _BARE_ARRAY_WITH_TEXT_TIMES.match(text)
-        return Product.TIMELINE if ascend or _is_old_timeline(text) else None
+        return Product.TIMELINE if is_timeline(text) else None
     if sheet := find_sheet(path, is_header):
         return _sheet_product(set(sheet.names))
     return Product.SUMMARY if _SUMMARY_JSON.match(head_text(path, 512)) else None
@@ -93,13 +87,6 @@ def _sheet_product(names: set[str]) -> Product | None:
     if names & _SUMMARY_COLUMNS or {"component", "timestampus"} <= names:
         return Product.SUMMARY
     return None
-
-
-def _is_old_timeline(text: str) -> bool:
-    """Until 2024 times were numbers, and the first device event can lie far into the file."""
-    if not text.lstrip().startswith("[") or '"Sequence number"' not in text:
-        return False
-    return '"External id"' not in text and '"Fwd thread id"' in text and '"Ev Idx"' not in text
 
 
 def find_captures(path: Path) -> list[Capture]:

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from opscope.formats.cann import files_under
-from opscope.formats.memscope import aten_log, dump
+from opscope.formats.chrome_trace import opening_text
 from opscope.trace.model import Trace
 
 
 def detect(path: Path) -> bool:
+    if opening_text(path):  # spare a Chrome trace the imports
+        return False
+    from opscope.formats.cann import files_under
+    from opscope.formats.memscope import aten_log, dump
+
     return any(map(dump.is_dump, files_under(path))) or aten_log.is_log(path)
 
 
 def read(path: Path) -> Trace:
+    from opscope.formats.cann import files_under
+    from opscope.formats.memscope import aten_log, dump
     from opscope.formats.memscope.build import build
 
     trace = Trace("memscope")

@@ -15,7 +15,6 @@ import numpy as np
 
 from opscope._codes import Origin, Role
 from opscope._errors import OpscopeError
-from opscope.formats.chrome_trace import opening_text
 from opscope.formats.delimited import TextFile, head_text
 from opscope.formats.memscope.events import Events, Kind, layout, operator_name
 from opscope.formats.memscope.operators import find_ops
@@ -46,7 +45,7 @@ class _Device:
 
 
 def is_log(path: Path) -> bool:
-    if not path.is_file() or "\0" in head_text(path, 512) or opening_text(path):
+    if not path.is_file() or "\0" in head_text(path, 512):
         return False
     text = head_text(path, _SEARCHED_BYTES)
     return "memscope-aten-" in text and bool(_FIRST_MESSAGE.search(text))

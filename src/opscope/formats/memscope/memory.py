@@ -50,7 +50,8 @@ def add_memory(events: Events, trace: Trace) -> None:
     trace.blocks = Blocks.concatenate([blocks, *opening])
     levels += _driver_levels(reservations)
     trace.levels = Levels.concatenate(levels)
-    if len(reservations):
+    # With some segments or blocks from before the dump, the gaps between blocks would be wrong.
+    if len(reservations) and not opening:
         _add_segments(reservations, rows.take(counted & pool), trace)
 
 
@@ -241,9 +242,10 @@ def _driver_levels(reservations: Blocks) -> list[Levels]:
 def _add_segments(reservations: Blocks, pooled: Events, trace: Trace) -> None:
     """The driver's allocations that pool blocks lie in. The runtime keeps others for itself."""
     holder = containing(reservations, pooled)
-    held = reservations.take(np.unique(holder[holder >= 0]))
+    if not len(holder) or (holder < 0).any():
+        return
+    held = reservations.take(np.unique(holder))
     trace.segments = Segments(
         held.size, held.device, held.address, held.alloc_ns, held.free_ns, held.site, held.process
     )
-    if len(held) and (holder >= 0).all():
-        trace.features.add("segments")
+    trace.features.add("segments")
