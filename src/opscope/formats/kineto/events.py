@@ -34,7 +34,7 @@ class _Args(Struct, frozen=True, gc=False):
     size: _Bytes | None = field(default=None, name="Bytes")
     address: int = field(default=0, name="Addr")
     device_type: Annotated[int, Meta(ge=-1, le=127)] = field(default=0, name="Device Type")
-    device_id: Annotated[int, Meta(ge=-1, le=2**15)] = field(default=-1, name="Device Id")
+    device_id: Annotated[int, Meta(ge=-1, le=4095)] = field(default=-1, name="Device Id")
     allocated: _Bytes = field(default=-1, name="Total Allocated")
     reserved: _Bytes = field(default=-1, name="Total Reserved")
 
@@ -53,7 +53,13 @@ _KIND_OF_CATEGORY = {
 }
 _KIND_OF_INSTANT = {"[memory]": "memory", "[OutOfMemory]": "oom"}
 _TASK = ("correlation", "external", "external_2021", "device", "stream")
-_MEMORY = ("size", "address", "device_type", "device_id", "allocated", "reserved")
+_MEMORY = {
+    "size": "i8",
+    "allocated": "i8",
+    "reserved": "i8",
+    "device_type": "i2",
+    "device_id": "i2",
+}
 _ARGS = {
     "operator": ("external", "external_2021", "sequence", "forward_thread"),
     "launch": ("correlation",),
@@ -61,8 +67,8 @@ _ARGS = {
     "copy": _TASK,
     "annotation": (),
     "python": (),
-    "memory": _MEMORY,
-    "oom": _MEMORY,
+    "memory": (),
+    "oom": (),
 }
 
 
@@ -78,7 +84,7 @@ class Numbering(dict[Any, int]):
 
 
 class Events:
-    """`kinds[kind][column]`: each has `begin`, `end`, `thread`, `name` and its own arguments."""
+    """`kinds[kind][column]`: each has `begin`, `thread` and its own; spans `end` and `name`."""
 
     def __init__(self, file: ChromeTrace) -> None:
         self.names = Numbering({"": 0})
@@ -86,14 +92,15 @@ class Events:
         self.shapes = Numbering({(b"", b""): 0})
         self.threads = Numbering()  # (pid, tid) as text: one file can spell a tid both ways
         self._file = file
-        parts = {kind: [self._columns(kind, [])] for kind in _ARGS}
+        # A buffer grows in place. Arrays kept for each batch would leave the heap full of holes.
+        self.kinds = {kind: self._columns(kind, []) for kind in _ARGS}
+        buffers: dict[tuple[str, str], bytearray] = defaultdict(bytearray)
         for batch in file.batches(_Event):
             for kind, events in _by_kind(batch).items():
-                parts[kind].append(self._columns(kind, events))
-        self.kinds: dict[str, Columns] = {
-            kind: {key: np.concatenate([p.pop(key) for p in batches]) for key in list(batches[0])}
-            for kind, batches in parts.items()
-        }
+                for key, values in self._columns(kind, events).items():
+                    buffers[kind, key] += values.data
+        for (kind, key), buffer in buffers.items():
+            self.kinds[kind][key] = np.frombuffer(buffer, self.kinds[kind][key].dtype)
 
     def _columns(self, kind: str, events: list[_Event]) -> Columns:
         args = [event.args for event in events]
@@ -104,16 +111,18 @@ class Events:
         if kind == "python":  # built-ins have no line, and addresses make their names endless
             names = ["" if name.startswith("<built-in") else name for name in names]
         begin = self._file.nanoseconds([event.ts for event in events])
-        columns = {"begin": begin, "thread": threads[spelling], "name": self.names.column(names)}
+        columns = {"begin": begin, "thread": threads[spelling]}
         if kind in ("memory", "oom"):
             return columns | self._memory(args)
         if kind != "launch":
+            columns["name"] = self.names.column(names)
             duration = self._file.nanoseconds([event.dur for event in events])
             columns["end"] = begin + np.maximum(duration, 0)
         columns |= {key: _ids(list(map(attrgetter(key), args))) for key in _ARGS[kind]}
         if "external" in columns:
             columns["external"] = np.maximum(columns["external"], columns.pop("external_2021"))
         if kind == "operator":
+            columns["forward"] = columns.pop("forward_thread") <= 0
             columns["stack"] = self.stacks.column([a.stack for a in args])
             columns["shapes"] = self.shapes.column(
                 [(bytes(a.dims), bytes(a.types)) if a.dims else (b"", b"") for a in args]
@@ -126,8 +135,9 @@ class Events:
                 f"{self._file.path} is damaged (a memory event has no Bytes): export it again"
             )
         columns = {"address": np.array([a.address % 2**64 for a in args], np.uint64)}
-        rest = (key for key in _MEMORY if key != "address")
-        return columns | {key: np.array(list(map(attrgetter(key), args)), np.int64) for key in rest}
+        for key, dtype in _MEMORY.items():
+            columns[key] = np.array(list(map(attrgetter(key), args)), dtype)
+        return columns
 
 
 def _by_kind(batch: list[_Event]) -> dict[str, list[_Event]]:

@@ -96,8 +96,8 @@ def _separate_hosts(traces: list[Trace]) -> list[str]:
     users: dict[str, list[Trace]] = defaultdict(list)
     for trace in traces:
         devices = np.concatenate([table.device for _, table in _tables_with(trace, "device")])
-        for device in np.flatnonzero(np.bincount(devices)):
-            users[trace.strings[device]].append(trace)
+        for name in np.flatnonzero(np.bincount(devices)):
+            users[trace.strings[name]].append(trace)
     doubtful = []
     for device, sharing in users.items():
         hosts = {trace.processes[0].host for trace in sharing}

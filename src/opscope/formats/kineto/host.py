@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from opscope.formats.kineto.events import Columns, Events
-from opscope.formats.kineto.nesting import Paths, Spans, distinct, look_up, pick, take
+from opscope.formats.kineto.nesting import Paths, Spans, distinct, keep, look_up, pick, take
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column, Pool
 
@@ -21,6 +21,7 @@ _OPERATOR = re.compile(r"(?!autograd::|torch::autograd::)\w+::")
 _NODE = re.compile(r"autograd::|torch::autograd::|\w+Backward\d*$")
 _OLD_ANNOTATION = re.compile(r"(?!autograd::).*#")  # before 2022 they had the operators' category
 _MAX_FRAMES = 256
+_ROWS_AT_ONCE = 2**19
 
 
 class Host:
@@ -31,23 +32,23 @@ class Host:
         misfiled = self.named(_OLD_ANNOTATION, calls["name"])
         if misfiled.any():
             annotations = {k: np.append(v, calls[k][misfiled]) for k, v in annotations.items()}
-            calls = take(calls, ~misfiled)
+            keep(calls, ~misfiled)
         is_step = self.named(STEP, annotations["name"])
         self.steps = take(annotations, is_step)
         self._scopes = Paths(Spans(take(annotations, ~is_step)))
         self._python = Paths(Spans(events.kinds.pop("python")))
 
         self.calls = Spans(calls)  # operators at every depth, and whatever wraps them
-        del calls
         is_node = self.named(_NODE, self.calls.name)
-        self._nodes = Spans(take(self.calls.columns, is_node))
+        self._nodes = Spans(take(_only(calls, "sequence"), is_node))
         self._forward_of_node = self._forward_paths(is_node)
         # Compiled regions and autograd functions are not operators, unless they contain none.
         is_leaf = np.ones(len(is_node) + 1, bool)
         is_leaf[self.calls.parent] = False
         chosen = self.named(_OPERATOR, self.calls.name) | (is_leaf[:-1] & ~is_node)
-        operators = Spans(take(self.calls.columns, chosen))
-        self.operators = Spans(take(operators.columns, operators.outermost()))
+        rows = self.calls.outermost(chosen)
+        self.operators = Spans(take(_only(calls, "shapes"), rows))
+        del calls["shapes"], calls["sequence"], calls["forward"]
 
     def named(self, pattern: re.Pattern[str], name: Column) -> Column:
         matches = np.zeros(len(self._names), bool)
@@ -58,13 +59,19 @@ class Host:
     def _forward_paths(self, is_node: Column) -> Columns:
         """A node has the sequence number of the last forward operator that took that number."""
         calls = self.calls.columns
-        forward = np.flatnonzero(~is_node & (calls["forward_thread"] <= 0))
-        forward = forward[calls["sequence"][forward] >= 0]
+        forward = np.flatnonzero(~is_node & calls["forward"] & (calls["sequence"] >= 0))
         row = pick(forward, look_up(calls["sequence"][forward], self._nodes.columns["sequence"]))
         python = self._python.at(pick(calls["thread"], row), pick(calls["begin"], row))
         return {"python": python, "stack": pick(calls["stack"], row, 0)}
 
     def sites_at(self, thread: Column, time: Column) -> Column:
+        sites = np.empty(len(time), np.int32)
+        for start in range(0, len(time), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            sites[rows] = self._sites_at(thread[rows], time[rows])
+        return sites
+
+    def _sites_at(self, thread: Column, time: Column) -> Column:
         node = self._nodes.innermost(thread, time)
         call = self.calls.innermost(thread, time) if len(self._stacks) > 1 else node[:0]
         parts = (
@@ -94,6 +101,10 @@ class Host:
         names = names or self._stacks[text].split(";")[:_MAX_FRAMES]
         modules = [n.removeprefix(_MODULE_PREFIX) for n in names if n.startswith(_MODULE_PREFIX)]
         return tuple(filter(None, map(_frame, names))), ".".join(reversed(modules))
+
+
+def _only(spans: Columns, extra: str) -> Columns:
+    return {key: spans[key] for key in ("thread", "begin", "end", "name", extra)}
 
 
 @lru_cache(maxsize=2**14)

@@ -7,7 +7,7 @@ import numpy as np
 from opscope._codes import Origin
 from opscope.formats.kineto.events import Columns
 from opscope.formats.kineto.host import Host
-from opscope.formats.kineto.nesting import distinct, take
+from opscope.formats.kineto.nesting import distinct, keep, take
 from opscope.trace.model import BEFORE, NEVER, Blocks, Levels, Ooms, Trace
 from opscope.trace.table import Column, strictly_increasing
 
@@ -26,34 +26,48 @@ _DEVICE_TYPES = {
 }
 
 
-def add_memory(trace: Trace, host: Host, changes: Columns, failures: Columns) -> None:
-    both = {key: np.append(changes[key], failures[key]) for key in changes}
-    both["failed"] = np.arange(len(both["begin"])) >= len(changes["begin"])
-    events = take(both, np.argsort(both["begin"], kind="stable"))
-    del both
-    events["op"] = host.operators.innermost(events["thread"], events["begin"])
-    events["site"] = host.sites_at(events["thread"], events["begin"])
-    events["device"] = _devices(trace, events["device_type"], events["device_id"])
-    blocks, levels, ooms = [], [], []
-    for device in np.flatnonzero(np.bincount(events["device"])):
-        own = take(events, events["device"] == device)
-        own["time"] = strictly_increasing(own["begin"])
-        failed, own = take(own, own["failed"]), take(own, ~own["failed"])
-        columns = (failed[key] for key in ("time", "size", "device"))
-        ooms.append(Ooms(*columns, site=failed["site"], op=failed["op"]))
-        blocks.append(_blocks(take(own, own["size"] != 0)))
-        if (own["allocated"] >= 0).any():
-            levels.append(_levels(take(own, own["allocated"] >= 0)))
-        elif len(own["size"]):
-            trace.caveats.append(
-                f"This trace has no totals for {trace.strings[device]}, so its peak leaves out"
-                " what was allocated before profiling began."
-            )
-    trace.blocks = Blocks.concatenate(blocks)
-    trace.levels, trace.ooms = Levels.concatenate(levels), Ooms.concatenate(ooms)
-    trace.levels = trace.levels.take(np.argsort(trace.levels.time_ns, kind="stable"))
-    sizes = changes["size"]
+def add_memory(trace: Trace, host: Host, events: Columns, failures: Columns) -> None:
+    """Uses up `events`."""
+    sizes = events["size"]
     trace.counts |= {"allocations": int((sizes > 0).sum()), "frees": int((sizes < 0).sum())}
+    count = len(sizes)
+    del sizes
+    for key in events:
+        events[key] = np.append(events[key], failures[key])
+    events["failed"] = np.arange(len(events["begin"])) >= count
+    events["device"] = _devices(trace, events.pop("device_type"), events.pop("device_id"))
+    keep(events, np.lexsort((events["begin"], events["device"])))
+    events["op"] = host.operators.innermost(events["thread"], events["begin"])
+    events["site"] = host.sites_at(events.pop("thread"), events["begin"])
+    events["time"] = events.pop("begin")
+    for rows in _runs(events["device"]):
+        events["time"][rows] = strictly_increasing(events["time"][rows])
+    failed = take(events, events["failed"])
+    keep(events, ~events.pop("failed"))
+    columns = {key: failed[key] for key in ("size", "device", "site", "op")}
+    trace.ooms = Ooms(failed["time"], **columns).take(np.argsort(failed["time"]))
+
+    levels = []
+    for rows in _runs(events["device"]):
+        if (events["allocated"][rows] >= 0).any():
+            levels.append(_levels(take(events, rows)))
+        else:
+            trace.caveats.append(
+                f"This trace has no totals for {trace.strings[events['device'][rows.start]]}, so"
+                " its peak leaves out what was allocated before profiling began."
+            )
+    del events["allocated"], events["reserved"]
+    trace.levels = Levels.concatenate(levels)
+    if len(levels) > 1:
+        del levels
+        trace.levels = trace.levels.take(np.argsort(trace.levels.time_ns, kind="stable"))
+    keep(events, events["size"] != 0)
+    trace.blocks = Blocks.concatenate([_blocks(take(events, r)) for r in _runs(events["device"])])
+
+
+def _runs(device: Column) -> list[slice]:
+    edges = np.flatnonzero(np.diff(device, prepend=-1, append=-1)).tolist()
+    return list(map(slice, edges, edges[1:]))
 
 
 def _devices(trace: Trace, types: Column, ids: Column) -> Column:
@@ -66,7 +80,8 @@ def _devices(trace: Trace, types: Column, ids: Column) -> Column:
 
 
 def _levels(events: Columns) -> Levels:
-    opening = max(events["allocated"][0] - events["size"][0], 0)
+    first = (events["allocated"] >= 0).argmax()
+    opening = max(events["allocated"][first] - events["size"][: first + 1].sum(), 0)
     reserved = events["reserved"]
     if not (reserved > 0).any():  # an allocator with no cache reports zero
         reserved = np.full(len(reserved), -1)

@@ -14,7 +14,7 @@ from opscope.formats.chrome_trace import ChromeTrace
 from opscope.formats.kineto.events import Columns, Events
 from opscope.formats.kineto.host import STEP, Host
 from opscope.formats.kineto.memory import ROCM, add_memory
-from opscope.formats.kineto.nesting import look_up, pick, take
+from opscope.formats.kineto.nesting import keep, look_up, pick, take
 from opscope.trace.model import Accesses, KernelKind, Kernels, Layout, Ops, Process, Steps, Trace
 from opscope.trace.table import Column
 
@@ -67,11 +67,12 @@ def read_file(path: Path) -> Trace:
     sites = host.sites_at(top.thread, top.begin)
     trace.ops = Ops(top.begin, top.end, text(top.name), sites, tids[top.thread])
     trace.accesses = _inputs(trace, top.columns["shapes"], list(events.shapes))
-    add_memory(trace, host, events.kinds["memory"], events.kinds["oom"])
+    rocm = bool((events.kinds["memory"]["device_type"] == ROCM).any())
+    add_memory(trace, host, events.kinds.pop("memory"), events.kinds.pop("oom"))
     tasks = _tasks(events, host)
     trace.kernels = Kernels(
         *(tasks["begin"], tasks["end"], text(tasks["name"]), tasks["kind"], text(tasks["call"])),
-        device=_task_devices(trace, tasks["device"], events.kinds["memory"]),
+        device=_task_devices(trace, tasks["device"], rocm),
         stream=tasks["stream"],
         op=tasks["op"],
         launch_ns=tasks["launch"],
@@ -137,10 +138,12 @@ def _inputs(trace: Trace, shapes: Column, texts: list[tuple[bytes, bytes]]) -> A
         start[number] = len(layouts)
         layouts += map(trace.layouts.add, _layouts(*texts[number]))
         count[number] = len(layouts) - start[number]
+    ops = np.flatnonzero((count > 0)[shapes]).astype(np.int32)
+    shapes = shapes[ops]
     counts = count[shapes]
-    position = np.arange(counts.sum()) + np.repeat(start[shapes] + counts - counts.cumsum(), counts)
-    op = np.repeat(np.arange(len(shapes), dtype=np.int32), counts)
-    return Accesses(op=op, layout=np.array(layouts, np.int32)[position])
+    position = np.repeat(start[shapes] + counts - counts.cumsum(), counts)
+    position += np.arange(len(position))
+    return Accesses(op=np.repeat(ops, counts), layout=np.array(layouts, np.int32)[position])
 
 
 def _layouts(dims: bytes, types: bytes) -> list[Layout]:
@@ -159,10 +162,10 @@ def _tasks(events: Events, host: Host) -> Columns:
     """Kernels and copies, each with its launch, its top-level operator and its innermost one."""
     kernels, copies, launches = (events.kinds.pop(kind) for kind in ("kernel", "copy", "launch"))
     kind = np.where(host.named(_COMMUNICATION, kernels["name"]), KernelKind.COMMUNICATION, 0)
-    tasks = {key: np.append(kernels[key], copies[key]) for key in kernels}
-    tasks["kind"] = np.append(kind, np.full(len(copies["name"]), KernelKind.COPY))
-    del kernels, copies
-    tasks = take(tasks, np.argsort(tasks["begin"], kind="stable"))
+    kind = np.append(kind, np.full(len(copies["name"]), KernelKind.COPY)).astype(np.uint8)
+    tasks = {key: np.append(kernels.pop(key), copies.pop(key)) for key in list(kernels)}
+    tasks["kind"] = kind
+    keep(tasks, np.argsort(tasks["begin"], kind="stable"))
 
     launch = look_up(launches["correlation"], tasks["correlation"])
     thread, time = pick(launches["thread"], launch), pick(launches["begin"], launch)
@@ -185,13 +188,13 @@ def _tasks(events: Events, host: Host) -> Columns:
     return tasks
 
 
-def _task_devices(trace: Trace, index: Column, memory: Columns) -> Column:
+def _task_devices(trace: Trace, index: Column, rocm: bool) -> Column:
     indices, group = np.unique(index, return_inverse=True)
     with_memory = [trace.strings[name] for name in np.flatnonzero(np.bincount(trace.blocks.device))]
     with_memory = [name for name in with_memory if name != "cpu"]
     vendor = with_memory[0].partition(":")[0] if with_memory else "cuda"
     names = [f"{vendor}:{max(number, 0)}" for number in indices.tolist()]
-    if len(names) == len(with_memory) == 1 and (memory["device_type"] == ROCM).any():
+    if len(names) == len(with_memory) == 1 and rocm:
         names = with_memory  # ROCm numbers its kernels' devices among all agents, CPUs included
     return np.array([trace.strings.add(name) for name in names], np.int32)[group]
 

@@ -232,8 +232,9 @@ def _add_steps(trace: Trace, annotations: list[Annotation]) -> list[tuple[int, i
                 opened[name] = time
             elif name in opened:
                 steps.append((opened.pop(name), time, int(step[1])))
-        elif name.startswith("Optimizer.step#") and annotation.stage == "END":
-            optimizers[name].append(time)
+        elif name.startswith("Optimizer."):
+            if name.startswith("Optimizer.step#") and annotation.stage == "END":
+                optimizers[name].append(time)
         elif annotation.stage == "START" and time >= process.begin_ns - 1000:
             marks.append((time, trace.strings.add(name)))
     if steps:
