@@ -1,0 +1,57 @@
+"""Compare two runs, or two steps of one."""
+
+from __future__ import annotations
+
+import argparse
+import re
+
+from opscope._errors import OpscopeError
+from opscope.cli.reporting import progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("a", metavar="A", help="the base: a recording, or a file that another profiler wrote")
+    add("b", metavar="B", nargs="?", help="what to compare with it (with --steps, A by default)")
+    add("--steps", metavar="M,N", help="compare step M of A with step N of B")
+    add("--rank", metavar="N", type=int, help="align this rank's operators (default: the lowest)")
+    add("--json", action="store_true", help="print the whole comparison as JSON")
+    add("--csv", metavar="FILE", help="also write every row of the alignment")
+    add("--full", action="store_true", help="show every row that changed")
+
+
+def run(args: argparse.Namespace) -> int:
+    from opscope._loading import load_trace
+    from opscope.analysis.diff.compare import compare_in_full
+    from opscope.report.diff import print_diff, write_csv
+
+    steps = _steps(args.steps)
+    if not args.b and not steps:
+        raise OpscopeError("nothing to compare with: give a second run, or --steps M,N")
+    with progress(f"Comparing {args.a}"):
+        a = load_trace(args.a)
+        b = a if args.b in (None, args.a) else load_trace(args.b)
+        diff, aligned = compare_in_full(a, b, steps, args.rank)
+        if args.csv:
+            if not aligned:
+                raise OpscopeError("the two have no sequence in common to align: leave out --csv")
+            with open(args.csv, "w", newline="", encoding="utf-8") as stream:
+                write_csv(aligned, stream)
+    if args.json:
+        from opscope.report.json import to_json
+
+        print(to_json(diff))
+    else:
+        from opscope.report.console import open_console
+
+        print_diff(diff, open_console(), b.span()[0], args.full)
+    return 0
+
+
+def _steps(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:,\s*(\d{1,18})\s*)?", text)
+    if not match:
+        raise OpscopeError(f"--steps cannot read {text!r}: give two step numbers, such as 3,7")
+    return int(match[1]), int(match[2] or match[1])

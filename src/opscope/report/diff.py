@@ -1,0 +1,186 @@
+"""A comparison on one screen, and its aligned rows as CSV."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Iterator
+from typing import TextIO
+
+import numpy as np
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from opscope._text import printable
+from opscope._units import format_bytes
+from opscope.analysis.diff.results import Alignment, Diff, Entry, MemoryChange, Pair, Side
+from opscope.analysis.diff.sequences import Aligned, Sequence
+from opscope.analysis.results import Place
+from opscope.report.console import columns, cut, text
+from opscope.report.source import short_place, source_line
+from opscope.trace.table import Column
+
+_ROWS = 5
+_CSV_BATCH = 1 << 16
+
+
+def print_diff(diff: Diff, console: Console, b_begin_ns: int, full: bool = False) -> None:
+    rows = None if full else _ROWS
+    caveats = [text(caveat, "yellow") for caveat in diff.caveats]
+    parts: list[list[RenderableType]] = [[_side("A", diff.a), _side("B", diff.b), *caveats]]
+    devices = sorted(diff.devices.items(), key=lambda item: -abs(item[1].peak.change))
+    for number, (name, device) in enumerate(devices[: None if full else 8]):
+        shown = rows if full or not number else 0
+        parts.append(list(_memory(f"Peak on {name}", device.peak, shown, b_begin_ns)))
+        # Between two steps, what stays behind is the question.
+        if device.end.change or full:
+            shown = shown if full or diff.a.step is not None else 0
+            parts.append(list(_memory(f"At the end on {name}", device.end, shown, b_begin_ns)))
+    parts += [list(_operators(diff, rows)), list(_alignment(diff.alignment, rows))]
+    for number, section in enumerate(filter(None, parts)):
+        if number:
+            console.print()
+        for part in section:
+            console.print(part)
+
+
+def _side(name: str, side: Side) -> Text:
+    facts = [
+        side.step is not None and f"step {side.step}",
+        side.rank is not None and f"rank {side.rank}",
+        side.ops and f"{side.ops:,} operators",
+        side.allocations and f"{side.allocations:,} allocations",
+    ]
+    listed = ", ".join(fact for fact in facts if isinstance(fact, str))
+    return Text.assemble(text(f"{name}: {side.path}", "bold"), f"  {listed}")
+
+
+def _signed(change: int) -> Text:
+    style = "red" if change > 0 else "green" if change else "dim"
+    return text(f"{'+' * (change > 0)}{format_bytes(change)}", style)
+
+
+def _from_to(a: int, b: int) -> str:
+    return f"{format_bytes(a)} -> {format_bytes(b)}"
+
+
+def _place(at: Place | None) -> str:
+    return short_place(at.file, at.line) if at else short_place("", 0)
+
+
+def _memory(
+    title: str, memory: MemoryChange, rows: int | None, begin_ns: int
+) -> Iterator[RenderableType]:
+    if memory.change:
+        share = f" ({memory.change / memory.a:+.1%})" if memory.a else ""
+        heading = text(f"{title}: {_from_to(memory.a, memory.b)}", "bold")
+        yield Text.assemble(heading, "  ", _signed(memory.change), share)
+    else:
+        yield text(f"{title}: {format_bytes(memory.a)} in both", "bold")
+    table = columns("lrrc")
+    for number, line in enumerate([line for line in memory.by_line if line.change][:rows]):
+        a, b = line.a_location, line.b_location
+        label = cut(_place(b or a), "bold")
+        if a and b and a.line != b.line:
+            label.append(f" (was {a.line})")
+        elif bool(a) != bool(b):
+            label.append(f" (only in {'A' if a else 'B'})")
+        label.append_text(text(f"  {source_line(b.file, b.line, begin_ns)}" if b else "", "dim"))
+        kind = text("" if number else "  line", "dim")
+        table.add_row(kind, _signed(line.change), _from_to(line.a, line.b), label)
+    for what, changes in {"category": memory.by_category, "module": memory.by_module}.items():
+        for number, part in enumerate([part for part in changes if part.change][:rows]):
+            kind = text("" if number else f"  {what}", "dim")
+            table.add_row(kind, _signed(part.change), _from_to(part.a, part.b), cut(part.name))
+    if table.row_count:
+        yield table
+
+
+def _operators(diff: Diff, rows: int | None) -> Iterator[RenderableType]:
+    table = columns("rrrc")
+    for op in diff.operators:
+        change = op.b_allocated_bytes - op.a_allocated_bytes
+        if (change or op.a_calls != op.b_calls) and table.row_count != rows:
+            sizes = _from_to(op.a_allocated_bytes, op.b_allocated_bytes)
+            calls = f"{op.a_calls:,} -> {op.b_calls:,} calls"
+            table.add_row(Text("  ") + _signed(change), sizes, calls, cut(op.name))
+    if table.row_count:
+        yield text("Operators, by memory allocated in all", "bold")
+        yield table
+
+
+def _alignment(alignment: Alignment | None, rows: int | None) -> Iterator[RenderableType]:
+    if not alignment:
+        yield text("Not aligned: the two have no operators, kernels or allocations in common.")
+        return
+    counts = f"{alignment.only_a:,} only in A, {alignment.only_b:,} only in B"
+    yield Text.assemble(
+        text(f"Aligned {alignment.of}: ", "bold"), f"{alignment.matched:,} in both, {counts}"
+    )
+    firsts = {
+        "The sequences part at": alignment.first_difference,
+        "Their memory parts at": alignment.first_memory_difference,
+    }
+    for title, pair in firsts.items():
+        if pair:
+            yield text(title)
+            yield _pair(pair)
+    if not any(firsts.values()):
+        yield text(f"The {alignment.of} and their memory are the same.")
+    table = columns("rrlc")
+    for each in alignment.differences[:rows]:
+        entry = each.first.b or each.first.a
+        change = _signed(each.b_allocated_bytes - each.a_allocated_bytes)
+        how = f"only in {each.only_in.upper()}" if each.only_in else "resized"
+        label = cut(f"{each.name}  {_place(entry.location) if entry and entry.location else ''}")
+        table.add_row(Text("  ") + change, f"x{each.count:,}", how, label)
+    if table.row_count:
+        yield text("Largest differences")
+        yield table
+
+
+def _pair(pair: Pair) -> RenderableType:
+    table = columns("lw")
+    for name, entry in {"A": pair.a, "B": pair.b}.items():
+        table.add_row(text(f"  {name}", "dim"), _entry(entry) if entry else text("nothing", "dim"))
+    return table
+
+
+def _entry(entry: Entry) -> Text:
+    where = f" ({_place(entry.location)})" if entry.location else ""
+    step = "" if entry.step is None else f" in step {entry.step}"
+    return text(
+        f"#{entry.index} {entry.name}{where}{step}: allocates"
+        f" {format_bytes(entry.allocated_bytes)}, level {format_bytes(entry.level_bytes)}"
+    )
+
+
+def write_csv(aligned: Aligned, stream: TextIO) -> None:
+    """One row an item. The cells of a side that lacks it are empty, and count as 0."""
+    writer = csv.writer(stream)
+    fields = ("index", "location", "allocated_bytes", "level_bytes")
+    writer.writerow(["name", *(f"{side}_{key}" for side in "ab" for key in fields), "change"])
+    a, b = aligned.a, aligned.b
+    names = np.array([_cell(name) for name in a.names], object)
+    places_a, places_b = _places(a), _places(b)
+    all_a, all_b = aligned.rows()
+    for start in range(0, len(all_a), _CSV_BATCH):
+        i, j = all_a[start : start + _CSV_BATCH], all_b[start : start + _CSV_BATCH]
+        name = names[np.where(i < 0, b.name[j], a.name[i])]
+        change = b.allocated[j] * (j >= 0) - a.allocated[i] * (i >= 0)
+        cells = [name, *_cells(a, places_a, i), *_cells(b, places_b, j), change]
+        writer.writerows(zip(*(column.tolist() for column in cells), strict=True))
+
+
+def _places(side: Sequence) -> Column:
+    frames = (site.location for site in side.window.trace.sites)
+    return np.array([_cell(f"{at.file}:{at.line}") if at else "" for at in frames], object)
+
+
+def _cells(side: Sequence, places: Column, rows: Column) -> list[Column]:
+    values = (rows, places[side.site[rows]], side.allocated[rows], side.level[rows])
+    return [np.where(rows < 0, "", column.astype(object)) for column in values]
+
+
+def _cell(value: str) -> str:
+    """A spreadsheet must not take it for a formula."""
+    return "'" * value.startswith(("=", "+", "-", "@")) + printable(value)
