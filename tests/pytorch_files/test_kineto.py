@@ -114,6 +114,37 @@ def test_the_report_divides_device_time_and_memory(tmp_path):
     assert (device["peak_op"], device["peak_step"]) == ("aten::linear", 3)
 
 
+def test_numbers_rewritten_by_another_tool_change_nothing(tmp_path):
+    text = json.dumps(document(base=0))
+    expected = analyse(save(tmp_path / "t", text.encode()))
+    for spell in (float, str):
+        rewritten = json.loads(text, parse_int=spell) | {"distributedInfo": {"rank": 0}}
+        assert analyse(save(tmp_path / "t", rewritten)) == expected
+
+
+@pytest.mark.parametrize("damage", ['"dur": NaN', '"dur": null', '"dux": 10.001'])
+def test_a_lost_duration_is_not_taken_for_zero(tmp_path, damage):
+    text = json.dumps(document()).replace('"dur": 10.001', damage)
+    with pytest.raises(OpscopeError, match="a time is missing"):
+        read(save(tmp_path / "t", text.encode()))
+
+
+def test_pythons_own_files_are_not_the_users(tmp_path):
+    calls = ["trace.py(9): <module>", "trace.py(3): step", "contextlib.py(78): inner"]
+    events = [span("python_function", name, n, 20 - 2 * n) for n, name in enumerate(calls)]
+    result = analyse(save(tmp_path / "t", [*events, memory(5, 8, 64, 8)]))
+    assert [(line.file, line.line) for line in result.devices["cuda:0"].by_line] == [
+        ("trace.py", 3)
+    ]
+
+
+def test_without_a_schedule_steps_end_with_the_optimizer(tmp_path):
+    updates = [span("user_annotation", "Optimizer.step#SGD.step", ts, 2) for ts in (28, 8, 18)]
+    steps = read(save(tmp_path / "t", [memory(1, 8, 64, 8), *updates])).steps
+    assert steps.begin_ns.tolist() == [1000, 10_000, 20_000]
+    assert steps.end_ns.tolist() == [10_000, 20_000, 30_000]
+
+
 def test_the_opening_level_can_be_the_peak(tmp_path):
     result = analyse(save(tmp_path / "t", [memory(1, -700, 64, 300)]))
     assert result.devices["cuda:0"].peak_allocated_bytes == 1000

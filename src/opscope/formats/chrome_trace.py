@@ -76,7 +76,8 @@ class ChromeTrace:
         self.metadata: dict[str, Any] = {}  # the keys beside `traceEvents`
 
     def batches(self, event_type: type[E]) -> Iterator[list[E]]:
-        decoder = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
+        # Not strict, because tools that rewrite a trace turn 7 into 7.0 or "7".
+        decoder = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         with Unpacked(self.path) as file:
             pieces = _utf8_pieces(file)
             header, text = self._header(pieces)
@@ -87,12 +88,12 @@ class ChromeTrace:
     def nanoseconds(self, microseconds: Sequence[Raw]) -> Column:
         """Exact integers from the `ts` or `dur` of events, be they numbers or strings."""
         text = b",".join(microseconds)
-        if b'"' in text or b"n" in text:
-            text = text.replace(b'"', b"").replace(b"\\t", b"").replace(b"null", b"0")
+        if b'"' in text:
+            text = text.replace(b'"', b"").replace(b"\\t", b"")
         try:
             values = np.array(_NUMBERS.decode(b"[%b]" % text), np.float64)
         except msgspec.MsgspecError:
-            raise self._damaged("a time is not a number") from None
+            raise self._damaged("a time is missing or not a number") from None
         largest = np.abs(values).max(initial=0)
         if len(values) != len(microseconds) or largest > _MAX_MICROSECONDS:
             raise self._damaged("a time is not a number of microseconds")

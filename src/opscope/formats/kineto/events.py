@@ -40,6 +40,8 @@ class _Args(Struct, frozen=True, gc=False):
 
 
 class _Event(Event, gc=False):
+    ts: Raw = Raw(b"null")  # a missing time is damage, not zero
+    dur: Raw = Raw(b"null")
     args: _Args = _Args()
 
 
@@ -160,6 +162,6 @@ def _by_kind(batch: list[_Event]) -> dict[str, list[_Event]]:
 def _ids(values: list[Any]) -> Column:
     """-1 for anything but an integer."""
     try:
-        return np.array(msgspec.convert(values, list[int]), np.int64)
+        return np.array(msgspec.convert(values, list[int], strict=False), np.int64)
     except (msgspec.ValidationError, OverflowError):
         return np.array([v if type(v) is int and abs(v) < 2**63 else -1 for v in values], np.int64)

@@ -10,10 +10,12 @@ import numpy as np
 
 from opscope.formats.kineto.events import Columns, Events
 from opscope.formats.kineto.nesting import Paths, Spans, distinct, keep, look_up, pick, take
+from opscope.trace.model import Steps
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column, Pool
 
-STEP = re.compile(r"ProfilerStep#(\d{1,18})$")
+_STEP = re.compile(r"ProfilerStep#(\d{1,18})$")
+_OPTIMIZER = re.compile(r"Optimizer\.step#")
 _NODE_PREFIX = "autograd::engine::evaluate_function: "
 _MODULE_PREFIX = "nn.Module: "
 _FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)")
@@ -33,8 +35,9 @@ class Host:
         if misfiled.any():
             annotations = {k: np.append(v, calls[k][misfiled]) for k, v in annotations.items()}
             keep(calls, ~misfiled)
-        is_step = self.named(STEP, annotations["name"])
-        self.steps = take(annotations, is_step)
+        is_step = self.named(_STEP, annotations["name"])
+        self._steps = take(annotations, is_step)
+        self._updates = take(annotations, self.named(_OPTIMIZER, annotations["name"]))
         self._scopes = Paths(Spans(take(annotations, ~is_step)))
         self._python = Paths(Spans(events.kinds.pop("python")))
 
@@ -55,6 +58,17 @@ class Host:
         for number in np.flatnonzero(np.bincount(name)):
             matches[number] = bool(pattern.match(self._names[number]))
         return matches[name]
+
+    def steps(self, begin_ns: int) -> tuple[Steps, str]:
+        """The profiler's steps, which it writes only if given a schedule; or the optimizer's."""
+        steps = take(self._steps, np.argsort(self._steps["begin"], kind="stable"))
+        if numbers := [int(_STEP.sub(r"\1", self._names[name])) for name in steps["name"]]:
+            return Steps(steps["begin"], steps["end"], np.array(numbers)), "profiler"
+        names = self._updates["name"]
+        if not len(names):
+            return Steps(), ""
+        ends = np.sort(self._updates["end"][names == np.bincount(names).argmax()])
+        return Steps(np.append(begin_ns, ends[:-1]), ends, np.arange(len(ends))), "optimizer"
 
     def _forward_paths(self, is_node: Column) -> Columns:
         """A node has the sequence number of the last forward operator that took that number."""
@@ -100,7 +114,11 @@ class Host:
         names = [self._names[name] for name in self._python.names(path, _MAX_FRAMES)]
         names = names or self._stacks[text].split(";")[:_MAX_FRAMES]
         modules = [n.removeprefix(_MODULE_PREFIX) for n in names if n.startswith(_MODULE_PREFIX)]
-        return tuple(filter(None, map(_frame, names))), ".".join(reversed(modules))
+        frames = list(filter(None, map(_frame, names)))
+        # The profiler strips sys.path from files, which makes Python's own look like the user's.
+        scripts = {frame.file for frame in frames if frame.function == "<module>"}
+        stack = tuple(f for f in frames if f.file in scripts or not _is_standard(f.file))
+        return stack, ".".join(reversed(modules))
 
 
 def _only(spans: Columns, extra: str) -> Columns:
@@ -110,11 +128,9 @@ def _only(spans: Columns, extra: str) -> Columns:
 @lru_cache(maxsize=2**14)
 def _frame(name: str) -> Frame | None:
     match = _FRAME.match(name.strip()[:2000])
-    if not match:
-        return None
-    file, line, function = match.groups()
-    # The profiler strips sys.path from files, which makes Python's own look like the user's.
-    package = re.split(r"[/\\]|\.py$", file)[0]
-    if package in sys.stdlib_module_names and function != "<module>":
-        return None
-    return Frame(file, int(line), function)
+    return Frame(match[1], int(match[2]), match[3]) if match else None
+
+
+@lru_cache(maxsize=2**14)
+def _is_standard(file: str) -> bool:
+    return re.split(r"[/\\]|\.py$", file)[0] in sys.stdlib_module_names

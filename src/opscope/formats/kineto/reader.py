@@ -12,10 +12,10 @@ import numpy as np
 from opscope._errors import OpscopeError
 from opscope.formats.chrome_trace import ChromeTrace
 from opscope.formats.kineto.events import Columns, Events
-from opscope.formats.kineto.host import STEP, Host
+from opscope.formats.kineto.host import Host
 from opscope.formats.kineto.memory import ROCM, add_memory
-from opscope.formats.kineto.nesting import keep, look_up, pick, take
-from opscope.trace.model import Accesses, KernelKind, Kernels, Layout, Ops, Process, Steps, Trace
+from opscope.formats.kineto.nesting import keep, look_up, pick
+from opscope.trace.model import Accesses, KernelKind, Kernels, Layout, Ops, Process, Trace
 from opscope.trace.table import Column
 
 _COMMUNICATION = re.compile(r"(?:.*[\W_])?(?:nccl|rccl|msccl)", re.IGNORECASE)
@@ -77,10 +77,7 @@ def read_file(path: Path) -> Trace:
         op=tasks["op"],
         launch_ns=tasks["launch"],
     )
-    steps = take(host.steps, np.argsort(host.steps["begin"], kind="stable"))
-    numbers = [int(STEP.sub(r"\1", names[name])) for name in steps["name"]]
-    trace.steps = Steps(steps["begin"], steps["end"], np.array(numbers, np.int64))
-    process.step_source = "profiler" if numbers else ""
+    trace.steps, process.step_source = host.steps(process.begin_ns)
     _describe(trace, len(events.stacks) > 1)
     return trace
 
