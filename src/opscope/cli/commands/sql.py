@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
+from opscope.cli.reporting import progress
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH")
@@ -17,15 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope.formats.registry import read
+    from opscope._loading import load_trace
     from opscope.report.rows import json_lines
     from opscope.trace.sql import query
     from opscope.trace.sql.result import text_lines
 
-    trace = read(args.path)
-    rows = query(trace, args.query)
+    with progress(f"Querying {args.path}"):
+        trace = load_trace(args.path)
+        rows = query(trace, args.query)
     lines = json_lines(rows) if args.json else text_lines(rows.columns, rows)
     sys.stdout.writelines(f"{line}\n" for line in lines)
     if not trace.complete:
-        print(f"opscope: {trace.format} input is incomplete: rows may be missing", file=sys.stderr)
+        print("opscope: the input is incomplete: rows may be missing", file=sys.stderr)
     return 0

@@ -11,7 +11,7 @@ import numpy as np
 from opscope._errors import OpscopeError
 from opscope.formats.msprof.flips import batch_ids
 from opscope.formats.msprof.metadata import Chip, Clock
-from opscope.formats.msprof.search import enclosing, find
+from opscope.formats.msprof.search import find, innermost
 from opscope.formats.msprof.slices import DataFolder, layout
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind
@@ -98,7 +98,7 @@ def read_host(data: DataFolder, clock: Clock, chip: Chip, level_zero: bool, stri
     launch_name = names(launches["name"])
     records, flips = _tasks(data, clock)
     launch, acl_call, collective = (
-        enclosing(calls, records["thread"], records["ticks"])
+        innermost(calls, records["thread"], records["ticks"])
         for calls in (launches, acl_calls, collectives)
     )
     nodes, node_launch = _details(data, "compact.node_basic_info", _NODE_INFO, launches)
@@ -192,7 +192,7 @@ def _sound(data: DataFolder, name: str, records: Column, sound: Column) -> Colum
 
 
 def _calls(data: DataFolder, clock: Clock) -> tuple[Column, Column, Column]:
-    """Operator launches, ACL calls and HCCL calls, each sorted as `enclosing` needs."""
+    """Operator launches, ACL calls and HCCL calls, each sorted as `innermost` needs."""
     calls = data.records("api_event.data", _CALL, _MAGIC)
     calls = calls[(calls["end"] != -1) & (calls["ticks"] != 0)]  # the others are point events
     begin, end = calls["ticks"], calls["end"]
@@ -220,5 +220,5 @@ def _details(
     """The records that describe an operator launch, and the row of each one's launch."""
     records = data.records(name, record, _MAGIC)
     records = records[records["level"] == _NODE]
-    launch = enclosing(launches, records["thread"], records["ticks"])
+    launch = innermost(launches, records["thread"], records["ticks"])
     return records[launch >= 0], launch[launch >= 0]

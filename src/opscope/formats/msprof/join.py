@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from opscope.formats.intervals import latest
 from opscope.formats.msprof.device import WHOLE_TASK, Device
 from opscope.formats.msprof.host import NOT_A_KERNEL, Host, first_known
 from opscope.formats.msprof.metadata import Chip
-from opscope.formats.msprof.search import find, latest, occurrence
+from opscope.formats.msprof.search import find, occurrence
 from opscope.formats.msprof.slices import Losses
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind

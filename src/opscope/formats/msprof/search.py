@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.trace.lookup import at_rows
+from opscope.formats.intervals import latest
 from opscope.trace.table import Column
 
 
@@ -36,17 +36,7 @@ def repeats(order: Column, *keys: Column) -> Column:
     return same
 
 
-def latest(keys: Column, times: Column, wanted: Column, at: Column) -> Column:
-    """The last row that has the wanted key and a time no later than `at`."""
-    order = np.lexsort((np.append(times, at), np.append(keys, wanted)))
-    is_query = order >= len(keys)
-    before = np.cumsum(~is_query)[is_query] - 1
-    rows = np.empty(len(wanted), np.int64)
-    rows[order[is_query] - len(keys)] = at_rows(order[~is_query], before, -1)
-    return np.where(at_rows(keys, rows) == wanted, rows, -1)
-
-
-def enclosing(calls: Column, thread: Column, ticks: Column) -> Column:
+def innermost(calls: Column, thread: Column, ticks: Column) -> Column:
     """The innermost call that was open on each thread at each time, its ends included.
 
     `calls` is sorted by thread, then begin, and the longer first.

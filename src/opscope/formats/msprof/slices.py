@@ -76,7 +76,7 @@ class DataFolder:
                 for line in lines:
                     key, colon, text = line.partition(":")
                     if colon:
-                        entries[key.strip()] = text
+                        entries[key.strip()] = text.strip()
         return entries
 
     def _read(self, stem: str, record: np.dtype[Any], magic: int) -> list[Column]:

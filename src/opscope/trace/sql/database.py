@@ -111,7 +111,7 @@ class _Builder:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def explained(subject: str = "SQL") -> Iterator[None]:
     """Turn DuckDB's errors, which run to several lines, into one."""
     import duckdb
 
@@ -125,7 +125,7 @@ def explained() -> Iterator[None]:
             )
         elif missing := re.search(r"Table with name (.*) does not exist", message):
             message = f"there is no table {missing[1]}: choose from {', '.join(TABLES)}"
-        raise OpscopeError(f"SQL: {message}") from None
+        raise OpscopeError(f"{subject}: {message}") from None
     except RuntimeError as error:
         if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB passes on Ctrl-C
             raise KeyboardInterrupt from None
