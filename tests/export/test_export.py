@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import closing
 from decimal import Decimal
 
+import msgspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +16,7 @@ from torch.cuda import _memory_viz
 
 from opscope._codes import Origin
 from opscope._loading import load_trace
+from opscope.analysis.results import Finding, Place
 from opscope.analysis.timeline import allocated, device_names, reserved
 from opscope.cli.main import main
 from opscope.formats.export import Job, Memory, export, snapshot
@@ -180,6 +182,26 @@ def test_kernels_and_flows(tmp_path):
         assert getattr(kernels, column).tolist() == getattr(trace.kernels, column)[:4].tolist()
     assert [back.strings[name] for name in kernels.name[:2]] == [HOSTILE, "b\\udcff"]
     assert (back.kernels.kind == KernelKind.COMPUTE).sum() == 2
+
+
+def test_a_finding_stands_at_its_cause(tmp_path):
+    trace = Trace("test", processes=[Process(begin_ns=1000, end_ns=9000)])
+    cpu = trace.strings.add("cpu")
+    trace.blocks = model.Blocks([8, 64], cpu, 0, [2000, 4000], [NEVER, 5000])
+    trace.ooms = model.Ooms([7000], 2**30, cpu)
+    findings = [
+        Finding(
+            kind="leak", severity="warning", message=HOSTILE, blocks=[0], location=Place("a", 7)
+        ),
+        Finding(kind="fragmentation", severity="advice", message="", device="cpu"),
+        Finding(kind="oom", severity="error", message="", blocks=[0]),
+        Finding(kind="crash", severity="error", message="", device="cpu"),
+    ]
+    job = Job(trace, {"cpu": Memory(allocated(trace, "cpu"))}, msgspec.to_builtins(findings))
+    export(job, "perfetto", out := tmp_path / "trace.json")
+    found = [e for e in json.loads(out.read_text())["traceEvents"] if e.get("cat") == "finding"]
+    assert [event["ts"] for event in found] == [1, 3, 6, 8]
+    assert (found[0]["args"]["message"], found[0]["args"]["line"]) == (HOSTILE, "a:7")
 
 
 def random_trace(rng):

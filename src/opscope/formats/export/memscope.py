@@ -161,6 +161,8 @@ class _Source:
             yield _Row(time, event, "PTA", _NONE, *place, pointer, attributes, site)
 
     def _segments(self, device: str) -> Iterator[_Row]:
+        if not len(self._blocks[device]):
+            return  # without a pool above them, the driver's rows would pass for allocations
         segments = replayable_segments(self._job, device)
         first_id, self._spare_id = self._spare_id, self._spare_id + len(segments)
         times, row, sizes = changes(segments)
