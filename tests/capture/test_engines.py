@@ -1,0 +1,87 @@
+"""Building, choosing and describing the engine."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import cli, report, run_program
+
+from opscope._features import Feature, negotiate
+
+PROGRAM = "import torch; print(torch.ones(3).sum().item())"
+
+
+def environment(tmp_path, **variables):
+    return {**os.environ, "OPSCOPE_CACHE": str(tmp_path / "cache"), **variables}
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-compiler", "was not found"), ("false", "the build failed")]
+)
+def test_without_a_build_the_python_engine_records(tmp_path, compiler, cause):
+    env = environment(tmp_path, CXX=compiler)
+    recording, done = run_program(tmp_path, PROGRAM, env=env)
+    assert done.stdout == "3.0\n"
+    (warning,) = [line for line in done.stderr.splitlines() if "using the Python engine" in line]
+    assert cause in warning
+    assert "workspaces" in warning
+    (process,) = report(recording)["processes"]
+    features = {row["name"]: row for row in process["features"]}
+    assert process["engine"] == "python"
+    assert features["operators"]["usable"]
+    assert cause in features["workspaces"]["reason"]
+
+
+def test_native_engine_asked_for_by_name_must_be_there(tmp_path):
+    env = environment(tmp_path, CXX="no-such-compiler")
+    recording, done = run_program(tmp_path, PROGRAM, "--engine", "native", env=env, status=2)
+    assert "install g++" in done.stderr
+    assert not recording.exists()
+
+
+def test_concurrent_first_uses_build_once_and_the_portable_stack_reader_works(tmp_path):
+    env = environment(tmp_path, OPSCOPE_CXXFLAGS="-O0 -DOPSCOPE_PORTABLE_STACKS")
+    command = [sys.executable, "-m", "opscope", "doctor", "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    jobs = [subprocess.Popen(command, env=env, **pipes) for _ in range(2)]
+    outputs = [job.communicate() for job in jobs]
+    assert sum("building the native engine" in errors for _, errors in outputs) == 1
+    for output, _ in outputs:
+        doctor = json.loads(output)
+        assert doctor["engine"] == "native"
+        assert not next(f for f in doctor["features"] if f["name"] == "direct_stacks")["usable"]
+
+    source = "import torch\nmodel = torch.nn.Sequential(torch.nn.Tanh())\nmodel(torch.ones(1))"
+    recording, _ = run_program(tmp_path, source, env=env)
+    rows = cli("sql", recording, "SELECT line, module FROM ops ORDER BY id", "--json").stdout
+    assert json.loads(rows) == [{"line": 3, "module": None}, {"line": 3, "module": "0"}]
+
+
+@pytest.mark.parametrize(
+    ("offered", "wanted", "usable"),
+    [
+        (Feature("x", "1", "0"), "1", True),
+        (Feature("x", "1.0", "0"), "1", True),
+        (Feature("x", "02", "1"), "1", True),
+        (Feature("x", "02", "0"), "1", False),
+        (Feature("x", "10", "1"), "2", True),
+        (Feature("x", "2", "1"), "10", False),
+        (Feature("x", "1.10", "1"), "1.9", True),
+        (Feature("x", "2", "yes"), "1", False),
+        (Feature("x", "beta"), "1", False),
+        (Feature("x", component="other"), "1", False),
+        (Feature("x", component_version="9"), "1", False),
+        (Feature("y"), "1", False),
+    ],
+)
+def test_negotiation(offered, wanted, usable):
+    (row,) = negotiate("provider", [offered], {"x": wanted})
+    assert row["usable"] == usable
+    assert row["reason"]
+
+
+def test_the_last_duplicate_wins():
+    (row,) = negotiate("provider", [Feature("x", "1"), Feature("x", "0")], {"x": "1"})
+    assert (row["version"], row["usable"]) == ("0", False)

@@ -1,0 +1,81 @@
+"""The log stays small, and within its limit, without losing what is live."""
+
+import json
+
+import pytest
+from support import python, write_program
+
+import opscope
+
+LONG_RUN = """
+    import json, os, sys, threading
+    import opscope, torch
+
+    def size(folder):
+        files = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
+        return sum(map(os.path.getsize, files))
+
+    engine, steps = sys.argv[1], int(sys.argv[2])
+    opscope.start("run", engine=engine, max_size="1MiB")
+    weights, old = torch.ones(1000), torch.ones(3000)
+    opscope.label(weights, "weights")
+    kept, largest = [], 0
+    for step in range(steps):
+        for _ in range(40):
+            weights.neg()
+        if step % 10 == 0:
+            kept.append(torch.ones(7))
+            largest = max(largest, size("run"))
+        if step == steps // 2:
+            del old
+        opscope.step()
+    opscope.stop()
+    print(largest)
+"""
+
+
+@pytest.mark.parametrize(("engine", "steps"), [("native", 3000), ("python", 300)])
+def test_old_detail_goes_and_the_live_set_stays_exact(tmp_path, engine, steps):
+    done = python(write_program(tmp_path, LONG_RUN), engine, steps, cwd=tmp_path)
+    assert 2**19 < int(done.stdout) <= 2**20
+    trace = opscope.load(tmp_path / "run")
+    result = trace.report()
+    assert result.source.complete
+    assert result.counts.steps == steps
+    assert result.counts.ops < 40 * steps * 0.8
+    assert any("--max-size" in caveat for caveat in result.caveats)
+    live = "SELECT size, category, count(*) FROM blocks WHERE free_ns IS NULL GROUP BY ALL ORDER BY 1"
+    assert list(trace.sql(live)) == [(28, "temporary", steps // 10), (4000, "weights", 1)]
+    summary = list(trace.sql("SELECT step, allocated FROM step_memory ORDER BY step"))
+    assert [step for step, _ in summary[-250:]] == list(range(steps - 250, steps))
+    for step, allocated in summary:
+        assert allocated == 4000 + 12000 * (step < steps // 2) + 28 * (step // 10 + 1)
+
+
+FLAT = """
+    import json, os, opscope, torch
+    from torch import nn
+
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    model = nn.TransformerEncoderLayer(8, 2, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train(steps):
+        for _ in range(steps):
+            nn.MSELoss()(model(torch.ones(2, 2, 8)), torch.ones(2, 2, 8)).backward()
+            optimizer.step()
+        return resident()
+
+    with opscope.record("run", engine="native"):
+        print(json.dumps([train(100), train(900)]))
+"""
+
+
+def test_log_takes_under_100_bytes_an_operator_and_the_recorder_stays_flat(tmp_path):
+    short, long = json.loads(python(write_program(tmp_path, FLAT), cwd=tmp_path).stdout)
+    size = sum(file.stat().st_size for file in (tmp_path / "run").rglob("*"))
+    assert size / len(opscope.load(tmp_path / "run").ops) <= 100
+    assert long - short < 2 * 2**20 < size / 4

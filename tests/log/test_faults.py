@@ -1,0 +1,138 @@
+"""The recorder never hangs or crashes the program, and what it wrote stays readable."""
+
+import json
+import signal
+
+import pytest
+from support import python, report, run_program, write_program
+
+import opscope
+
+ENGINES = ["native", "python"]
+
+KILLED = """
+    import json, mmap, os, random, signal, sys, time
+    import opscope, torch
+
+    engine, kills = sys.argv[1], int(sys.argv[2])
+    with opscope.record("warm-up", engine=engine):
+        torch.ones(1)
+    random.seed(0)
+    done = memoryview(mmap.mmap(-1, 8)).cast("q")
+    x, completed = torch.ones(16), []
+    # Each child inherits this recording, and so starts its own without a search for tensors.
+    opscope.start("run", engine=engine)
+    for _ in range(kills):
+        done[0] = 0
+        if not (pid := os.fork()):
+            while True:
+                x.neg()
+                done[0] += 1
+        while not done[0]:
+            time.sleep(0.0005)
+        time.sleep(random.random() * 0.004)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        completed.append([pid, done[0]])
+    print(json.dumps(completed))
+"""
+
+
+@pytest.mark.parametrize(("engine", "kills"), [("native", 200), ("python", 30)])
+def test_every_completed_operator_survives_a_kill_at_any_instant(tmp_path, engine, kills):
+    done = python(write_program(tmp_path, KILLED), engine, kills, cwd=tmp_path)
+    query = """SELECT pid, count(ops.end_ns), count(*) FROM ops
+               JOIN processes ON processes.id = process_id WHERE state = 'died' GROUP BY pid"""
+    trace = opscope.load(tmp_path / "run")
+    recorded = {pid: counts for pid, *counts in trace.sql(query)}
+    assert len(recorded) == kills
+    for pid, completed in json.loads(done.stdout):
+        ended, begun = recorded[pid]
+        assert completed <= ended <= begun <= completed + 1
+    assert not any("damaged" in caveat for caveat in trace.report().caveats)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_segfault_leaves_its_operator_open(tmp_path, engine):
+    source = """
+        import ctypes, torch
+        library = torch.library.Library("faulty", "DEF")
+        library.define("read(Tensor x) -> Tensor")
+        library.impl("read", lambda x: ctypes.string_at(0), "CPU")
+        torch.ops.faulty.read(torch.ones(4))
+    """
+    recording, _ = run_program(tmp_path, source, "--engine", engine, status=128 + signal.SIGSEGV)
+    trace = opscope.load(recording)
+    assert not trace.report().source.complete
+    assert list(trace.sql("SELECT name, line FROM ops WHERE end_ns IS NULL")) == [("faulty::read", 5)]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_full_disk_warns_once_and_the_program_goes_on(tmp_path, engine):
+    source = """
+        import resource, torch, opscope
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        x = torch.zeros(1)
+        for step in range(3000):
+            x = x + 1
+            opscope.step()
+        print(x.item())
+    """
+    recording, done = run_program(tmp_path, source, "--engine", engine)
+    assert done.stdout == "3000.0\n"
+    assert done.stderr.count("recording stopped") == 1
+    result = report(recording)
+    assert 0 < result["counts"]["ops"] < 3000 < result["counts"]["dropped"]
+    assert not result["source"]["complete"]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_forks_and_restarts_with_threads_running(tmp_path, engine):
+    source = """
+        import os, sys, threading
+        import numpy, opscope, torch
+
+        running = True
+        def work():
+            model = torch.nn.Sequential(torch.nn.Tanh())
+            while running:
+                model(torch.from_numpy(numpy.ones(8)))
+
+        with opscope.record("forks", engine=sys.argv[1]):
+            threads = [threading.Thread(target=work) for _ in range(3)]
+            for thread in threads:
+                thread.start()
+            for _ in range(15):
+                if not (pid := os.fork()):
+                    torch.arange(5)
+                    os._exit(0)
+                assert os.waitpid(pid, 0)[1] == 0
+        for number in range(5):
+            with opscope.record(f"again{number}", engine=sys.argv[1]):
+                torch.arange(5)
+        running = False
+    """
+    python(write_program(tmp_path, source), engine, cwd=tmp_path, timeout=120)
+    query = "SELECT count(*), count(DISTINCT process_id) FROM ops WHERE name = 'aten::arange'"
+    for name, count in {"forks": 15, "again0": 1, "again4": 1}.items():
+        trace = opscope.load(tmp_path / name)
+        assert list(trace.sql(query)) == [(count, count)]
+        assert trace.report().source.complete
+
+
+def test_ctrl_c_inside_a_callback_reaches_the_program(tmp_path):
+    source = """
+        import signal, torch
+
+        class Interrupting(torch.nn.Tanh):
+            @property
+            def _modules(self):  # read while the recorder names this module
+                signal.raise_signal(signal.SIGINT)
+
+        try:
+            Interrupting()(torch.ones(1))
+            torch.ones(1)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_program(tmp_path, source)[1].stdout == "interrupted\n"
