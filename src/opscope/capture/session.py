@@ -36,6 +36,7 @@ class Session:
         self.on_stop: list[Callable[[], None]] = []  # while the log is still open
         self.cleanup = contextlib.ExitStack()  # undoes their changes: at stop, and after a fork
         self.driver_bytes: Callable[[int], int] = lambda device: -1
+        self.take_levels = self.engine.take_levels
 
         self._step_source: str | None = None
         self._detailed = parse_steps(settings.steps) if settings.steps else None
@@ -100,7 +101,7 @@ class Session:
             return
         if source != self._step_source:
             self._step_source, self.step = source, 0
-        levels = self.engine.take_levels() or []
+        levels = self.take_levels() or []
         time, code = self.engine.now(), _log.STEP_SOURCES.index(source)
         self.part.write_steps(
             (time, self.step, allocated, peak, self.driver_bytes(device), device, code)

@@ -93,7 +93,7 @@ class Log:
                 words.append(_split_word(Kind.DETAIL, layout >> 16, offset))
         self._append(words)
 
-    def alloc(self, block: Block) -> None:
+    def alloc(self, block: Block, stream: int = 0) -> None:
         self._append(
             [
                 _word(Kind.CLOCK, block.time >> 16),
@@ -101,12 +101,12 @@ class Log:
                 _word(Kind.SERIAL, block.serial),
                 _split_word(Kind.ALLOC, block.time, block.size),
                 _word(Kind.MORE, block.address),
-                _word(Kind.DETAIL, block.origin << 8 | block.device),
+                _split_word(Kind.DETAIL, stream, block.origin << 8 | block.device),
             ]
         )
 
-    def free(self, serial: int, site: int) -> None:
-        self._timed(Kind.FREE, serial, _word(Kind.SITE, site))
+    def free(self, serial: int, site: int, time: int = 0) -> None:
+        self._timed(Kind.FREE, serial, _word(Kind.SITE, site), time=time)
 
     def mark(self, label: int) -> None:
         self._timed(Kind.MARK, label)
@@ -115,8 +115,8 @@ class Log:
         more = _word(Kind.MORE, block.category << 28 | block.module)
         self._append([_word(Kind.TAG, block.serial), more])
 
-    def _timed(self, kind: int, payload: int, *state: int) -> None:
-        now = self.now()
+    def _timed(self, kind: int, payload: int, *state: int, time: int = 0) -> None:
+        now = time or self.now()
         self._append([*state, _word(Kind.CLOCK, now >> 16), _split_word(kind, now, payload)])
 
     def _append(self, words: list[int]) -> None:

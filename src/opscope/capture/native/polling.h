@@ -64,6 +64,9 @@ inline Block polled_block(Thread& thread, c10::StorageImpl* storage, Block fresh
   fresh.site = fresh.origin == kEarlier ? 0 : current_site(thread, Context::kLocked);
   poll(thread);
   std::lock_guard guard(recording.polled_mutex);
+  // A caching allocator reuses an address before polling has come round to its last owner.
+  for (size_t index = recording.blocks.find(key) ? recording.polled.size() : 0; index--;)
+    if (recording.polled[index].key == key) poll_one(thread, index);
   // Several storages can share one block, as when an array goes through `from_numpy` twice.
   std::optional<Block> shared = recording.blocks.find(key);
   Block block = shared && shared->size >= fresh.size ? *shared : add_block(thread, fresh);

@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "definitions.h"
+#include "device_state.h"
 #include "schemas.h"
 #include "writer.h"
 
@@ -31,11 +32,18 @@ struct Level {
 // Never deleted: a thread may be in the middle of an event when the recording stops.
 struct Recording {
   Recording(const char* folder, uint64_t volume_bytes, uint32_t kept_volumes)
-      : log(folder, volume_bytes, kept_volumes, [this] { return blocks.values(); }) {}
+      : log(folder, volume_bytes, kept_volumes, [this] { return live(); }) {}
+
+  std::vector<Block> live() {
+    std::vector<Block> all = blocks.values(), placed = devices.placed.values();
+    all.insert(all.end(), placed.begin(), placed.end());
+    return all;
+  }
 
   void release_memory() {
     definitions.clear();
     blocks.clear();
+    devices.clear();
     modules.clear();
     codes.clear();
     polled_identities.clear();
@@ -53,6 +61,7 @@ struct Recording {
   SharedMap<Block> blocks;
   std::atomic<uint64_t> serials{1};
   Level levels[256];
+  DeviceState devices;
 
   std::mutex polled_mutex;
   std::vector<Polled> polled;

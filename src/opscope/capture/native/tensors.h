@@ -4,6 +4,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include "allocator.h"
+#include "sightings.h"
 
 namespace opscope {
 
@@ -41,7 +42,7 @@ inline c10::StorageImpl* plain_storage(const c10::TensorImpl* tensor) {
                  : earlier                                ? kEarlier
                  : device                                 ? kObserved
                                                           : kExternal;
-  return polled_block(thread, storage, block);
+  return device ? devices::observe(thread, storage, block) : polled_block(thread, storage, block);
 }
 
 // The storage's block, which is registered if this is the first sight of it.

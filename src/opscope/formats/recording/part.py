@@ -11,6 +11,7 @@ from opscope._units import format_bytes
 from opscope.formats.recording import folder as files
 from opscope.formats.recording.blocks import SerialIndex, join_blocks, read_live
 from opscope.formats.recording.definitions import Definitions
+from opscope.formats.recording.devices import apply_device_notes
 from opscope.formats.recording.events import Gatherer
 from opscope.formats.recording.steps import read_steps
 from opscope.trace.model import NEVER, Accesses, Marks, Ooms, Ops, Trace, is_time
@@ -29,6 +30,7 @@ def read_part(folder: Path) -> Trace:
     read_steps(trace, _read_if_there(folder / _log.STEPS), definitions)
     _read_ooms(trace, definitions)
     _apply_notes(trace)
+    apply_device_notes(trace)
     closed_ns = state.closed_ns if process.begin_ns <= state.closed_ns < NEVER else 0
     process.end_ns = max(closed_ns, _last_time(trace))
 
