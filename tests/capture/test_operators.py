@@ -151,7 +151,7 @@ def test_blocks_from_before_the_start_numpy_and_shared_memory(record):
     with record() as run:
         first, second = torch.from_numpy(array), torch.from_numpy(array)
         first.dot(second)
-        shared = torch.ones(3333).share_memory_()
+        shared = torch.empty(0).set_(torch.UntypedStorage._new_shared(13332))
         shared.sum()
         assert shared.is_shared()
         early.clear()
@@ -161,7 +161,6 @@ def test_blocks_from_before_the_start_numpy_and_shared_memory(record):
     assert run.rows(query) == [
         (1111, "earlier", True, False),
         (2222, "external", False, False),
-        (3333, "allocated", False, False),
         (3333, "external", False, True),
     ]
 
@@ -231,6 +230,7 @@ def test_a_second_start_is_refused_and_the_first_goes_on(record, tmp_path):
 def test_level_memory_has_stacks_and_no_operators(record):
     model = nn.Sequential(nn.Linear(4, 1000))
     with record(level="memory") as run:
+        model(torch.ones(4))  # beside other threads, a module is named after its first allocation
         line = next_line()
         model(torch.ones(7, 4))
     assert run.rows("SELECT line, module FROM blocks WHERE size = 28000") == [(line, "0")]

@@ -125,8 +125,7 @@ def test_ctrl_c_inside_a_callback_reaches_the_program(tmp_path):
         import signal, torch
 
         class Interrupting(torch.nn.Tanh):
-            @property
-            def _modules(self):  # read while the recorder names this module
+            def __hash__(self):  # called while the recorder names this module
                 signal.raise_signal(signal.SIGINT)
 
         try:

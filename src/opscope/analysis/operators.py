@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from opscope._codes import Origin
 from opscope.analysis.results import OpCost
 from opscope.trace.model import NEVER, Trace
 
@@ -13,7 +14,7 @@ def operator_costs(trace: Trace) -> list[OpCost]:
     ops, blocks, names = trace.ops, trace.blocks, len(trace.strings)
     calls = np.bincount(ops.name, minlength=names)
     time_ns = np.bincount(ops.name, (ops.end_ns - ops.begin_ns) * (ops.end_ns != NEVER), names)
-    inside = blocks.op >= 0
+    inside = (blocks.op >= 0) & np.isin(blocks.origin, (Origin.ALLOCATED, Origin.OBSERVED))
     allocated = np.bincount(ops.name[blocks.op[inside]], blocks.size[inside], names)
     costs = [
         OpCost(trace.strings[name], int(calls[name]), int(time_ns[name]), int(allocated[name]))

@@ -21,8 +21,8 @@ def infer_steps(trace: Trace) -> None:
     for number, process in enumerate(trace.processes):
         if (trace.steps.process == number).any():
             continue
-        sites, begins, ends = _events(trace, number)
-        starts, last = _iterations(sites, setup)
+        sites, names, begins, ends = _events(trace, number)
+        starts, last = _iterations(sites, names, setup)
         if len(starts) >= _MIN_ITERATIONS:
             process.step_source = "loop"
             end = int(ends[last] if ends[last] != NEVER else begins[last]) + 1
@@ -33,8 +33,8 @@ def infer_steps(trace: Trace) -> None:
     trace.steps = Steps.concatenate(parts)
 
 
-def _events(trace: Trace, process: int) -> tuple[Column, Column, Column]:
-    """The sites and times of the busiest thread's operators, or else of the allocations."""
+def _events(trace: Trace, process: int) -> tuple[Column, Column, Column, Column]:
+    """The sites, names and times of the busiest thread's operators, or else of the allocations."""
     ops, blocks = trace.ops, trace.blocks
     own = ops.process == process
     if own.any():
@@ -42,40 +42,42 @@ def _events(trace: Trace, process: int) -> tuple[Column, Column, Column]:
         threads, counts = np.unique(ops.thread[sample if len(sample) else own], return_counts=True)
         own &= ops.thread == threads[counts.argmax()]
         rows = slice(None) if own.all() else own
-        return ops.site[rows], ops.begin_ns[rows], ops.end_ns[rows]
+        return ops.site[rows], ops.name[rows], ops.begin_ns[rows], ops.end_ns[rows]
     recent = blocks.alloc_ns >= trace.processes[process].detail_from_ns
     new = np.flatnonzero((blocks.process == process) & (blocks.origin != Origin.EARLIER) & recent)
     new = new[np.argsort(blocks.alloc_ns[new], kind="stable")]
-    return blocks.site[new], blocks.alloc_ns[new], blocks.alloc_ns[new]
+    return blocks.site[new], np.zeros_like(new), blocks.alloc_ns[new], blocks.alloc_ns[new]
 
 
-def _iterations(sites: Column, setup: Column) -> tuple[Column, int]:
+def _iterations(sites: Column, names: Column, setup: Column) -> tuple[Column, int]:
     """The events that begin the iterations, and the last event of the loop."""
-    none = np.zeros(0, np.int64), 0
-    if not len(sites):
-        return none
-    # Consecutive events from one line are one visit to it.
-    visits = np.flatnonzero(np.append(True, sites[1:] != sites[:-1]))
-    visited, total = sites[visits], len(setup)
-    count = np.bincount(visited, minlength=total)
-    first, last = np.zeros(total, np.int64), np.zeros(total, np.int64)
-    last[visited], first[visited[::-1]] = visits, visits[::-1]
-    repeats = (count >= _MIN_ITERATIONS) & ~setup
+    # A point in the program is a site and an operator: one line often runs several.
+    used = np.zeros(int(names.max(initial=0)) + 1, bool)
+    used[names] = True
+    width = max(int(used.sum()), 1)
+    points = sites * np.int64(width) + (np.cumsum(used, dtype=np.int32) - 1)[names]
+    count = np.bincount(points, minlength=len(setup) * width)
+    repeats = (count >= _MIN_ITERATIONS) & ~np.repeat(setup, width)
     if not repeats.any():
-        return none
+        return np.zeros(0, np.int64), 0
+    first, last = np.zeros_like(count), np.zeros_like(count)
+    events = np.arange(len(points), dtype=np.int32)
+    last[points], first[points[::-1]] = events, events[::-1]
     reach = np.where(repeats, (last - first) * count / np.maximum(count - 1, 1), 0)
-    in_loop = reach >= _SAME_LOOP * min(reach.max(), len(sites))
+    in_loop = reach >= _SAME_LOOP * min(reach.max(), len(points))
     # An outer loop's first line runs before anything in its inner loops.
     head = np.flatnonzero(in_loop)[first[in_loop].argmin()]
-    starts = visits[visited == head]
+    starts = np.flatnonzero(points == head)
 
     # The head may itself be in an inner loop, such as one that loads the samples of a batch. Then
-    # most of the loop's lines run less often than it. Occasional logging is a minority.
+    # most of the loop's points run less often than it. Occasional logging is a minority.
     rarer = in_loop & (2 * count <= count[head])
     if 2 * rarer.sum() > in_loop.sum():
         usual = np.bincount(count[rarer]).argmax()
-        anchor = np.flatnonzero(rarer & (count == usual))[0]
-        after = np.searchsorted(starts, visits[visited == anchor])
-        starts = starts[np.unique(np.append(0, after[after < len(starts)]))]
-    last_visit = np.searchsorted(visits, last[in_loop].max(), "right")
-    return starts, int(visits[last_visit] if last_visit < len(visits) else len(sites)) - 1
+        if len(starts) % usual == 0:
+            starts = starts[:: len(starts) // usual]
+        else:
+            anchors = np.flatnonzero(points == np.flatnonzero(rarer & (count == usual))[0])
+            after = np.searchsorted(starts, anchors[:-1])
+            starts = starts[np.unique(np.append(0, after[after < len(starts)]))]
+    return starts, int(last[in_loop].max())

@@ -103,8 +103,12 @@ class _Modules:
         return module
 
     def name_those_being_called(self) -> None:
-        for frame in sys._current_frames().values():
-            calls = [f for f in _callers(frame) if f.f_code is _MODULE_CALL]
+        # With this frame in one of its own locals, the cycle would keep its callers' tensors alive.
+        stacks = [
+            [frame for frame in _callers(top) if frame.f_code is _MODULE_CALL]
+            for top in sys._current_frames().values()
+        ]
+        for calls in stacks:
             for call in reversed(calls):
                 module = call.f_locals.get("self")
                 if module is not None and id(module) not in self.named:

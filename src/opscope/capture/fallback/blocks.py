@@ -67,7 +67,7 @@ class Blocks:
         return self.live[key]
 
     def _release(self, identity: int) -> None:
-        if not (known := self._storages.pop(identity, None)):
+        if not (known := self._storages.pop(identity, None)) or self._log.is_inherited():
             return
         key = known[1]
         self._sharers[key] -= 1

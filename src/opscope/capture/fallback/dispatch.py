@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ class _Mode(modes.TorchDispatchMode):
 
 class Interceptor:
     def __init__(self, observe: Observer) -> None:
+        # torch imports this at a mode's first operator, which a fork could interrupt for good.
+        import_module("torch._dynamo")
         self.observe = observe
         _follow_new_threads()
         _installed.append(self)

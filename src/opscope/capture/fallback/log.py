@@ -42,7 +42,7 @@ class Log:
         self._lock = threading.RLock()  # the collector can free a tensor in the middle of an event
         self._numbers: dict[str, dict[tuple[Any, ...], int]] = {}
         self._volume, self._room, self._thread, self._last_time = 1, volume_bytes, 0, 0
-        self._dropped = 0
+        self._dropped, self._pid = 0, os.getpid()
         self._state = os.open(folder / _log.STATE, os.O_WRONLY)
         self._definitions = os.open(folder / _log.DEFINITIONS, os.O_WRONLY | os.O_APPEND)
         self._events = self._open_volume()
@@ -50,6 +50,10 @@ class Log:
     def _open_volume(self) -> int:
         path = self._folder / f"{_log.EVENTS}.{self._volume}"
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+    def is_inherited(self) -> bool:
+        """True in a forked child, which frees other threads' tensors before any handler runs."""
+        return os.getpid() != self._pid
 
     def close(self) -> None:
         files = self._state, self._definitions, self._events

@@ -84,8 +84,9 @@ class Operators:
         given = {serial for _, serial, _, _ in op.inputs}
         aliases = [value.alias_info for value in schema.returns if value.alias_info]
         outputs, copied = [], False
+        origin = Origin.EXTERNAL if schema.name == "aten::set_" else Origin.ALLOCATED
         for tensor in flatten(result):
-            access = self._describe(tensor, roles.output_role(schema), Origin.ALLOCATED, op.site)
+            access = self._describe(tensor, roles.output_role(schema), origin, op.site)
             fresh = access[1] not in given if access[1] else not aliases
             copied |= fresh
             if fresh or not any(alias.is_write for alias in aliases):
