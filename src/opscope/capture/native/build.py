@@ -62,6 +62,7 @@ def _torch_flags() -> list[str]:
     root = Path(torch.__file__).parent
     return [
         *("-O2", "-std=c++20", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        "-fno-plt",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{root / 'include'}",
         f"-I{sysconfig.get_path('include')}",

@@ -4,10 +4,10 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/core/StorageImpl.h>
 #include <pthread.h>
-#include <time.h>
 
 #include <unordered_set>
 
+#include "clock.h"
 #include "definitions.h"
 #include "device_state.h"
 #include "schemas.h"
@@ -106,14 +106,12 @@ struct Thread {
 
   // Strictly increasing, so that times alone give the order of a thread's events.
   uint64_t now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    uint64_t ns = time.tv_sec * 1'000'000'000ull + time.tv_nsec + recording.clock_offset;
-    return last_time = std::max(ns, last_time + 1);
+    return last_time = std::max(clock.now() + recording.clock_offset, last_time + 1);
   }
 
   Recording& recording;
   Writer writer;
+  Clock clock;
   uint64_t last_time = 0;
   uint64_t next_serial = 0, serial_limit = 0;
   uint32_t events_since_poll = 0;
@@ -151,7 +149,7 @@ inline void delete_thread(void* thread) {
 }
 
 // Null while nothing is being recorded.
-inline Thread* current_thread() {
+[[gnu::always_inline]] inline Thread* current_thread() {
   Recording* recording = g_recording.load(std::memory_order_acquire);
   if (!recording) return nullptr;
   Thread* thread = t_thread;

@@ -84,7 +84,8 @@ struct Touched {
   bool opaque = false;
 };
 
-inline Touched describe(Thread& thread, const c10::TensorImpl* tensor, uint8_t role) {
+[[gnu::flatten]] inline Touched describe(Thread& thread, const c10::TensorImpl* tensor,
+                                         uint8_t role) {
   c10::StorageImpl* storage = plain_storage(tensor);
   Touched touched{.access = {.layout = find_layout(thread, tensor, storage), .role = role}};
   if (storage) {
