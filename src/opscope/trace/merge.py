@@ -1,4 +1,4 @@
-"""Join the traces of several processes into one."""
+"""Join the traces of several processes into one, and take them apart again."""
 
 from __future__ import annotations
 
@@ -62,3 +62,27 @@ def _renumber(table: Table, pools: dict[str, Column], starts: dict[str, int]) ->
         elif starts.get(target):
             changed[spec.name] = np.where(values < 0, values, values + starts[target])
     return replace(table, **changed)
+
+
+def select(trace: Trace, processes: Sequence[int]) -> Trace:
+    """The trace of these processes alone. It shares its pools with `trace`."""
+    kept = {"processes": np.isin(np.arange(len(trace.processes)), processes)}
+    for name, table in trace.tables().items():  # operators come before their accesses
+        owner, column = ("ops", "op") if name == "accesses" else ("processes", "process")
+        kept[name] = kept[owner][getattr(table, column)]
+    # Each ends with a spare row, for references of -1.
+    rows = {n: np.append(np.where(kept[n], kept[n].cumsum() - 1, -1), -1) for n in _NUMBERED}
+    part = replace(
+        trace,
+        counts={},
+        caveats=list(trace.caveats),
+        processes=[trace.processes[row] for row in sorted(processes)],
+        notes=[
+            note._replace(process=int(rows["processes"][note.process]))
+            for note in trace.notes
+            if kept["processes"][note.process]
+        ],
+    )
+    for name, table in trace.tables().items():
+        setattr(part, name, _renumber(table.take(kept[name]), rows, {}))
+    return part

@@ -19,6 +19,7 @@ from opscope.formats.ascend.memory import find_blocks, find_levels, framework_bl
 from opscope.formats.ascend.parts import Allocations, Parts, Readings
 from opscope.formats.ascend.products import Capture, Product
 from opscope.formats.ascend.timeline import read_timelines
+from opscope.trace.hosts import separate_hosts
 from opscope.trace.merge import merge
 from opscope.trace.model import BEFORE, NEVER, Process, Trace
 from opscope.trace.table import Column, Table
@@ -36,7 +37,7 @@ def read_captures(captures: Sequence[Capture]) -> Trace:
             " give a profile that was exported to its end"
         )
     latest = _latest_of_each_rank(filled)
-    _tell_hosts_apart(latest)
+    separate_hosts(latest, exclusive=True)  # two ranks cannot share an NPU
     trace = merge(latest)
     if len(filled) < len(traces):
         trace.complete = False
@@ -200,20 +201,3 @@ def _same_worker(earlier: Trace, later: Trace) -> bool:
 def _devices(trace: Trace) -> set[str]:
     used = np.union1d(trace.kernels.device, trace.levels.device)
     return {trace.strings[device] for device in used}
-
-
-def _tell_hosts_apart(traces: Sequence[Trace]) -> None:
-    """Two ranks cannot share an NPU, so an `npu:0` of each is on different hosts."""
-    ranked = [trace for trace in traces if trace.processes[0].rank is not None]
-    users = Counter(device for trace in ranked for device in _devices(trace))
-    if all(count == 1 or device == "cpu" for device, count in users.items()):
-        return
-    hosts = {trace.processes[0].host for trace in ranked}
-    by_host = "" not in hosts and len(hosts) > 1
-    for trace in ranked:
-        where = trace.processes[0].host if by_host else f"rank {trace.processes[0].rank}"
-        renamed = np.zeros(len(trace.strings), np.int32)
-        for device in _devices(trace):
-            renamed[trace.strings.find(device)] = trace.strings.add(f"{device} ({where})")
-        for table in (trace.kernels, trace.levels, trace.blocks):
-            table.device = np.where(renamed[table.device] > 0, renamed[table.device], table.device)

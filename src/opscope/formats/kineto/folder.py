@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -13,10 +14,12 @@ import numpy as np
 from opscope._errors import OpscopeError
 from opscope.formats.chrome_trace import opening_text
 from opscope.formats.kineto.reader import read_file
+from opscope.trace.hosts import separate_hosts, unnamed_hosts_caveat
 from opscope.trace.merge import merge
 from opscope.trace.model import BEFORE, NEVER, Trace
 
 _SUFFIXES = (".json", ".gz")
+_RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,7})\s*[,}]')
 
 
 def detect(path: Path) -> bool:
@@ -43,11 +46,41 @@ def _is_trace(file: Path) -> bool:
     return '"traceEvents"' in text or '"deviceProperties"' in text or '"ph"' in text
 
 
+def files_by_rank(path: Path) -> dict[int, list[Path]]:
+    """Each rank's files, if every file in the folder names its rank at its start."""
+    found = defaultdict(list)
+    for file in rank_files(path):
+        try:
+            match = _RANK.search(opening_text(file))
+        except OpscopeError:
+            match = None
+        if not match:
+            return {}
+        found[int(match[1])].append(file)
+    return dict(sorted(found.items()))
+
+
+def empty_file_caveats(path: Path) -> list[str]:
+    return [
+        f"{file.name} is empty, so a rank may be missing."
+        for file in sorted(path.glob("*.json*"))
+        if file.suffix in _SUFFIXES and file.is_file() and not file.stat().st_size
+    ]
+
+
 def read(path: Path) -> Trace:
+    trace = read_files(rank_files(path))
+    if caveats := empty_file_caveats(path):
+        trace.complete = False
+        trace.caveats += caveats
+    return trace
+
+
+def read_files(files: list[Path]) -> Trace:
     caveats = []
     processes: list[list[Trace]] = []
     for trace, file in sorted(
-        ((read_file(file), file) for file in rank_files(path)),
+        ((read_file(file), file) for file in files),
         key=lambda pair: (pair[0].processes[0].rank or 0, pair[0].processes[0].begin_ns),
     ):
         windows = next((w for w in processes if _is_same_process(w[-1], trace)), [])
@@ -58,13 +91,10 @@ def read(path: Path) -> Trace:
         else:
             processes.append([trace])
     traces = [_join_windows(windows) for windows in processes]
-    caveats += _separate_hosts(traces)
+    separate_hosts(traces)
+    caveats += _doubt_hosts(traces)
     trace = merge(traces)
     trace.caveats += caveats
-    for file in sorted(path.glob("*.json*")):
-        if file.suffix in _SUFFIXES and file.is_file() and not file.stat().st_size:
-            trace.complete = False
-            trace.caveats.append(f"{file.name} is empty, so a rank may be missing.")
     return trace
 
 
@@ -91,37 +121,13 @@ def _join_windows(windows: list[Trace]) -> Trace:
     return trace
 
 
-def _separate_hosts(traces: list[Trace]) -> list[str]:
-    """Each host has its own cuda:0. Gives a caveat where the files do not name their hosts."""
-    users: dict[str, list[Trace]] = defaultdict(list)
-    for trace in traces:
-        devices = np.concatenate([table.device for _, table in _tables_with(trace, "device")])
-        for name in np.flatnonzero(np.bincount(devices)):
-            users[trace.strings[name]].append(trace)
-    doubtful = []
-    for device, sharing in users.items():
-        hosts = {trace.processes[0].host for trace in sharing}
-        if len(hosts) > 1 and "" not in hosts:
-            for trace in sharing:
-                _rename(trace, device, f"{device} ({trace.processes[0].host})")
-        elif (
-            "" in hosts
-            and sum(trace.strings.find(device) in trace.blocks.device for trace in sharing) > 1
-        ):
-            doubtful.append(device)
-    caveat = (
-        f"The traces do not name their hosts, so the memory of all ranks on {', '.join(doubtful)}"
-        " is added up: give one rank's file to see its own."
-    )
-    return [caveat] if doubtful else []
-
-
-def _rename(trace: Trace, device: str, new_name: str) -> None:
-    old, new = trace.strings.find(device), trace.strings.add(new_name)
-    for name, table in _tables_with(trace, "device"):
-        setattr(
-            trace, name, replace(table, device=np.where(table.device == old, new, table.device))
-        )
+def _doubt_hosts(traces: list[Trace]) -> list[str]:
+    """A caveat where devices of one name may be on different hosts."""
+    if all(trace.processes[0].host for trace in traces):
+        return []
+    users = Counter(trace.strings[d] for trace in traces for d in np.unique(trace.blocks.device))
+    shared = sorted(device for device, count in users.items() if count > 1)
+    return [unnamed_hosts_caveat(shared)] if shared else []
 
 
 def _tables_with(trace: Trace, column: str) -> list[tuple[str, Any]]:

@@ -9,6 +9,8 @@ from opscope import _log
 from opscope._errors import OpscopeError
 from opscope.formats.recording.folder import check_version, part_folders, read_json
 from opscope.formats.recording.part import read_part
+from opscope.formats.recording.ranks import Family, families
+from opscope.trace.hosts import separate_hosts
 from opscope.trace.merge import merge
 from opscope.trace.model import Trace
 
@@ -21,29 +23,59 @@ def read(path: Path) -> Trace:
     """`path` is a recording, or the folder of one process in it."""
     if (path / _log.META).is_file():
         return read_part(path)
-    check_version(read_json(path / _log.HEADER), path)
-    folders = part_folders(path)
+    traces, problems = [], []
+    for family in list_families(path):
+        read_ones, failures = _read_each(family)
+        traces += read_ones
+        problems += failures
+    return _join(traces, problems)
+
+
+def list_families(recording: Path) -> list[Family]:
+    check_version(read_json(recording / _log.HEADER), recording)
+    folders = part_folders(recording)
     if not folders:
         raise OpscopeError(
-            f"{path} holds no events: the command did not start a Python that imported torch"
+            f"{recording} holds no events: the command did not start a Python that imported torch"
         )
-    return read_parts(folders)
+    return families(folders)
 
 
-def read_parts(folders: Sequence[Path]) -> Trace:
-    """Join these processes. One that cannot be read is named in a caveat, unless all are so."""
-    traces, problems = [], []
-    for folder in folders:
+def read_family(family: Family) -> Trace:
+    """The first process of a rank's trace is its main one."""
+    return _join(*_read_each(family))
+
+
+def has_events(trace: Trace) -> bool:
+    return bool(len(trace.blocks) or len(trace.ops) or len(trace.ooms))
+
+
+def _read_each(family: Family) -> tuple[list[Trace], list[str]]:
+    traces: list[Trace] = []
+    problems = []
+    for folder in family.folders:
         try:
-            traces.append(read_part(folder))
-        except OpscopeError as error:
+            trace = read_part(folder)
+        except (OpscopeError, OSError) as error:
             problems.append(str(error))
+            if family.rank is not None and not traces:  # its workers must not pass for the rank
+                break
+            continue
+        process = trace.processes[0]
+        process.rank, process.world_size = family.rank, family.world_size
+        # Launchers, compile workers and the like import torch and never use it.
+        if has_events(trace) or not traces:
+            traces.append(trace)
+    return traces, problems
+
+
+def _join(traces: Sequence[Trace], problems: Sequence[str]) -> Trace:
+    """A process that cannot be read is named in a caveat, unless all are so."""
     if not traces:
         raise OpscopeError(problems[0])
-    traces.sort(key=lambda trace: trace.processes[0].begin_ns)
-    # Launchers, compile workers and the like import torch and never use it.
-    active = [trace for trace in traces if len(trace.blocks) or len(trace.ops) or len(trace.ooms)]
-    trace = merge(active or traces[:1])
+    kept = [trace for trace in traces if has_events(trace) or trace.processes[0].rank is not None]
+    separate_hosts(kept)
+    trace = merge(kept or traces[:1])
     trace.complete &= not problems
     trace.caveats += [f"A process is left out: {problem}." for problem in problems]
     return trace

@@ -1,0 +1,41 @@
+"""From a path to its report."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Container, Iterator
+from dataclasses import replace
+
+from opscope._errors import OpscopeError
+from opscope._loading import load_trace
+from opscope._reporting.shares import open_path
+from opscope.analysis.options import Options
+from opscope.analysis.results import Report
+from opscope.analysis.summary import summarise
+from opscope.trace.model import Trace
+
+
+def report_path(
+    path: str | os.PathLike[str], options: Options, scheduler: str | None = None
+) -> Report:
+    return summarise(load_trace(path), options)
+
+
+def rank_traces(
+    path: str | os.PathLike[str], ranks: Container[int] | None = None
+) -> Iterator[tuple[int, Trace]]:
+    """The latest attempt of each readable rank, or of those in `ranks`, loaded one at a time.
+
+    A path with no ranks gives its one trace, as rank 0. A finding's `blocks` are rows in the trace
+    of the first of its `ranks`. Devices have their plain names here, with no host.
+    """
+    job = open_path(path)
+    if isinstance(job, Trace):
+        yield next((p.rank for p in job.processes if p.rank is not None), 0), job
+        return
+    latest = {share.rank: share for share in job.shares if share.rank is not None}
+    for rank, share in latest.items():
+        if ranks is None or rank in ranks:
+            with contextlib.suppress(OpscopeError):  # the report says which are unreadable
+                yield rank, replace(share.load(), path=job.path)
