@@ -1,0 +1,137 @@
+"""Memory that is freed late, allocated early or left idle, where that raises the peak.
+
+Only what is live and unused at the peak can lower it, so the search starts there (holdings.py),
+widens to the like blocks of every step (lives.py), and replays the timeline with each fix.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import reduce
+from importlib import import_module
+from importlib.util import find_spec
+from operator import add
+
+import numpy as np
+
+from opscope.analysis.results import Finding
+from opscope.analysis.study import Study
+from opscope.analysis.timeline import live_blocks
+from opscope.analysis.waste.advice import advise
+from opscope.analysis.waste.early import allocate_later
+from opscope.analysis.waste.fixes import Fix
+from opscope.analysis.waste.holdings import find_holdings, members
+from opscope.analysis.waste.idle import set_aside
+from opscope.analysis.waste.late import free_sooner
+from opscope.analysis.waste.lives import Lives
+from opscope.analysis.waste.program import Program, Stacks
+from opscope.analysis.waste.uses import Sight, all_accesses
+from opscope.trace.table import Column
+
+_KINDS = ("late_free", "early_alloc", "idle")  # from the least trouble to fix to the most
+_WORTH_THE_TROUBLE = 1.25  # times the saving of an easier fix
+
+
+def blind_spots(study: Study) -> dict[str, str]:
+    trace = study.trace
+    if "accesses" not in trace.features:
+        why = "the tensors that operators use were not recorded"
+    elif (sight := Sight(trace)).replays_graphs:
+        why = "what a replayed device graph uses cannot be seen"
+    elif sight.fuses.any():
+        why = "what torch.compile's kernels use cannot be seen, so only the rest was examined"
+    else:
+        return {}
+    return dict.fromkeys(_KINDS, why)
+
+
+def find(study: Study, earlier: list[Finding]) -> list[Finding]:
+    trace = study.trace
+    if "accesses" not in trace.features or not len(trace.accesses):
+        return []
+    sight = Sight(trace)
+    if sight.replays_graphs:
+        return []
+    stacks, explained = Stacks(trace), _explained(study)
+    found = [f for device in study.timelines for f in _on(study, device, sight, stacks, explained)]
+    by_cause: dict[object, Finding] = {}
+    for finding in sorted(found, key=lambda finding: -finding.bytes):
+        worst = by_cause.setdefault((finding.kind, finding.location or finding.message), finding)
+        worst.ranks = sorted({*worst.ranks, *finding.ranks})
+    return list(by_cause.values())
+
+
+def _explained(study: Study) -> Column:
+    if not find_spec("opscope.analysis.leaks"):
+        return np.zeros(0, np.int64)
+    return import_module("opscope.analysis.leaks").explained_blocks(study)
+
+
+def _on(
+    study: Study, device: str, sight: Sight, stacks: Stacks, explained: Column
+) -> Iterator[Finding]:
+    trace, timeline = study.trace, study.timelines[device]
+    peak = timeline.peak
+    # Beside an accelerator, the host's few tensors are not worth anyone's time.
+    scale = max(each.peak for each in study.timelines.values()) if device == "cpu" else peak
+    enough = max(study.options.min_saving * scale, 1)
+    live = np.setdiff1d(live_blocks(trace, device, timeline.peak_ns), explained)
+    processes = np.unique(trace.blocks.process[live]).tolist()
+
+    causes: dict[object, dict[str, list[Fix]]] = defaultdict(lambda: defaultdict(list))
+    for process in processes:
+        program = Program(trace, process, stacks)
+        share = enough / len(processes)
+        for fix in _fixes(study, device, program, sight, live, explained, share):
+            holder = fix.holder
+            causes[holder.sort, holder.line, holder.nameless][fix.kind].append(fix)
+
+    for by_kind in causes.values():
+        best, most = None, 0
+        for fixes in (by_kind[kind] for kind in _KINDS if by_kind[kind]):
+            spans = reduce(add, (fix.spans for fix in fixes))
+            saving = peak - max(spans.lowered_peak(timeline), *(fix.floor for fix in fixes))
+            if saving >= enough and saving > _WORTH_THE_TROUBLE * most:
+                best, most = fixes, saving
+        if best:
+            main = max(best, key=lambda fix: trace.blocks.size[fix.blocks].sum())
+            blocks = np.unique(np.concatenate([fix.blocks for fix in best]))
+            finding = advise(trace, main, blocks, most, device, peak)
+            ranks = {trace.processes[fix.process].rank for fix in best if trace.processes}
+            finding.ranks = sorted(rank for rank in ranks if rank is not None)
+            finding.rank = trace.processes[main.process].rank if trace.processes else None
+            yield finding
+
+
+def _fixes(
+    study: Study,
+    device: str,
+    program: Program,
+    sight: Sight,
+    live: Column,
+    explained: Column,
+    enough: float,
+) -> Iterator[Fix]:
+    trace, timeline = study.trace, study.timelines[device]
+    if not len(program):
+        return
+    peak_ns = timeline.peak_ns
+    holdings = find_holdings(program, sight, live, peak_ns, enough)
+    if not holdings:
+        return
+    number = trace.strings.find(device)
+    groups = [members(program, sight, holding, number) for holding in holdings]
+    groups = [rows[~np.isin(rows, explained)] for rows in groups]
+    accesses = all_accesses(program, np.concatenate(groups))
+    taken = np.zeros(len(trace.blocks), bool)
+    for holding, rows in zip(holdings, groups, strict=True):
+        rows = rows[~taken[rows]]  # so that no block is counted twice
+        taken[rows] = True
+        own = accesses.take(np.isin(accesses.block, rows))
+        lives = Lives(program, sight, holding.holder, rows, own)
+        if len(lives.rows):
+            late = free_sooner(lives, peak_ns)
+            early = allocate_later(lives, timeline, peak_ns, late)
+            idle = set_aside(lives, peak_ns, study.options.idle_ops)
+            yield from filter(None, (late, early, idle))

@@ -1,0 +1,151 @@
+"""When blocks were used, and when they may have been used without a record of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from opscope._codes import Role
+from opscope.analysis.waste.program import Program
+from opscope.trace.model import NEVER, Accesses, Trace
+from opscope.trace.table import Column
+
+_SLICE = 1 << 20
+_FUSING = ("/_inductor/", "/torchinductor_")
+_GRAPHING = ("/cuda/graphs.py", "/npu/graphs.py", "/cudagraph_trees.py")
+
+
+class Sight:
+    """What each site says about the events that happened there."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.backward = np.array([bool(site.node) for site in trace.sites])
+        self._fused: dict[int, Column] = {}
+        self._files = {frame.file for site in trace.sites for frame in site.stack}
+
+    def within(self, *parts: str) -> Column:
+        """A mask of the sites that have a frame in a file with one of these in its path."""
+        files = {f for f in self._files if any(part in f.replace("\\", "/") for part in parts)}
+        if not files:
+            return np.zeros(len(self.trace.sites), bool)
+        return np.array([any(f.file in files for f in site.stack) for site in self.trace.sites])
+
+    @cached_property
+    def replays_graphs(self) -> bool:
+        """A device graph uses its tensors, whenever it is replayed, with no event at all."""
+        return bool(self.within(*_GRAPHING).any())
+
+    @cached_property
+    def fuses(self) -> Column:
+        return self.within(*_FUSING)
+
+    def fused_times(self, process: int) -> Column:
+        """When compiled code was seen to run. Its kernels may have used any block."""
+        if not self.fuses.any():
+            return np.zeros(0, np.int64)
+        if process in self._fused:
+            return self._fused[process]
+        ops, blocks = self.trace.ops, self.trace.blocks
+        times = (
+            ops.begin_ns[self.fuses[ops.site] & (ops.process == process)],
+            blocks.alloc_ns[self.fuses[blocks.site] & (blocks.process == process)],
+        )
+        return self._fused.setdefault(process, np.sort(np.concatenate(times)))
+
+    @cached_property
+    def saves(self) -> dict[tuple[int, int], list[tuple[int, int]]]:
+        """By process and serial number, the times and sites at which a block was serialised."""
+        found: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        for note in self.trace.notes:
+            if note.kind == "saved" and isinstance(serial := note.data.get("serial"), int):
+                found.setdefault((note.process, serial), []).append((note.time_ns, note.site))
+        return found
+
+
+@dataclass(eq=False)
+class Uses:
+    """Accesses, in order of time."""
+
+    block: Column
+    position: Column
+    role: Column
+    layout: Column
+
+    def take(self, rows: Column) -> Uses:
+        return Uses(self.block[rows], self.position[rows], self.role[rows], self.layout[rows])
+
+
+def _accesses_of(program: Program, blocks: Column) -> Iterator[Accesses]:
+    trace = program.trace
+    wanted = np.zeros(len(trace.blocks) + 1, bool)  # a spare last row, for block -1
+    wanted[blocks] = True
+    accesses = trace.accesses
+    for start in range(0, len(accesses) if len(blocks) else 0, _SLICE):
+        rows = np.flatnonzero(wanted.take(accesses.block[start : start + _SLICE], mode="wrap"))
+        rows += start
+        yield Accesses(*(getattr(accesses, key)[rows] for key in ("op", "block", "role", "layout")))
+
+
+def all_accesses(program: Program, blocks: Column) -> Uses:
+    found = Accesses.concatenate(list(_accesses_of(program, blocks)))
+    uses = Uses(found.block, program.positions(found.op), found.role, found.layout)
+    if (uses.position[1:] < uses.position[:-1]).any():
+        return uses.take(np.argsort(uses.position, kind="stable"))
+    return uses
+
+
+def touches_data(program: Program, sight: Sight, role: Column, position: Column) -> Column:
+    """A view is not a use, but one in backward shows that autograd had saved the tensor."""
+    touches = role < Role.VIEW
+    views = np.flatnonzero(~touches)
+    touches[views] = sight.backward[program.site(position[views])]
+    return touches
+
+
+def nearest_uses(
+    program: Program, sight: Sight, blocks: Column, position: int
+) -> tuple[Column, Column]:
+    """For each of these sorted rows: its last use up to `position` or -1, and its next or NEVER."""
+    previous, following = np.full(len(blocks), -1), np.full(len(blocks), NEVER)
+    index = np.zeros(len(program.trace.blocks), np.int32)
+    index[blocks] = np.arange(len(blocks))
+    for part in _accesses_of(program, blocks):
+        at = program.positions(part.op).astype(np.int64)
+        used, which = touches_data(program, sight, part.role, at), index[part.block]
+        np.maximum.at(previous, which, np.where(used & (at <= position), at, -1))
+        np.minimum.at(following, which, np.where(used & (at > position), at, NEVER))
+    return previous, following
+
+
+def unseen(program: Program, sight: Sight, blocks: Column, accesses: Uses) -> Column:
+    """A mask of these sorted rows: those that something other than an operator had the use of."""
+    trace = program.trace
+    which = np.searchsorted(blocks, accesses.block)
+    hidden = np.zeros(len(blocks), bool)
+
+    # `numpy()` leaves only the views that it takes on the way. So does `tolist()`, but for `to`.
+    views = np.flatnonzero(accesses.role == Role.VIEW)
+    name = trace.ops.name[program.rows(accesses.position[views])]
+    if trace.processes and trace.processes[program.process].engine == "python":
+        exported = views[name == trace.strings.find("aten::detach")]
+        exported = exported[trace.blocks.module[accesses.block[exported]] == 0]
+    else:
+        exported = views[name == trace.strings.find("aten::resolve_neg")]
+    hidden[which[exported]] = True
+
+    # Memory that no operator filled is a library's workspace, or belongs to a kernel of its own.
+    first_role = np.full(len(blocks), Role.EMPTY, np.uint8)
+    data = np.flatnonzero(accesses.role < Role.VIEW)[::-1]
+    first_role[which[data]] = accesses.role[data]
+    unfilled = (first_role != Role.WRITE) & (first_role != Role.OUTPUT)
+    left_empty, known = np.zeros((2, len(blocks)), bool)
+    left_empty[which[accesses.role == Role.EMPTY]] = True
+    known[which] = True
+    if len(lifted := views[name == trace.strings.find("aten::lift_fresh")]):
+        left_empty[which[lifted]] = False  # `torch.tensor` filled it from Python's values
+    loaded = sight.within("/torch/serialization.py")[trace.blocks.site[blocks]]
+    return hidden | (unfilled & (left_empty | ~known) & ~loaded)

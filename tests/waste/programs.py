@@ -1,0 +1,397 @@
+"""Wasteful programs with their fixes, and thrifty ones.
+
+A line that starts `#+` is added by the fix, and one that ends `#-` is removed by it. `# at` marks
+the finding's location, and `# use` the line of the last or first use that its remedy must name.
+"""
+
+PRELUDE = """\
+import collections, copy, io, random, torch
+from torch import nn
+from torch.nn import functional as F
+torch.manual_seed(0); random.seed(0)
+def mlp(*n):
+    return nn.Sequential(*(m for a, b in zip(n, n[1:]) for m in (nn.Linear(a, b), nn.ReLU())))
+"""
+
+LATE_FREE = {
+    "kept_logits": """
+        model = nn.Sequential(nn.Embedding(2000, 16), nn.Linear(16, 2000))
+        opt = torch.optim.SGD(model.parameters(), lr=0.5)
+        for step in range(4):
+            tokens = torch.randint(0, 2000, (256,))
+            logits = model(tokens)  # at
+            loss = F.cross_entropy(logits, tokens)  # use
+            #+del logits
+            loss.backward()
+            opt.step()
+            opt.zero_grad()
+    """,
+    "logits_returned_with_the_loss": """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.head = nn.Embedding(2000, 16), nn.Linear(16, 2000)
+            def forward(self, tokens):
+                logits = self.head(self.embed(tokens))
+                return logits, F.cross_entropy(logits, tokens)
+        def main():
+            model = Model()
+            opt = torch.optim.AdamW(model.parameters())
+            for step in range(4):
+                tokens = torch.randint(0, 2000, (256,))
+                logits, loss = model(tokens)  # at
+                #+del logits
+                loss.backward()
+                opt.step()
+                opt.zero_grad()
+        main()
+    """,
+    "local_of_a_step_function": """
+        model = nn.Linear(16, 2000)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        def train_step(x, y):
+            scores = model(x)  # at
+            loss = F.cross_entropy(scores, y)
+            hits = (scores.argmax(1) == y).sum()  # use
+            #+del scores
+            loss.backward()
+            opt.step()
+            opt.zero_grad()
+            return hits.item()
+        for step in range(4):
+            train_step(torch.randn(256, 16), torch.randint(0, 2000, (256,)))
+    """,
+    "checkpoint": """
+        file = io.BytesIO()
+        torch.save({"model": mlp(256, 512, 256).state_dict(), "extra": torch.ones(99999)}, file)
+        file.seek(0)
+        def read(): return torch.load(file)
+        saved = read()  # at
+        model = mlp(256, 512, 256)
+        model.load_state_dict(saved["model"])  # use
+        #+del saved
+        opt = torch.optim.Adam(model.parameters())
+        for step in range(4):
+            model(torch.randn(8, 256)).sum().backward()
+            opt.step()
+            opt.zero_grad()
+    """,
+    "checkpoint_in_an_attribute": """
+        file = io.BytesIO()
+        torch.save(mlp(256, 512, 256).state_dict(), file)
+        file.seek(0)
+        class Trainer:
+            def __init__(self):
+                self.state = torch.load(file)  # at
+                self.model = mlp(256, 512, 256)
+            def fit(self):
+                self.model.load_state_dict(self.state)  # use
+                #+del self.state
+                opt = torch.optim.Adam(self.model.parameters())
+                for step in range(4):
+                    self.model(torch.randn(8, 256)).sum().backward()
+                    opt.step()
+                    opt.zero_grad()
+        trainer = Trainer()
+        trainer.fit()
+    """,
+    "data_before_normalisation": """
+        raw = torch.randn(2048, 128)  # at
+        data = (raw - raw.mean(0)).div_(raw.std(0))  # use
+        #+del raw
+        model = mlp(128, 512, 1)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            model(data[step::4]).sum().backward()
+            opt.step()
+            opt.zero_grad()
+    """,
+    "saving_limited_by_the_next_peak": """
+        raw = torch.randn(2048, 128)  # at
+        small = (raw * 2).sum(0)  # use
+        #+del raw
+        torch.ones(2048, 200).sum()
+    """,
+    "stale_batch": """
+        def load(): return torch.randn(64, 3, 32, 32).clamp_(-1, 1)
+        total = 0
+        for step in range(4):
+            batch = load()  # at
+            total += batch.mean().item()  # use
+            #+del batch
+    """,
+    "gradients_through_the_next_forward": """
+        model = mlp(256, 256, 256, 256, 256, 256, 256)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            loss = model(torch.randn(64, 64, 256).tanh().mean(0)).square().mean()
+            opt.zero_grad()  # at #-
+            loss.backward()
+            opt.step()  # use
+            #+opt.zero_grad()
+    """,
+    "gradients_after_training": """
+        model = mlp(512, 512, 512)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            opt.zero_grad()
+            model(torch.randn(8, 512)).sum().backward()
+            opt.step()  # at
+        #+opt.zero_grad()
+        with torch.no_grad():
+            model(torch.randn(1024, 512)).sum()
+    """,
+    "teacher_after_its_last_use": """
+        teacher = mlp(64, 1024, 512, 64).requires_grad_(False)  # at
+        x = torch.randn(256, 64)
+        targets = teacher(x[:16]).repeat(16, 1)  # use
+        #+del teacher
+        student = mlp(64, 1024, 64)
+        opt = torch.optim.Adam(student.parameters())
+        for step in range(4):
+            F.mse_loss(student(x), targets).backward()
+            opt.step()
+            opt.zero_grad()
+    """,
+    "locals_of_an_inference": """
+        def attend(q, k, v):
+            scores = q @ k.T  # at
+            scaled = scores / 8  # use
+            #+del scores
+            return scaled.softmax(-1) @ v
+        for step in range(3):
+            q = torch.randn(512, 16)
+            attend(q, q, q).sum()
+    """,
+    "attribute_kept_by_forward": """
+        class Layer(nn.Module):
+            def forward(self, x):
+                weights = (x @ x.T).softmax(-1)  # at
+                self.weights = weights  #-
+                return weights @ x  # use
+        model = nn.Sequential(*(Layer() for _ in range(4)))
+        for step in range(3):
+            model(torch.randn(256, 16)).sum()
+    """,
+    "retained_graph": """
+        model = mlp(64, 512, 512, 512, 1)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            loss = model(torch.randn(1024, 64)).mean()  # at
+            loss.backward(retain_graph=True)  # use
+            #+del loss
+            opt.step()
+            opt.zero_grad()
+    """,
+    "inference_with_a_graph": """
+        model = mlp(64, 512, 512, 512, 512, 4)
+        for step in range(4):
+            x = torch.randn(512, 64)
+            out = model(x)  # at #-
+            #+with torch.no_grad(): out = model(x)
+            best = out.argmax(1)
+    """,
+    "used_by_a_loop": """
+        warmup = torch.randn(1024, 256)  # at
+        total = torch.zeros(256)
+        for chunk in range(4):
+            total += warmup[chunk::4].sum(0)  # use
+            total /= 2
+        #+del warmup
+        torch.randn(2048, 256).sum()
+    """,
+    "one_sweep_trial_after_another": """
+        for trial in range(3):
+            features = torch.randn(1024, 256)  # at
+            gram = features.T @ features  # use
+            #+del features
+            torch.outer(gram[0].repeat(4), gram[0].repeat(4)).sum()
+    """,
+}
+
+EARLY_ALLOC = {
+    "test_set": """
+        model = mlp(128, 1024, 1)
+        test = torch.randn(2048, 128)  # at #-
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            model(torch.randn(256, 128)).sum().backward()
+            opt.step()
+            opt.zero_grad()
+        #+test = torch.randn(2048, 128)
+        with torch.no_grad():
+            for part in range(0, 2048, 64):
+                scores = model(test[part : part + 64])  # use
+                scores.sum()
+    """,
+    "normalised_over_two_lines": """
+        test = torch.randn(2048, 128)  #-
+        test = test / 2  # at #-
+        torch.randn(4096, 256).sum()
+        #+test = torch.randn(2048, 128)
+        #+test = test / 2
+        test.sum()  # use
+    """,
+    "result_buffer": """
+        results = torch.empty(1024, 256)  # at #-
+        summary = torch.randn(2048, 512).sum(0)
+        #+results = torch.empty(1024, 256)
+        torch.mul(summary[:256].expand(1024, 256), 2, out=results)  # use
+        results.sum()
+    """,
+    "noise_drawn_at_the_top_of_the_step": """
+        model = mlp(256, 512, 256)
+        for step in range(4):
+            noise = torch.randn(512, 256)  # at #-
+            model(torch.randn(1024, 256)).sum().backward()
+            #+noise = torch.randn(512, 256)
+            model[0].weight.data.add_(noise)  # use
+            #+del noise
+            model.zero_grad()
+    """,
+}
+
+IDLE = {
+    "validation_set": """
+        def make(): return torch.ones(2048, 128)
+        model = mlp(128, 1024, 1)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        held_out = make()  # at #-
+        for step in range(16):
+            model(torch.randn(256, 128)).sum().backward()
+            opt.step()
+            opt.zero_grad()
+            if step % 5 == 4:
+                #+held_out = make()
+                held_out.mean()  # use
+                #+del held_out
+    """,
+    "averaged_model": """
+        model = mlp(256, 512, 256)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        average = copy.deepcopy(model)  # at #-
+        for step in range(16):
+            model(torch.randn(1024, 256)).sum().backward()
+            opt.step()
+            opt.zero_grad()
+            if step % 5 == 4:
+                #+average = copy.deepcopy(model)
+                with torch.no_grad():
+                    torch._foreach_lerp_([*average.parameters()], [*model.parameters()], 0.1)  # use
+                #+del average
+    """,
+    "scratch_buffer": """
+        scratch = torch.empty(1024, 256)  # at #-
+        for step in range(4):
+            #+scratch = torch.empty(1024, 256)
+            scratch.normal_()  # use
+            mean = scratch.mean()
+            #+del scratch
+            (torch.ones(2048, 256) * mean).sum()
+    """,
+    "gradients_kept_as_zeros": """
+        model = mlp(256, 256, 256, 256, 256, 256, 256)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            model(torch.randn(1024, 256)).square().mean().backward()
+            opt.step()
+            opt.zero_grad(set_to_none=False)  # at #-
+            #+opt.zero_grad()
+    """,
+}
+
+THRIFTY = {
+    "training": """
+        model = mlp(256, 512, 512, 10)
+        opt = torch.optim.Adam(model.parameters())
+        for step in range(6):
+            F.cross_entropy(model(torch.randn(64, 256)), torch.randint(0, 10, (64,))).backward()
+            opt.step()
+            opt.zero_grad()
+        torch.randn(2048, 1024).sum()
+    """,
+    "accumulation_and_checkpointing": """
+        from torch.utils.checkpoint import checkpoint
+        blocks = nn.ModuleList(mlp(128, 512, 128) for _ in range(3))
+        opt = torch.optim.SGD(blocks.parameters(), lr=0.1, momentum=0.9)
+        def loss_of(x):
+            for block in blocks:
+                x = checkpoint(block, x, use_reentrant=False)
+            return x.sum()
+        for step in range(6):
+            loss_of(torch.randn(256, 128)).backward()
+            if step % 2:
+                opt.step()
+                opt.zero_grad()
+    """,
+    "used_through_numpy": """
+        table = torch.randn(1024, 256)
+        array = table.numpy()
+        shared = torch.from_numpy(array.copy())
+        shared.sum()
+        torch.randn(2048, 256).sum()
+        array.sum()
+    """,
+    "filled_through_a_pointer": """
+        import ctypes
+        raw = torch.empty(1024, 256)
+        ctypes.memset(raw.data_ptr(), 0, raw.nbytes)
+        torch.randn(2048, 256).sum()
+        raw.sum()
+    """,
+    "best_weights_saved_at_the_end": """
+        model = mlp(256, 512, 256)
+        best = copy.deepcopy(model.state_dict())
+        model[0].weight.data.add_(1)
+        model(torch.randn(1024, 256)).sum().backward()
+        torch.save(best, io.BytesIO())
+    """,
+    "replay_buffer": """
+        memory = collections.deque(maxlen=12)
+        for step in range(40):
+            memory.append(torch.randn(64, 256))
+            torch.stack(random.sample(list(memory), min(2, len(memory)))).sum()
+    """,
+    "batches_made_ahead": """
+        batches = [torch.randn(256, 128) for _ in range(8)]
+        model = mlp(128, 256, 1)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for epoch in range(2):
+            for batch in batches:
+                model(batch).sum().backward()
+                opt.step()
+                opt.zero_grad()
+    """,
+    "outputs_gathered_for_later": """
+        weight, outputs = torch.randn(64, 256), []
+        for step in range(8):
+            outputs.append(torch.randn(256, 64) @ weight)
+        torch.cat(outputs).sum()
+    """,
+    "unused_layer_of_a_model": """
+        model = nn.ModuleDict({"body": mlp(128, 128), "pooler": mlp(512, 512)})
+        with torch.no_grad():
+            for step in range(5):
+                model["body"](torch.randn(1024, 128)).sum()
+    """,
+    "teacher_in_use": """
+        teacher, student = mlp(64, 1024, 64).requires_grad_(False), mlp(64, 1024, 64)
+        opt = torch.optim.SGD(student.parameters(), lr=0.1)
+        x = torch.randn(256, 64)
+        for step in range(5):
+            F.mse_loss(student(x), teacher(x)).backward()
+            opt.step()
+            opt.zero_grad()
+    """,
+    "under_two_percent": """
+        small = torch.randn(64, 64)
+        small.sum()
+        torch.randn(1024, 256).sum()
+    """,
+    "an_equal_peak_elsewhere": """
+        torch.randn(2048, 256).sum()
+        kept = torch.randn(1024, 256)
+        kept.sum()
+        torch.randn(1025, 256).sum()
+    """,
+}
