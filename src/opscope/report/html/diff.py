@@ -1,0 +1,109 @@
+"""A comparison as a page."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opscope.analysis.diff.results import Alignment, Diff, Entry, LineChange, MemoryChange
+from opscope.analysis.overview.curves import POINTS, side_curves
+from opscope.report.html.document import document
+from opscope.report.html.packing import first_rows
+from opscope.report.html.verdict import line_data, source_name
+from opscope.report.source import short_path
+from opscope.trace.model import Trace
+
+
+def render_diff_page(diff: Diff, a: Trace, b: Trace) -> str:
+    begins = a.span()[0], b.span()[0]
+    names = [source_name(side.path) for side in (diff.a, diff.b)]
+    if names[0] == names[1] and diff.a.path != diff.b.path:
+        names = [short_path(side.path) for side in (diff.a, diff.b)]
+    curves_a, curves_b, absent = side_curves(a, diff.a), side_curves(b, diff.b), np.zeros(POINTS)
+    devices = sorted(diff.devices.items(), key=lambda item: -abs(item[1].peak.change))
+    page = {
+        "kind": "diff",
+        "sides": [
+            {"name": name, "step": side.step, "ops": side.ops, "allocations": side.allocations}
+            for name, side in zip(names, (diff.a, diff.b), strict=True)
+        ],
+        "devices": [
+            {
+                "name": name,  # "x / y" where the two ran on different devices
+                "peak": _memory(device.peak, begins),
+                "end": _memory(device.end, begins),
+                "curves": {
+                    "a": curves_a.get(name.split(" / ")[0], absent),
+                    "b": curves_b.get(name.split(" / ")[-1], absent),
+                },
+            }
+            for name, device in devices
+        ],
+        "operators": first_rows(diff.operators),
+        "alignment": diff.alignment and _alignment(diff.alignment, begins),
+        "caveats": diff.caveats,
+    }
+    return document(" and ".join(names), page)
+
+
+def _memory(memory: MemoryChange, begins: tuple[int, int]) -> dict[str, Any]:
+    by = {"line": first_rows([_line(line, begins) for line in memory.by_line])}
+    for kind, parts in {"module": memory.by_module, "category": memory.by_category}.items():
+        rows = [{"name": p.name, "note": "", "code": "", "a": p.a, "b": p.b} for p in parts]
+        by[kind] = first_rows(rows)
+    return {"a": memory.a, "b": memory.b, "by": by}
+
+
+def _line(change: LineChange, begins: tuple[int, int]) -> dict[str, Any]:
+    a, b = change.a_location, change.b_location
+    note = ""
+    if a and b and a.line != b.line:
+        note = f"was {a.line}"
+    elif bool(a) != bool(b):
+        note = f"only in {'A' if a else 'B'}"
+    at = b or a
+    line = line_data(at.file, at.line, begins[bool(b)]) if at else line_data("", 0, 0)
+    return {"name": line["place"], "note": note, "code": line["code"], "a": change.a, "b": change.b}
+
+
+def _alignment(alignment: Alignment, begins: tuple[int, int]) -> dict[str, Any]:
+    partings = {
+        "The sequences part at": alignment.first_difference,
+        "Their memory parts at": alignment.first_memory_difference,
+    }
+    return {
+        "of": alignment.of,
+        "matched": alignment.matched,
+        "onlyA": alignment.only_a,
+        "onlyB": alignment.only_b,
+        "partings": [
+            {"title": title, "a": _entry(pair.a, begins[0]), "b": _entry(pair.b, begins[1])}
+            for title, pair in partings.items()
+            if pair
+        ],
+        "differences": [
+            {
+                **(_entry(each.first.b, begins[1]) or _entry(each.first.a, begins[0]) or {}),
+                "note": f"only in {each.only_in.upper()}" if each.only_in else "resized",
+                "count": each.count,
+                "a": each.a_allocated_bytes,
+                "b": each.b_allocated_bytes,
+            }
+            for each in alignment.differences
+        ],
+    }
+
+
+def _entry(entry: Entry | None, begin_ns: int) -> dict[str, Any] | None:
+    if not entry:
+        return None
+    at = entry.location
+    return {
+        "index": entry.index,
+        "name": entry.name,
+        "step": entry.step,
+        "allocated": entry.allocated_bytes,
+        "level": entry.level_bytes,
+        **(line_data(at.file, at.line, begin_ns) if at else {"place": "", "code": ""}),
+    }

@@ -1,0 +1,94 @@
+"""What a page opens on: the findings, with their source, and what could not be analysed."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections import defaultdict
+from typing import Any
+
+from msgspec import to_builtins
+
+from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, Report
+from opscope.report.findings import _plain, describe_ranks
+from opscope.report.source import short_place, source_line, source_lines
+
+_CONTEXT = 2  # lines on each side of a finding's own
+
+
+def source_name(path: str) -> str:
+    """Without its folders, since a page is made to be passed on."""
+    return os.path.basename(os.path.abspath(path)) if path else "trace"
+
+
+def verdict_data(report: Report) -> dict[str, Any]:
+    source = report.source
+    reasons = defaultdict(list)
+    for kind, reason in report.not_analysed.items():
+        reasons[reason].append(kind)
+    running = any(process.state == "running" for process in report.processes)
+    return {
+        "name": source_name(source.path),
+        "format": source.format,
+        "state": "" if source.complete else "still running" if running else "incomplete",
+        "duration": source.duration_ns,
+        "counts": to_builtins(report.counts),
+        "findings": [finding_data(finding, source.begin_ns) for finding in report.findings],
+        "suppressed": report.suppressed,
+        "notAnalysed": [{"kinds": kinds, "reason": reason} for reason, kinds in reasons.items()],
+        "caveats": report.caveats,
+        "ranks": [
+            {
+                "rank": rank.rank,
+                "host": rank.host,
+                "state": "died first" if rank.first_to_die else rank.state,
+                "steps": rank.steps,
+                "peak": max(rank.peak_allocated_bytes.values(), default=0),
+                "findings": rank.findings,
+            }
+            for rank in report.ranks
+        ],
+    }
+
+
+def finding_data(finding: Finding, begin_ns: int) -> dict[str, Any]:
+    at = finding.location
+    return {
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "message": finding.message,
+        "ranks": finding.ranks,
+        "where": describe_ranks(finding.ranks) if finding.ranks else "",
+        "device": finding.device,
+        "bytes": finding.bytes,
+        "bytesPerStep": finding.bytes_per_step,
+        "location": at and _excerpt(at.file, at.line, begin_ns),
+        "related": [
+            line_data(other.file, other.line, begin_ns) | {"role": other.role}
+            for other in finding.related
+        ],
+        "holder": finding.holder,
+        "remedy": finding.remedy,
+        "evidence": [
+            [key.replace("_", " "), _plain(value)]
+            for key, value in finding.evidence.items()
+            if value not in (None, "", [], {})
+        ],
+        "someBlocks": len(finding.blocks) >= MAX_FINDING_BLOCKS,
+    }
+
+
+def line_data(file: str, line: int, begin_ns: int) -> dict[str, Any]:
+    return {"place": short_place(file, line), "code": source_line(file, line, begin_ns)}
+
+
+def _excerpt(file: str, line: int, begin_ns: int) -> dict[str, Any]:
+    first = max(line - _CONTEXT, 1)
+    lines = source_lines(file, begin_ns)[first - 1 : max(line + _CONTEXT, 0)]
+    text = textwrap.dedent("".join(lines).expandtabs(4)).rstrip()
+    return {
+        "place": short_place(file, line),
+        "line": line,
+        "first": first,
+        "lines": text.split("\n") if text else [],
+    }

@@ -1,0 +1,201 @@
+// What opscope.report.html sends. Times are nanoseconds since the trace began. A column named
+// for a table (`site`, `layout`) holds its rows, and a column of names holds rows of `strings`.
+
+export type Column = Float64Array;
+type Columns<Name extends string> = Record<Name, Column>;
+
+export interface Line {
+  place: string;
+  code: string;
+}
+
+export interface Excerpt {
+  place: string;
+  line: number;
+  first: number;
+  lines: string[];
+}
+
+export interface Finding {
+  kind: string;
+  severity: string;
+  message: string;
+  ranks: number[];
+  where: string;
+  device: string | null;
+  bytes: number;
+  bytesPerStep: number;
+  location: Excerpt | null;
+  related: (Line & { role: string })[];
+  holder: string | null;
+  remedy: string | null;
+  evidence: [string, string][];
+  someBlocks: boolean;
+}
+
+export interface Rank {
+  rank: number;
+  host: string;
+  state: string;
+  steps: number;
+  peak: number;
+  findings: number;
+}
+
+export interface ReportPage {
+  kind: "report";
+  name: string;
+  format: string;
+  state: string;
+  duration: number | null;
+  counts: Record<"ops" | "allocations" | "steps" | "kernels", number>;
+  findings: Finding[];
+  suppressed: number;
+  notAnalysed: { kinds: string[]; reason: string }[];
+  caveats: string[];
+  ranks: Rank[];
+  /** The rank of each trace that the page holds. */
+  traces: (number | null)[];
+}
+
+export interface Grouping {
+  name: string;
+  labels: { name: string; code: string }[];
+  /** For each origin. After the labelled bands come "all the others" and "unknown". */
+  band: Column;
+}
+
+export interface Memory {
+  /** A gap in `order` means that moments were left out there. */
+  moments: Columns<"time" | "order" | "allocated"> & { reserved: Column | null };
+  /** In order of `first`, and live for `length` moments. A row with `summed` stands for many. */
+  blocks: Columns<"first" | "length" | "size" | "summed" | "origin" | "freeSite" | "process"> &
+    Columns<"allocLag" | "freeLag" | "earlier" | "freed" | "address" | "addressTop">;
+  origins: Columns<"site" | "op" | "category" | "module">;
+  /** For each block. Its `usesShown` rows of `uses` follow those of the block before. */
+  tensors: Columns<"layout" | "uses" | "usesShown">;
+  uses: Columns<"op" | "role">;
+  ops: Columns<"time" | "name" | "site">;
+  groupings: Grouping[];
+  segments: Segments | null;
+  ooms: { moment: number; size: number }[];
+  /** The blocks of each finding. */
+  highlights: number[][];
+  allBlocks: number;
+  everyBlock: boolean;
+}
+
+/** In order of process and address. */
+export type Segments = Columns<"first" | "last" | "size" | "address" | "process" | "expandable"> & {
+  leftOut: number;
+};
+
+export interface Cost {
+  name: string;
+  calls: number;
+  time_ns: number;
+  allocated_bytes?: number;
+}
+
+export interface Rows<Row> {
+  rows: Row[];
+  leftOut: number;
+}
+
+export interface Peak {
+  allocated: number;
+  reserved: number | null;
+  driver: number | null;
+  final: number;
+  approximate: boolean;
+  time: number | null;
+  step: number | null;
+  op: string | null;
+  lines: (Line & { bytes: number })[];
+}
+
+export type TaskKind = "compute" | "communication" | "copy";
+
+export interface DeviceTime extends Record<TaskKind | "span" | "exposed" | "idle", number> {
+  kernels: Rows<Cost>;
+  operators: Rows<Cost>;
+  streams: Rows<Cost>;
+  activity: { begin: number; end: number; busy: Partial<Record<TaskKind, Column>> } | null;
+}
+
+export interface Device {
+  name: string;
+  peak: Peak | null;
+  memory: Memory | null;
+  stepMemory: Columns<"step" | "allocated" | "peak"> | null;
+  time: DeviceTime | null;
+}
+
+export interface Trace {
+  timed: boolean;
+  hasUses: boolean;
+  devices: Device[];
+  steps: Columns<"begin" | "end" | "number"> & { leftOut: number };
+  marks: Columns<"time" | "name"> & { leftOut: number };
+  operators: Rows<Cost>;
+  /** `stack` and `forward` are rows of `calls`, and `location` is a row of `frames`; 0 is none. */
+  sites: Columns<"stack" | "forward" | "location" | "module" | "scope" | "node">;
+  calls: Columns<"parent" | "frame">;
+  frames: Columns<"file" | "line" | "name" | "code">;
+  /** `owner` is 0 for the user's code, 1 for a library and 2 for torch or Python. */
+  files: { path: string; owner: number }[];
+  layouts: { dtype: string; shape: string }[];
+  strings: string[];
+}
+
+export interface Change {
+  name: string;
+  note: string;
+  code: string;
+  a: number;
+  b: number;
+}
+
+export interface MemoryChange {
+  a: number;
+  b: number;
+  by: Record<string, Rows<Change>>;
+}
+
+export interface DeviceChange {
+  name: string;
+  peak: MemoryChange;
+  end: MemoryChange;
+  curves: Columns<"a" | "b">;
+}
+
+export interface Entry extends Line {
+  index: number;
+  name: string;
+  step: number | null;
+  allocated: number;
+  level: number;
+}
+
+export interface Alignment {
+  of: string;
+  matched: number;
+  onlyA: number;
+  onlyB: number;
+  partings: { title: string; a: Entry | null; b: Entry | null }[];
+  differences: (Change & { count: number; place: string })[];
+}
+
+export interface OpChange extends Record<`${"a" | "b"}_${OpMeasure}`, number> {
+  name: string;
+}
+type OpMeasure = "calls" | "allocated_bytes" | "time_ns";
+
+export interface DiffPage {
+  kind: "diff";
+  sides: { name: string; step: number | null; ops: number; allocations: number }[];
+  devices: DeviceChange[];
+  operators: Rows<OpChange>;
+  alignment: Alignment | null;
+  caveats: string[];
+}

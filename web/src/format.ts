@@ -1,0 +1,44 @@
+const SIZES = ["B", "KiB", "MiB", "GiB", "TiB"];
+const TIMES: [string, number][] = [
+  ["h", 3.6e12],
+  ["min", 6e10],
+  ["s", 1e9],
+  ["ms", 1e6],
+  ["µs", 1e3],
+  ["ns", 1],
+];
+const grouped = new Intl.NumberFormat("en");
+
+export function bytes(size: number): string {
+  const power = Math.min(Math.floor(Math.log2(Math.abs(size) || 1) / 10), SIZES.length - 1);
+  return power > 0 ? `${(size / 1024 ** power).toFixed(1)} ${SIZES[power]}` : `${size} B`;
+}
+
+export const roundBytes = (size: number) => bytes(size).replace(".0 ", " ");
+
+function timeUnit(ns: number): [string, number] {
+  return TIMES.find(([, scale]) => Math.abs(ns) >= scale) ?? ["ns", 1];
+}
+
+export function duration(ns: number, digits = 1): string {
+  const [unit, scale] = timeUnit(ns);
+  return `${(ns / scale).toFixed(scale > 1 ? digits : 0)} ${unit}`;
+}
+
+/** Labels in one unit, with just enough digits to tell neighbours apart. */
+export function timeTicks(ticks: number[], gap: number): string[] {
+  const [unit, scale] = timeUnit(Math.min(ticks.at(-1) ?? 0, 1e9));
+  const digits = Math.max(Math.ceil(-Math.log10(gap / scale) - 1e-9), 0);
+  return ticks.map((tick) => `${(tick / scale).toFixed(digits)} ${unit}`);
+}
+
+export const number = (value: number) => grouped.format(value);
+export const counted = (n: number, noun: string) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const signed = (change: number, show = bytes) =>
+  change ? `${change > 0 ? "+" : "−"}${show(Math.abs(change))}` : "0";
+export const capital = (text: string) => text.charAt(0).toUpperCase() + text.slice(1);
+export const joined = (...parts: unknown[]) => parts.filter(Boolean).join(" · ");
+
+export function percent(share: number): string {
+  return share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * (share || 0))}%`;
+}

@@ -1,0 +1,50 @@
+// What a trace's rows are called.
+
+import type { Line, Memory, Trace } from "./data";
+
+export interface Frame extends Line {
+  name: string;
+  owner: number;
+}
+
+export function frameOf({ frames, files, strings }: Trace, row: number): Frame {
+  const { path, owner } = files[frames.file[row]];
+  const line = frames.line[row];
+  const place = line > 0 ? `${path}:${line}` : path;
+  return { place, owner, name: strings[frames.name[row]], code: strings[frames.code[row]] };
+}
+
+export const locationOf = (trace: Trace, site: number) =>
+  frameOf(trace, trace.sites.location[site]);
+
+/** Rows of `frames`, innermost first. */
+export function stackOf({ calls }: Trace, call: number): number[] {
+  const frames = [];
+  for (let at = call; at; at = calls.parent[at]) frames.push(calls.frame[at]);
+  return frames;
+}
+
+/** The user's frames and the innermost of a library; failing those, whatever comes closest. */
+export function folded({ frames, files }: Trace, stack: number[]): number[] {
+  const owners = stack.map((frame) => files[frames.file[frame]].owner);
+  const best = owners.reduce((a, b) => Math.min(a, b), 2);
+  const inner = owners.findIndex((owner) => owner < 2);
+  return stack.filter((_, i) => owners[i] === best || i === inner);
+}
+
+export function originOf(trace: Trace, { origins }: Memory, row: number) {
+  const { strings, sites } = trace;
+  const site = origins.site[row];
+  return {
+    site,
+    location: locationOf(trace, site),
+    op: strings[origins.op[row]],
+    category: strings[origins.category[row]],
+    module: strings[origins.module[row] || sites.module[site]],
+  };
+}
+
+export function tensorOf(trace: Trace, { tensors }: Memory, block: number): string {
+  const { dtype, shape } = trace.layouts[tensors.layout[block]];
+  return dtype && `${dtype} ${shape}`;
+}

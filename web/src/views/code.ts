@@ -1,0 +1,38 @@
+// Source text, with just enough colour to be read as Python.
+
+import type { Excerpt, Line } from "../data";
+import { type Child, el } from "../dom";
+
+const KEYWORDS =
+  "and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|" +
+  "if|import|in|is|lambda|not|or|pass|raise|return|try|while|with|yield|None|True|False";
+const TOKEN = new RegExp(`(#.*|"[^"]*"|'[^']*'|\\b(?:${KEYWORDS}|\\d[\\d_.e]*)\\b)`);
+
+export function code(text: string) {
+  const kind = (token: string) =>
+    token[0] === "#" ? "comment" : /^["'\d]/.test(token) ? "literal" : "keyword";
+  const parts = text.split(TOKEN).map((part, i) => (i % 2 ? el("span", kind(part), part) : part));
+  return el("code", "", parts);
+}
+
+export function lineView({ place, code: text }: Line) {
+  const title = `${place}  ${text}`;
+  return el(
+    "span",
+    { class: "line", title },
+    el("span", "place", place),
+    text && [" ", code(text)],
+  );
+}
+
+export function excerptView({ place, line, first, lines }: Excerpt) {
+  const rows = lines.map((text, i) =>
+    el("div", first + i === line ? "at" : "", el("span", "number", `${first + i}`), code(text)),
+  );
+  return el("figure", "excerpt", el("figcaption", "place", place), rows);
+}
+
+/** A sentence in which `backticks` mark code. */
+export function prose(text: string): Child {
+  return text.split(/`([^`]+)`/).map((part, i) => (i % 2 ? el("code", "inline", part) : part));
+}

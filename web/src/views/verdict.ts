@@ -1,0 +1,66 @@
+import type { Finding, ReportPage } from "../data";
+import { button, type Child, el, facts, note } from "../dom";
+import { bytes, capital, counted, joined } from "../format";
+import type { Store } from "../store";
+import { excerptView, lineView, prose } from "./code";
+
+export interface Chosen {
+  finding: number | null;
+}
+
+const TITLES: Record<string, string> = { oom: "Out of memory", nonfinite: "NaN or infinity" };
+
+export const titleOf = (kind: string) => TITLES[kind] ?? capital(kind.replaceAll("_", " "));
+
+export function verdictView(page: ReportPage, chosen: Store<Chosen>) {
+  const { findings, notAnalysed, caveats, suppressed } = page;
+  const blindSpots = notAnalysed.map(({ kinds, reason }) =>
+    note(el("b", "", kinds.join(", ")), ": ", prose(reason)),
+  );
+  const unseen = notAnalysed.reduce((sum, { kinds }) => sum + kinds.length, 0);
+  const clean = unseen ? "No findings in what could be analysed" : "No findings";
+  const limits = el("details", "", el("summary", "", `Not analysed: ${counted(unseen, "kind")}`));
+  limits.append(...blindSpots);
+  limits.open = !findings.length;
+  return el(
+    "section",
+    { class: "findings", "aria-label": "Findings" },
+    findings.map((finding, index) => findingView(finding, index, chosen)),
+    !findings.length && el("h2", `card clean ${unseen ? "" : "wholly"}`, clean),
+    caveats.map((caveat) => el("p", "caveat", prose(caveat))),
+    suppressed > 0 && note(`${counted(suppressed, "finding")} suppressed`),
+    unseen > 0 && limits,
+  );
+}
+
+function findingView(finding: Finding, index: number, chosen: Store<Chosen>) {
+  const { bytes: size, bytesPerStep } = finding;
+  const amount = bytesPerStep > 0 ? `+${bytes(bytesPerStep)} a step` : size > 0 && bytes(size);
+  const head = button(
+    "head",
+    () => chosen.set({ finding: chosen.now.finding === index ? null : index }),
+    el("span", `badge ${finding.severity}`, finding.severity),
+    el("b", "", titleOf(finding.kind)),
+    el("span", "amount", joined(finding.where, amount)),
+    el("span", "message", prose(finding.message)),
+  );
+  const body = el("div", "body", evidenceView(finding));
+  chosen.show(["finding"], () => {
+    body.hidden = chosen.now.finding !== index;
+    head.setAttribute("aria-expanded", `${!body.hidden}`);
+  });
+  return el("article", `card finding ${finding.severity}`, head, body);
+}
+
+function evidenceView({ location, holder, related, evidence, remedy }: Finding): Child {
+  const links = holder?.split(" -> ").map((link) => el("li", "", el("code", "", link)));
+  return [
+    location && excerptView(location),
+    facts([
+      ["held by", links && el("ol", "holder", links)],
+      ...related.map((line): [string, Child] => [line.role, lineView(line)]),
+      ...evidence,
+    ]),
+    remedy && el("p", "remedy", el("b", "", "Fix"), el("span", "", prose(remedy))),
+  ];
+}
