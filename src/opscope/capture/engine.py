@@ -90,6 +90,45 @@ class Engine(Protocol):
     def fail(self, errno: int, /) -> None:
         """Stop writing, warn once, and count the events that follow as dropped."""
 
+    # For device adapters. Streams are the allocator's handles, and devices are the log's numbers.
+
+    def device_number(self, name: str, /) -> int: ...
+
+    def reporter(self) -> object | None:
+        """The capsule of native/device_events.h. Without one, the next two are not offered."""
+
+    def seed_from(self, take_snapshot: Callable[[], list[tuple[int, ...]]], /) -> None:
+        """Add what was live before reports began: rows of device, origin, address, size, stream."""
+
+    def reserving_devices(self) -> bytes | None:
+        """Those on which a reporting allocator holds segments."""
+
+    def collect_sightings(self, device_type: str, /) -> None:
+        """Such devices' blocks will come from a history, and be joined to the storages seen."""
+
+    def take_sightings(self) -> list[tuple[int, ...]] | None:
+        """Each is a device, then the fields of a `placing.Sighting`."""
+
+    def place_alloc(
+        self,
+        device: int,
+        origin: int,
+        address: int,
+        size: int,
+        stream: int,
+        time: int,
+        site: int,
+        /,
+    ) -> int:
+        """Log a block or a segment at a time in the past, and give its serial."""
+
+    def place_free(self, serial: int, time: int, site: int, /) -> None: ...
+
+    def site_of(self, stack: tuple[tuple[str, int, str], ...], /) -> int:
+        """Frames are a file, a line and a function, innermost first."""
+
+    def out_of_memory(self, device: int, size: int, device_free: int, stream: int, /) -> None: ...
+
 
 class Loaded(NamedTuple):
     name: str

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 
 from opscope._codes import Origin
-from opscope.capture.fallback.blocks import Blocks, plain_storage
+from opscope.capture.fallback.blocks import plain_storage
+from opscope.capture.fallback.devices import DeviceBlocks
 from opscope.capture.fallback.dispatch import Interceptor
 from opscope.capture.fallback.log import Log
 from opscope.capture.fallback.operators import Operators, ThreadState
@@ -35,11 +37,19 @@ class PythonEngine:
     ) -> None:
         path = Path(os.fsdecode(folder))
         self._forked = inherited is not None
-        self._log = Log(path, volume_bytes, kept_volumes, clock_offset, self.live_blocks)
+        self._log = Log(path, volume_bytes, kept_volumes, clock_offset, self._all_live)
         self._sites = Sites(self._log, lambda: serve("modules"))
-        self._blocks = Blocks(self._log, self._sites)
+        self._blocks = DeviceBlocks(self._log, self._sites, lambda: serve("devices"))
         self._operators = Operators(self._log, self._sites, self._blocks, self.thread, self._forked)
-        self._interceptor = Interceptor(self._operators.observe)
+        self._interceptor = Interceptor(self._observe)
+
+    def _observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.thread.muted:
+            self._blocks.before_operator()
+        return self._operators.observe(func, args, kwargs)
+
+    def _all_live(self) -> list[Any]:
+        return [*self._blocks.live.values(), *self._blocks.placed.values()]
 
     def stop(self) -> None:
         if self._interceptor:
@@ -102,3 +112,43 @@ class PythonEngine:
 
     def fail(self, errno: int) -> None:
         self._log.fail(errno)
+
+    def device_number(self, name: str) -> int:
+        return self._log.intern("device", name)
+
+    def reporter(self) -> None:
+        return None
+
+    def seed_from(self, take_snapshot: Callable[[], list[tuple[int, ...]]]) -> None:
+        raise NotImplementedError("allocators report only to the native engine")
+
+    def reserving_devices(self) -> None:
+        return None
+
+    def collect_sightings(self, device_type: str) -> None:
+        self._blocks.by_history.add(device_type)
+
+    def take_sightings(self) -> list[tuple[int, ...]]:
+        taken, self._blocks.sightings = self._blocks.sightings, []
+        return taken
+
+    def place_alloc(
+        self, device: int, origin: int, address: int, size: int, stream: int, time: int, site: int
+    ) -> int:
+        return self._blocks.place_alloc(device, origin, address, size, stream, time, site)
+
+    def place_free(self, serial: int, time: int, site: int) -> None:
+        self._blocks.place_free(serial, time, site)
+
+    def site_of(self, stack: tuple[tuple[str, int, str], ...]) -> int:
+        intern, parent = self._log.intern, 0
+        for file, line, function in reversed(stack):
+            parent = intern(
+                "frame", parent, intern("string", file), line, intern("string", function)
+            )
+        return intern("site", parent, 0, 0, 0, 0)
+
+    def out_of_memory(self, device: int, size: int, device_free: int, stream: int) -> None:
+        if not self.thread.muted:
+            where = self.now(), self.site(), threading.get_native_id(), device
+            self._log.define("oom", *where, size, device_free, self._blocks.stream_number(stream))

@@ -29,7 +29,9 @@ struct DeviceState {
   std::mutex seeding_mutex;
   std::atomic<bool> seeding{false};
   std::unordered_set<uint64_t> changed_while_seeding;
-  SharedMap<uint32_t> free_sites;  // of blocks whose free waits for another stream
+  SharedMap<uint16_t> streams;
+  std::atomic<uint16_t> stream_count{0};
+  SharedMap<uint32_t> free_sites;  // of blocks whose free was asked for, and has not happened
 
   // For one whose history is read afterwards.
   std::atomic<bool> by_history[256] = {};  // by c10::DeviceType

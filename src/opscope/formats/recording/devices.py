@@ -27,7 +27,8 @@ def apply_device_notes(trace: Trace) -> None:
         elif note.kind == "driver":
             name, size = note.data.get("device"), note.data.get("bytes")
             if isinstance(name, str) and isinstance(size, int) and 0 <= size < NEVER:
-                row = Levels([note.time_ns], [trace.strings.add(name)], driver=[size])
+                when, where, used = np.array([[note.time_ns], [trace.strings.add(name)], [size]])
+                row = Levels(when, where, driver=used)
                 levels = Levels.concatenate([trace.levels, row])
                 trace.levels = levels.take(np.argsort(levels.time_ns, kind="stable"))
 

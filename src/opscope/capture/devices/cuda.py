@@ -1,0 +1,129 @@
+"""CUDA's caching allocator: through a tracker in C++, or else through its history."""
+
+from __future__ import annotations
+
+import os
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opscope.capture import engine as engines
+from opscope.capture.devices import history
+from opscope.capture.devices.common import (
+    FEATURES,
+    DriverTotals,
+    Rows,
+    extents,
+    feature_rows,
+    on_first_use,
+)
+from opscope.capture.faults import say_once
+from opscope.capture.native.build import BuildError, load_extension
+from opscope.capture.session import Session
+
+_PROVIDER = "CUDA"
+_TRACKER = Path(__file__).parent / "cuda_tracker" / "tracker.cpp"
+
+
+def features() -> Rows:
+    if not torch.backends.cuda.is_built():
+        reason = "this torch was built without CUDA"
+    elif not torch.cuda.is_available():
+        reason = "torch finds no CUDA device"
+    elif not (reason := _why_no_blocks()):
+        why = _why_no_tracker(engines.load().engine)
+        return feature_rows(_PROVIDER, {"crash_proof": why} if why else {})
+    return feature_rows(_PROVIDER, dict.fromkeys(FEATURES, reason))
+
+
+def attach(session: Session) -> None:
+    if torch.backends.cuda.is_built():
+        on_first_use(session, torch.cuda, partial(_start, session))
+
+
+def _start(session: Session) -> None:
+    if why := _why_no_blocks():
+        _admit(session, f"CUDA memory is approximate, and lacks reserved memory and OOMs: {why}")
+        missing = dict.fromkeys(FEATURES, why)
+    elif why := _why_no_tracker(session.engine):
+        _admit(
+            session,
+            "CUDA memory is read from the allocator's history, which is slower, estimates the times"
+            f" of frees, and loses the latest ones if the process is killed: {why}",
+        )
+        history.follow(session, _allocator())
+        missing = {"crash_proof": why}
+    else:
+        _track(session)
+        missing = {}
+    session.add_features(feature_rows(_PROVIDER, missing))
+
+
+def _admit(session: Session, loss: str) -> None:
+    say_once(loss)
+    session.note("caveat", {"text": f"{loss}."}, site=0)
+
+
+def _why_no_blocks() -> str:
+    if (backend := torch.cuda.get_allocator_backend()) != "native":
+        return f"the {backend} allocator does not report its blocks"
+    for variable in ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING"):
+        if os.environ.get(variable) == "1":
+            return f"{variable} bypasses the caching allocator"
+    return ""
+
+
+def _why_no_tracker(engine: engines.Engine) -> str:
+    if torch.version.hip:
+        return "the tracker is not built for ROCm"
+    if engine.reporter() is None:
+        return "the tracker needs the native engine"
+    tracker = _load_tracker()
+    return f"the tracker is unavailable: {tracker}" if isinstance(tracker, str) else ""
+
+
+@cache
+def _load_tracker() -> Any:
+    """The extension, or why there is none."""
+    headers = next((f for f in _header_folders() if (f / "cuda_runtime_api.h").is_file()), None)
+    if not headers:
+        return "CUDA's headers were not found; set CUDA_HOME to a toolkit"
+    flags = [f"-I{headers}", f"-I{_TRACKER.parent}", "-lc10_cuda"]
+    try:
+        return load_extension("_opscope_cuda", _TRACKER, "the CUDA tracker", flags)
+    except BuildError as error:
+        return str(error)
+
+
+def _header_folders() -> list[Path]:
+    """The runtime's wheel, which pip installs beside torch, and then toolkits."""
+    wheels = Path(torch.__file__).parents[1] / "nvidia"
+    major = str(torch.version.cuda).partition(".")[0]
+    toolkits = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
+    roots = [wheels / f"cu{major}", wheels / "cuda_runtime"]
+    for toolkit in map(Path, filter(None, [*toolkits, "/usr/local/cuda", "/usr"])):
+        roots += [toolkit, *toolkit.glob("targets/*")]
+    return [root / "include" for root in roots]
+
+
+def _track(session: Session) -> None:
+    engine = session.engine
+
+    def live_already() -> list[tuple[int, ...]]:
+        return [
+            (engine.device_number(f"cuda:{segment['device']}"), *extent)
+            for segment in torch.cuda.memory_snapshot()
+            for extent in extents(segment)
+        ]
+
+    _load_tracker().attach(engine.reporter())
+    engine.seed_from(live_already)
+    session.note("device", {"type": "cuda", "history": False}, site=0)
+    driver = DriverTotals(session, torch.cuda, "cuda", lambda: engine.reserving_devices() or b"")
+    session.on_stop.append(driver.finish)
+
+
+def _allocator() -> history.Allocator:
+    return history.Allocator("cuda", torch.cuda, torch._C, record_options={"clear_history": True})

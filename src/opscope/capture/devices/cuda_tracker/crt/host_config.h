@@ -1,0 +1,4 @@
+// See host_defines.h. Host code needs nothing from this header but that it exists.
+#pragma once
+
+#include "host_defines.h"

@@ -1,0 +1,134 @@
+"""One device's blocks and segments, as far as its allocator's history has been read."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from typing import NamedTuple
+
+from opscope._codes import Origin
+from opscope.capture.devices.common import Extent
+from opscope.capture.devices.placing import Entry
+from opscope.capture.engine import Engine
+
+_RESERVATIONS = {"segment_alloc": Origin.SEGMENT, "segment_map": Origin.MAPPED_RANGE}
+
+
+class _Logged(NamedTuple):
+    extent: Extent
+    site: int
+    serial: int
+
+
+class Ledger:
+    def __init__(self, engine: Engine, device: int) -> None:
+        self._engine, self.device = engine, device
+        self._blocks: dict[int, _Logged] = {}
+        self._segments: list[_Logged] = []  # by address
+        self._level = self._peak = self._last_ns = 0
+        self._failure: Entry | None = None
+        self._agreed = True
+        self.reserved = self.read_ns = 0
+
+    def size_at(self, address: int) -> int | None:
+        return self._blocks[address].extent.size if address in self._blocks else None
+
+    def take_level(self) -> tuple[int, int, int]:
+        peak, self._peak = self._peak, self._level
+        return self.device, self._level, peak
+
+    def take_failure(self) -> Entry | None:
+        failure, self._failure = self._failure, None
+        return failure
+
+    def apply(self, entry: Entry) -> None:
+        origin = _RESERVATIONS.get(entry.action, Origin.ALLOCATED)
+        extent = Extent(origin, entry.address, entry.size, entry.stream)
+        if entry.action == "alloc":
+            self._agreed &= not self._free(entry.address, entry.time, 0)
+            self._allocate(extent, entry.time, entry.site)
+        elif entry.action == "free_completed":
+            self._agreed &= self._free(entry.address, entry.time, entry.site)
+        elif entry.action in _RESERVATIONS:
+            self._reserve(extent, entry.time, entry.site)
+        elif entry.action == "oom":
+            self._failure = entry
+        else:
+            self._release(extent, entry.time)
+
+    def settle(self, state: list[Extent], time: int, first: bool) -> bool:
+        """Catch up with a snapshot. False if the entries since the last one had not led to it."""
+        blocks = {item.address: item for item in state if item.origin < Origin.SEGMENT}
+        for address, logged in list(self._blocks.items()):
+            if address not in blocks or blocks[address].size != logged.extent.size:
+                self._agreed &= not self._free(address, time, 0)
+        # torch_npu's workspaces are segments with no entries, so these may differ innocently.
+        segments = [item for item in state if item.origin >= Origin.SEGMENT]
+        if sum(segment.size for segment in segments) != self.reserved:
+            self._settle_segments(sorted(segments, key=lambda segment: segment.address), time)
+        origin = Origin.EARLIER if first else Origin.ALLOCATED
+        for address in sorted(blocks.keys() - self._blocks.keys()):
+            self._allocate(blocks[address]._replace(origin=origin), time, 0)
+            self._agreed = False
+        agreed, self._agreed, self.read_ns = self._agreed, True, time
+        return agreed
+
+    def _settle_segments(self, segments: list[Extent], time: int) -> None:
+        position = 0
+        for segment in segments:
+            self._release(Extent(0, position, segment.address - position, 0), time)
+            pieces = [logged.extent for logged in self._segments[self._overlapping(segment)]]
+            position = _end(segment)
+            covered = sum(min(_end(p), position) - max(p.address, segment.address) for p in pieces)
+            if covered != segment.size:
+                self._reserve(segment, time, 0)
+        self._release(Extent(0, position, 2**64, 0), time)
+
+    def _allocate(self, block: Extent, time: int, site: int) -> None:
+        self._blocks[block.address] = self._log(block, time, site)
+        self._level += block.size
+        self._peak = max(self._peak, self._level)
+
+    def _free(self, address: int, time: int, site: int) -> bool:
+        if logged := self._blocks.pop(address, None):
+            self._engine.place_free(logged.serial, self._after_the_last(time), site)
+            self._level -= logged.extent.size
+        return logged is not None
+
+    def _reserve(self, segment: Extent, time: int, site: int) -> None:
+        if segment.size:
+            self._release(segment, time)
+            self._segments[self._overlapping(segment)] = [self._log(segment, time, site)]
+            self.reserved += segment.size
+
+    def _release(self, span: Extent, time: int) -> None:
+        """An unmap can end part of one range, or several. What is left is logged anew."""
+        if not span.size:
+            return
+        overlapping, kept = self._overlapping(span), []
+        for piece, site, serial in self._segments[overlapping]:
+            self._engine.place_free(serial, self._after_the_last(time), 0)
+            self.reserved -= piece.size
+            for begin, end in ((piece.address, span.address), (_end(span), _end(piece))):
+                if begin < end:
+                    kept.append(
+                        self._log(piece._replace(address=begin, size=end - begin), time, site)
+                    )
+                    self.reserved += end - begin
+        self._segments[overlapping] = kept
+
+    def _overlapping(self, span: Extent) -> slice:
+        first = bisect_right(self._segments, span.address, key=lambda logged: _end(logged.extent))
+        last = bisect_left(self._segments, _end(span), key=lambda logged: logged.extent.address)
+        return slice(first, last)
+
+    def _log(self, extent: Extent, time: int, site: int) -> _Logged:
+        serial = self._engine.place_alloc(self.device, *extent, self._after_the_last(time), site)
+        return _Logged(extent, site, serial)
+
+    def _after_the_last(self, time: int) -> int:
+        self._last_ns = max(time, self._last_ns + 1)
+        return self._last_ns
+
+
+def _end(extent: Extent) -> int:
+    return extent.address + extent.size

@@ -1,0 +1,130 @@
+"""Places the entries of an allocator's history, which have an order and no times, among operators.
+
+The engine notes when an operator first meets each storage. That is an upper bound on the time of
+its allocation, and of every entry before it. Entries go as late as those bounds allow, so a block
+never seems to be freed before its last use. Their order, and so the peak, is the history's own
+whatever is matched.
+"""
+
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from opscope.capture.devices.ledger import Ledger
+
+
+@dataclass(slots=True)
+class Entry:
+    action: str
+    address: int
+    size: int
+    stream: int
+    site: int
+    time: int = 0
+
+
+class Sighting(NamedTuple):
+    address: int
+    size: int
+    time: int
+    site: int
+    allocated_after: int  # when its operator began, if it was an output; otherwise 0
+
+
+def place(
+    entries: list[Entry], sightings: list[Sighting], ledger: Ledger, until: int
+) -> list[Entry]:
+    """Set the entries' times, which end by `until`, and the sites of operators' outputs."""
+    matches = _match(entries, _of_new_blocks(sightings, ledger))
+    bounds = {position: sighting.time for position, sighting in matches.items()}
+    outputs = sorted(position for position, seen in matches.items() if seen.allocated_after)
+    for position, following in zip(outputs, [*outputs[1:], len(entries)], strict=False):
+        last = _end_of_operator(entries, position, following, matches)
+        bounds[last] = min(bounds.get(last, until), matches[position].time)
+    for position in outputs:
+        entries[position].site = matches[position].site
+    time = until + 1
+    for position in reversed(range(len(entries))):
+        entries[position].time = time = min(time - 1, bounds.get(position, until))
+    return entries
+
+
+def _of_new_blocks(sightings: list[Sighting], ledger: Ledger) -> list[Sighting]:
+    """In order of time, without the first sight of a block that an earlier reading gave."""
+    new, addresses = [], set()
+    for seen in sorted(sightings, key=lambda seen: seen.time):
+        old = seen.allocated_after <= ledger.read_ns and seen.address not in addresses
+        if not (old and ledger.size_at(seen.address) == seen.size):
+            new.append(seen)
+        addresses.add(seen.address)
+    return new
+
+
+def _match(entries: list[Entry], sightings: list[Sighting]) -> dict[int, Sighting]:
+    """Sightings by the position of their allocation. Addresses recur, so work back from the end."""
+    allocations = [position for position, entry in enumerate(entries) if entry.action == "alloc"]
+    by_address = defaultdict(list)
+    for position in allocations:
+        by_address[entries[position].address].append(position)
+    matches: dict[int, Sighting] = {}
+    limit = len(entries)  # what is seen before an operator begins was allocated before its outputs
+    later_outputs: list[tuple[int, int]] = []
+    earlier_outputs = sum(seen.allocated_after > 0 for seen in sightings)
+    for seen in reversed(sightings):
+        earlier_outputs -= seen.allocated_after > 0
+        while later_outputs and -later_outputs[0][0] > seen.time:
+            limit = min(limit, heapq.heappop(later_outputs)[1])
+        candidates = by_address[seen.address]
+        del candidates[bisect_left(candidates, limit) :]
+        if (found := _best(entries, candidates, seen.size)) is None:
+            continue
+        position = candidates[found]
+        del candidates[found:]
+        matches[position] = seen
+        # An output that was not really new must not crowd out those before it.
+        if seen.allocated_after and 2 * bisect_left(allocations, position) + 8 >= earlier_outputs:
+            heapq.heappush(later_outputs, (-seen.allocated_after, position))
+    return matches
+
+
+def _best(entries: list[Entry], candidates: list[int], size: int) -> int | None:
+    """The latest of just that size, or else with room for it: some formats are padded."""
+    recent = range(len(candidates))[:-9:-1]
+    fitting = [index for index in recent if entries[candidates[index]].size >= size]
+    exact = (index for index in fitting if entries[candidates[index]].size == size)
+    return next(exact, fitting[0] if fitting else None)
+
+
+def _end_of_operator(
+    entries: list[Entry], output: int, next_output: int, matches: dict[int, Sighting]
+) -> int:
+    """The last entry of the operator that allocated `output`, whose workspaces often follow it."""
+    site = entries[output].site
+    line_goes_on = next_output < len(entries) and entries[next_output].site == site
+    last = output
+    for position in range(output + 1, next_output):
+        entry = entries[position]
+        if entry.action == "free_completed":
+            if not _frees_workspace(entries, position, site, matches):
+                break
+            last = position
+        elif entry.site != site:
+            break
+        elif site and not line_goes_on:
+            last = position
+    return last
+
+
+def _frees_workspace(
+    entries: list[Entry], free: int, site: int, matches: dict[int, Sighting]
+) -> bool:
+    for position in range(free - 1, max(free - 64, -1), -1):
+        entry = entries[position]
+        if entry.action == "alloc" and entry.address == entries[free].address:
+            return position not in matches and entry.site == site
+    return False
