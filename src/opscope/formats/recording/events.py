@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -59,13 +58,15 @@ class Gatherer:
         self.damaged = False
         self._add(0, ThreadDecoder().decode(np.zeros(0, np.int64), 0))  # declares every column
 
-    def read(self, volumes: Iterable[Path]) -> None:
-        for volume in volumes:
-            thread = 0
-            for batch in batches(volume):
-                parts, thread = by_thread(batch, thread)
-                for owner, words in parts:
-                    self._add(owner, self._decoders[owner].decode(words, self._op_count))
+    def read(self, volume: Path) -> None:
+        # Freeing one large array makes glibc keep a batch's temporaries for the next one, where
+        # it would hand them back to the system and fault them in again.
+        np.empty(24 * 2**20, np.uint8)
+        thread = 0
+        for batch in batches(volume):
+            parts, thread = by_thread(batch, thread)
+            for owner, words in parts:
+                self._add(owner, self._decoders[owner].decode(words, self._op_count))
 
     def _add(self, thread: int, events: Events) -> None:
         count = len(events.ops["name"])

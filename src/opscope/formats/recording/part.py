@@ -69,7 +69,7 @@ def _read_events(
             intact = False
     for volume in volumes.values():
         try:
-            gatherer.read([volume])
+            gatherer.read(volume)
         except FileNotFoundError:  # a running program has dropped it meanwhile
             intact = False
 
