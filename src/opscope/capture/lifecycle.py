@@ -21,6 +21,7 @@ _COMPANIONS = (
     "opscope.capture.modules",
     "opscope.capture.optimizers",
     "opscope.capture.ranks",
+    "opscope.capture.saves",
     "opscope.capture.holders",
 )
 _CHECKER = "opscope.check"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _THRESHOLDS = {
     "min_saving": ("SHARE", "leave out advice that lowers the peak by less (0.02)"),
-    "idle_ops": ("N", "operators between two uses that make a block idle (3000)"),
+    "idle_ops": ("N", "operators between two uses that make a block idle, as do 3 steps (3000)"),
     "leak_min_steps": ("N", "steps over which memory must pile up (4)"),
     "leak_min_bytes": ("SIZE", "the least growth a step that counts as a leak (1KiB)"),
     "leak_marks": ("A,B,C", "what is allocated between marks A and B must be free by C"),

@@ -40,7 +40,7 @@ def print_report(
             sections.append(list(_peak(report, name, device, rows, console.encoding)))
         else:
             sections[-1].append(_peak_heading(name, device))
-    timed = list(report.device_time.items())
+    timed = list(report.device_time.items()) if report.source.duration_ns is not None else []
     sections += [
         list(_device_time(name, time, rows)) for name, time in timed[: None if full else 1]
     ]
@@ -181,18 +181,19 @@ def _side_by_side(lists: dict[str, list[tuple[str, str]]]) -> RenderableType:
 def _operators(report: Report, rows: int | None) -> Iterator[RenderableType]:
     if not report.operators:
         return
-    lists = {
-        "Operators by time": [
+    lists = {}
+    if report.source.duration_ns is not None:
+        lists["Operators by time"] = [
             (format_duration(op.time_ns), f"{op.name} x{op.calls:,}")
             for op in report.operators[:rows]
         ]
-    }
     by_memory = sorted(report.operators, key=lambda op: -op.allocated_bytes)[:rows]
     if by_memory[0].allocated_bytes:
-        lists["By memory allocated in all"] = [
+        lists["Operators by memory allocated"] = [
             (format_bytes(op.allocated_bytes), op.name) for op in by_memory if op.allocated_bytes
         ]
-    yield _side_by_side(lists)
+    if lists:
+        yield _side_by_side(lists)
 
 
 def _device_time(name: str, time: DeviceTime, rows: int | None) -> Iterator[RenderableType]:

@@ -1,0 +1,41 @@
+# Everything is installed into .venv, on first use.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint test-versions test-sanitizers
+
+demo: .venv/installed
+	$(BIN)/opscope demo
+
+test: lint
+	$(BIN)/opscope doctor
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
+
+lint: .venv/installed-dev web/node_modules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	cd web && npm run --silent check
+
+test-versions:
+	$(PYTHON) tools/test_versions.py
+
+test-sanitizers: .venv/installed-dev
+	tools/test_sanitizers.sh $(BIN)/python
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "$(TORCH)"
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	tools/install_system_packages.sh
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+web/node_modules: web/package-lock.json | .venv/installed-dev
+	cd web && npm ci --silent --no-audit --no-fund
+	touch $@
