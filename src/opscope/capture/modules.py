@@ -122,7 +122,8 @@ class _Modules:
             if named.pop(key, None):
                 engine.name_module(key, 0)
 
-        for path, module in Module.named_modules(root):
+        # In reverse, so that a weight which several modules share ends up with the first.
+        for path, module in reversed(list(Module.named_modules(root))):
             # torch.compile's wrapper is not part of the path that the user knows.
             path = ".".join(part for part in path.split(".") if part != "_orig_mod")
             key, number = id(module), self.session.part.module(root_name, path)

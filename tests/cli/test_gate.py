@@ -1,0 +1,66 @@
+"""`--fail-on`, thresholds and suppressions."""
+
+from pathlib import Path
+
+import pytest
+from support import cli, report
+
+LEAKY = Path(__file__).parents[1] / "log" / "recordings" / "v1"
+
+
+def leaks(*arguments, **options):
+    return [f for f in report(LEAKY, *arguments, **options)["findings"] if f["kind"] == "leak"]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "status"), [("leak", 1), ("oom, leak", 1), ("warning", 1), ("oom", 0), ("error", 0)]
+)
+def test_fail_on(tmp_path, kinds, status):
+    assert "leak" in cli("report", LEAKY, "--fail-on", kinds, status=status, cwd=tmp_path).stdout
+
+
+def test_gate_says_what_it_could_not_look_for(tmp_path):
+    done = cli("report", LEAKY, "--fail-on", "nonfinite", cwd=tmp_path)
+    assert "could not look for nonfinite" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("rule", "suppressed"),
+    [
+        ('kind = "leak"', True),
+        ('kind = "leak", location = "train.py:{line}"', True),
+        ('location = "*.py"', True),
+        ('kind = "leak", location = "train.py:1"', False),
+        ('kind = "leak", location = "rain.py"', False),
+        ('kind = "oom"', False),
+    ],
+)
+def test_suppressions_are_found_from_a_subfolder(tmp_path, rule, suppressed):
+    line = leaks(cwd=tmp_path)[0]["location"]["line"]
+    text = f"[tool.opscope]\nsuppress = [{{{rule.format(line=line)}}}]"
+    (tmp_path / "pyproject.toml").write_text(text)
+    (tmp_path / "sub").mkdir()
+    done = cli("report", LEAKY, "--fail-on", "leak", status=int(not suppressed), cwd=tmp_path / "sub")
+    assert ("suppressed" in done.stdout) == suppressed
+
+
+def test_flag_overrides_the_file(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.opscope]\nleak-min-bytes = "1GiB"')
+    assert not leaks(cwd=tmp_path)
+    assert leaks("--leak-min-bytes", "1KiB", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[tool.opscope]\nmin_savings = 0.1", "unknown field `min_savings`"),
+        ("[tool.opscope]\nmin_saving = 2", "min_saving"),
+        ('[tool.opscope]\nsuppress = [{kind = "leek"}]', "unknown kind 'leek'"),
+        ("[tool.opscope", "not valid TOML"),
+    ],
+)
+def test_bad_configuration_is_one_line(tmp_path, text, message):
+    (tmp_path / "pyproject.toml").write_text(text)
+    (line,) = cli("report", LEAKY, status=2, cwd=tmp_path).stderr.splitlines()
+    assert message in line
+    assert "pyproject.toml" in line
