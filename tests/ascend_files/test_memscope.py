@@ -161,6 +161,31 @@ def test_workspace_rows_labelled_pta_keep_their_own_counter(tmp_path):
     assert not result.caveats
 
 
+def test_a_block_in_a_pool_that_was_emptied_is_not_workspace(tmp_path):
+    dump = Dump()
+    dump.malloc(4096, 8192)
+    dump.malloc(2**20, 4)
+    dump.free(2**20, 4)
+    dump.free(4096, 8192)
+    for size in (8192, 512, 4096):
+        dump.malloc(4096, size)
+        dump.free(4096, size)
+    dump.malloc(4096, 8192)
+    dump.malloc(2**20, 1024)
+    result = summary(write_csv(tmp_path / "dump", dump.rows()))
+    assert result.devices["npu:0"].by_category == {"unknown": dump.peak}
+    assert not result.caveats
+
+
+def test_devices_can_share_an_address_in_a_dump_with_no_driver_rows(tmp_path):
+    dump = Dump()
+    for device, ptr, size, used in ((0, 4096, 64, 64), (1, 4096, 32, 32), (0, 8192, 16, 80)):
+        dump.add("MALLOC", "PTA", ptr=ptr, device=device, size=size, used=used)
+    trace = read(write_csv(tmp_path / "dump", dump.rows()))
+    assert trace.blocks.free_ns.tolist() == [NEVER] * 3
+    assert peaks(tmp_path / "dump") == {"npu:0": 80, "npu:1": 32}
+
+
 def test_pools_add_up_unless_one_lies_inside_a_tensor(tmp_path):
     dump = Dump()
     dump.malloc(4096, 1024)

@@ -308,3 +308,11 @@ def test_real_samples_give_their_known_totals():
         expected |= entry.get("not_asserted", {}).get("without_nccl", {})
         assert {key: getattr(result.counts, key) for key in expected} == expected
         assert not any(finding.kind == "fragmentation" for finding in result.findings)
+
+
+def test_a_collective_is_communication_whatever_its_name(tmp_path):
+    events = [task("hcom_allReduce", 100, 30, 1, category="collective"), task("mm", 90, 20, 2, 8)]
+    result = analyse(save(tmp_path / "trace.json", document(events)))
+    time = result.device_time["cuda:0"]
+    assert (time.compute_ns, time.communication_ns) == (20_000, 30_000)
+    assert (time.exposed_communication_ns, result.counts.kernels) == (20_000, 1)

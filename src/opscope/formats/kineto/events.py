@@ -50,6 +50,7 @@ _KIND_OF_CATEGORY = {
     **dict.fromkeys(["runtime", "driver"], "launch"),
     **dict.fromkeys(["gpu_memcpy", "gpu_memset", "memcpy", "memset"], "copy"),
     "kernel": "kernel",
+    "collective": "collective",  # opscope's export, for those that their name does not give away
     "user_annotation": "annotation",
     "python_function": "python",
 }
@@ -66,6 +67,7 @@ _ARGS = {
     "operator": ("external", "external_2021", "sequence", "forward_thread"),
     "launch": ("correlation",),
     "kernel": _TASK,
+    "collective": _TASK,
     "copy": _TASK,
     "annotation": (),
     "python": (),

@@ -157,10 +157,12 @@ def _layouts(dims: bytes, types: bytes) -> list[Layout]:
 
 def _tasks(events: Events, host: Host) -> Columns:
     """Kernels and copies, each with its launch, its top-level operator and its innermost one."""
-    kernels, copies, launches = (events.kinds.pop(kind) for kind in ("kernel", "copy", "launch"))
-    kind = np.where(host.named(_COMMUNICATION, kernels["name"]), KernelKind.COMMUNICATION, 0)
-    kind = np.append(kind, np.full(len(copies["name"]), KernelKind.COPY)).astype(np.uint8)
-    tasks = {key: np.append(kernels.pop(key), copies.pop(key)) for key in list(kernels)}
+    launches = events.kinds.pop("launch")
+    parts = [events.kinds.pop(kind) for kind in ("kernel", "collective", "copy")]
+    kinds = np.array([KernelKind.COMPUTE, KernelKind.COMMUNICATION, KernelKind.COPY], np.uint8)
+    kind = np.repeat(kinds, [len(part["name"]) for part in parts])
+    kind[np.flatnonzero(host.named(_COMMUNICATION, parts[0]["name"]))] = KernelKind.COMMUNICATION
+    tasks = {key: np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])}
     tasks["kind"] = kind
     keep(tasks, np.argsort(tasks["begin"], kind="stable"))
 

@@ -107,7 +107,8 @@ def _pair(rows: Events) -> tuple[Events, Column]:
     keys = group_ids(rows.process, host_or_driver, rows.address)
     # Addresses are unique in a process, unless a pool numbers each device's from the same base.
     pool_device = np.where(rows.allocator >= Allocator.PTA, rows.device, 0)
-    if len(np.unique(pool_device)) > 2 and pool_device[rows.allocator >= Allocator.PTA].all():
+    devices = np.unique(pool_device[rows.allocator >= Allocator.PTA])
+    if len(devices) > 1 and devices.all():
         keys = group_ids(keys, pool_device)
     order = np.argsort(keys, kind="stable")
     follows = (keys[order][1:] == keys[order][:-1]) & (rows.kind[order][:-1] == Kind.MALLOC)
@@ -138,11 +139,32 @@ def _relabel_workspace(rows: Events, partner: Column) -> None:
     for group in np.unique(groups[alone]):
         counters = np.flatnonzero(others & (groups == group))
         candidates = np.flatnonzero(alone & (groups == group))
-        before = np.append(rows.used[counters], 0)[np.searchsorted(counters, candidates) - 1]
-        chosen = candidates[before > 0]
+        chosen = _beside_live_blocks(rows, partner, candidates, counters)
         rows.allocator[chosen] = Allocator.WORKSPACE
         frees = partner[chosen][partner[chosen] >= 0]
         rows.allocator[frees[rows.kind[frees] == Kind.FREE]] = Allocator.WORKSPACE
+
+
+def _beside_live_blocks(
+    rows: Events, partner: Column, candidates: Column, counters: Column
+) -> Column:
+    """The candidates that were allocated while the tensors' pool was not empty.
+
+    One that is not chosen is in that pool, so its free can empty it after the last of `counters`.
+    """
+    latest = np.append(counters, -1)[np.searchsorted(counters, candidates) - 1]
+    before = np.where(latest >= 0, rows.used[latest], 0)
+    chosen, free, outdated = [], -1, -1
+    for row, counter, used in zip(
+        candidates.tolist(), latest.tolist(), before.tolist(), strict=True
+    ):
+        if counter < free < row and rows.kind[free] == Kind.FREE and rows.size[free] == used:
+            outdated = counter
+        if used > 0 and counter != outdated:
+            chosen.append(row)
+        elif free < row:
+            free = int(partner[row])
+    return np.array(chosen, np.int64)
 
 
 def _categories(rows: Events, trace: Trace) -> Column:
