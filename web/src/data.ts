@@ -61,7 +61,7 @@ export interface ReportPage {
 export interface Grouping {
   name: string;
   labels: { name: string; code: string }[];
-  /** For each origin. After the labelled bands come "all the others" and "unknown". */
+  /** For each origin. Band 0 is "unknown", then come the labelled ones, and last "others". */
   band: Column;
 }
 
@@ -112,6 +112,8 @@ export interface Peak {
   step: number | null;
   op: string | null;
   lines: (Line & { bytes: number })[];
+  categories: [string, number][];
+  modules: [string, number][];
 }
 
 export type TaskKind = "compute" | "communication" | "copy";

@@ -87,8 +87,14 @@ export function facts(pairs: [string, Child][]) {
   return items.length ? el("dl", "facts", items) : null;
 }
 
-export function tile(label: string, value: Child, detail: Child = "") {
-  return el("div", "tile", el("span", "", label), el("b", "", value), el("small", "", detail));
+export function tile(label: string, value: Child, detail: string) {
+  return el(
+    "div",
+    "tile",
+    el("span", "", label),
+    el("b", "", value),
+    el("small", { title: detail }, detail),
+  );
 }
 
 const tip = el("div", { class: "tooltip", "aria-hidden": true });

@@ -42,3 +42,10 @@ export const joined = (...parts: unknown[]) => parts.filter(Boolean).join(" · "
 export function percent(share: number): string {
   return share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * (share || 0))}%`;
 }
+
+/** Paths of files and of modules differ most at their ends. */
+export function tail(path: string, length: number): string {
+  if (path.length <= length) return path;
+  const end = path.slice(1 - length);
+  return `…${end.replace(/^[^./]*[./](?=.{8})/, "")}`;
+}

@@ -1,6 +1,7 @@
 // Questions about one device's blocks and moments.
 
 import type { Column, Memory } from "./data";
+import { accumulate } from "./unpack";
 
 /** The last row whose value is at most `value`, or -1. */
 export function rowAt(sorted: ArrayLike<number>, value: number): number {
@@ -77,8 +78,6 @@ export function sumLayers(memory: Memory, moments: Int32Array, layerOf: Int8Arra
     layer[columnFrom[Math.max(first[row], low) - low]] += size[row];
     layer[columnFrom[Math.min(last, high) - low]] -= size[row];
   }
-  for (const layer of layers) {
-    for (let column = 1; column < layer.length; column++) layer[column] += layer[column - 1];
-  }
+  layers.forEach(accumulate);
   return layers.map((layer) => layer.subarray(0, moments.length));
 }

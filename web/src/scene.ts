@@ -12,6 +12,8 @@ export interface Picks {
   axis: "time" | "order";
   range: Range;
   reserved: boolean;
+  /** Layers of the timeline that were switched off in its legend. */
+  hidden: number[];
   moment: number;
   block: number | null;
   finding: number | null;
@@ -49,6 +51,7 @@ export class Scene {
       // A cache many times the size of what is in it would flatten the chart.
       reserved: !!reserved && reserved[highestRow(reserved)] < 3 * allocated[this.peak],
       moment: memory.ooms.at(-1)?.moment ?? this.peak,
+      hidden: [],
       block: null,
       finding: null,
     });
@@ -126,13 +129,17 @@ export class Scene {
     );
   }
 
+  whenAt(moment: number): string {
+    return this.when(this.memory.moments.time[moment], moment);
+  }
+
   /** The first grouping that divides most of the peak, or else the one that explains the most. */
   private mostTelling(): number {
     const { blocks, groupings, moments } = this.memory;
     const scores = groupings.map(({ band, labels }) => {
       let known = 0;
       for (const row of this.live(this.peak)) {
-        if (band[blocks.origin[row]] <= labels.length) known += blocks.size[row];
+        if (band[blocks.origin[row]]) known += blocks.size[row];
       }
       const share = Math.min(known / moments.allocated[this.peak] || 0, 0.7);
       return labels.length > 1 ? share : share / 4;
@@ -152,9 +159,9 @@ function paint(grouping: string, labels: { name: string; code: string }[]): Band
     return { ...label, colour: `c${slot}` };
   });
   return [
+    { name: `no ${grouping}`, code: "", colour: "unknown" },
     ...bands,
     { name: "others", code: "", colour: "others" },
-    { name: `no ${grouping}`, code: "", colour: "unknown" },
   ];
 }
 

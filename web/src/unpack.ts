@@ -14,17 +14,25 @@ export async function unpack<T>(id: string): Promise<T> {
 
 function column(body: Uint8Array, [offset, length, width, delta]: number[]): Float64Array {
   const values = new Float64Array(length);
-  if (!width) return values;
-  let previous = 0;
-  for (let i = 0; i < length; i++) {
-    let high = 0;
-    for (let plane = width - 1; plane > 0; plane--) {
-      high = high * 256 + body[offset + plane * length + i];
-    }
-    const low = body[offset + i];
-    const magnitude = high * 128 + (low >> 1);
-    values[i] = previous + (low & 1 ? -magnitude - 1 : magnitude);
-    if (delta) previous = values[i];
-  }
+  const plane = (index: number) => body.subarray(offset + index * length);
+  for (let index = 1; index < width; index++) addPlane(values, plane(index), 256 ** index / 2);
+  if (width) addSignedPlane(values, plane(0));
+  if (delta) accumulate(values);
   return values;
+}
+
+function addPlane(values: Float64Array, plane: Uint8Array, weight: number) {
+  for (let i = 0; i < values.length; i++) values[i] += plane[i] * weight;
+}
+
+/** The lowest bit of the lowest byte is the sign. */
+function addSignedPlane(values: Float64Array, plane: Uint8Array) {
+  for (let i = 0; i < values.length; i++) {
+    const magnitude = values[i] + (plane[i] >> 1);
+    values[i] = plane[i] & 1 ? -magnitude - 1 : magnitude;
+  }
+}
+
+export function accumulate(values: Float64Array) {
+  for (let i = 1; i < values.length; i++) values[i] += values[i - 1];
 }

@@ -71,27 +71,26 @@ function flag({ pen, width, labels }: Frame, x: number, text: string, paint: str
   pen.fillText(shown, left + 6, row * 19 + 9);
 }
 
+/** A box for each step that has room for one, and otherwise a tick for one step in several. */
 function drawSteps(scene: Scene, { pen, width, height, x }: Frame) {
   const { begin, end, number } = scene.trace.steps;
+  if (!begin.length) return;
+  pen.fillStyle = colour("muted");
+  pen.fillText("step", -8 - pen.measureText("step").width, -11.5);
+  const label = pen.measureText(`${number.at(-1)}`).width + 8;
   let free = 0; // where the next label may start
   for (let step = 0; step < begin.length; step++) {
     const [from, to] = [x(scene.xOf(begin[step])), x(scene.xOf(end[step]))];
-    if (to <= 0 || from >= width) continue;
-    const [left, right] = [Math.max(from, 0), Math.min(to, width)];
-    const narrow = to - from < 24;
-    if (narrow && left < free) continue;
-    const text = to - from > 60 || !free ? `step ${number[step]}` : `${number[step]}`;
-    const label = pen.measureText(text).width + 8;
-    pen.fillStyle = colour(narrow ? "line" : "track");
-    pen.fillRect(left, -20, narrow ? 1 : right - left - 2, 16);
-    if (from >= 1 && !narrow) {
-      pen.fillStyle = "rgba(128,128,128,.22)";
-      pen.fillRect(Math.floor(from) - 1, 0, 1, height);
-    }
-    if (left < free || left + label > width) continue;
+    const left = Math.max(from, 0);
+    if (to <= 0 || from >= width || left < free) continue;
+    const roomy = to - left >= label;
+    pen.fillStyle = colour(roomy ? "track" : "others");
+    pen.fillRect(Math.floor(left), -20, roomy ? Math.min(to, width) - left - 1 : 1, 16);
+    pen.fillStyle = "rgba(128,128,128,.16)";
+    if (roomy && from >= 1) pen.fillRect(Math.floor(from) - 1, 0, 1, height);
     pen.fillStyle = colour("muted");
-    pen.fillText(text, left + 4, -11.5);
-    free = left + label + (narrow ? 30 : 0);
+    if (left + label <= width) pen.fillText(`${number[step]}`, left + 4, -11.5);
+    free = left + label + (roomy || from < 0 ? 0 : 24);
   }
 }
 
@@ -136,6 +135,7 @@ function columnsOf({ memory }: Scene, { moments }: Stacking, block: number): num
 
 /** A hairline over each of the finding's blocks, so that they can be counted. */
 function separateHighlighted(scene: Scene, stacking: Stacking, { pen, y }: Frame) {
+  if (scene.picks.now.hidden.includes(0)) return;
   const heights = new Float64Array(stacking.moments.length);
   const [zero, scale] = [y(0), y(0) - y(1)];
   pen.fillStyle = colour("finding", 0.55);
@@ -152,6 +152,7 @@ function drawBlock(scene: Scene, stacking: Stacking, { pen, y }: Frame) {
   const { block } = scene.picks.now;
   if (block === null) return;
   const floor = stacking.floorOf(block);
+  if (!floor) return;
   const height = Math.max(y(0) - y(scene.memory.blocks.size[block]), 2);
   pen.fillStyle = colour("ink");
   pen.globalAlpha = 0.8;

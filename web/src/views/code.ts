@@ -2,6 +2,7 @@
 
 import type { Excerpt, Line } from "../data";
 import { type Child, el } from "../dom";
+import { tail } from "../format";
 
 const KEYWORDS =
   "and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|" +
@@ -15,14 +16,15 @@ export function code(text: string) {
   return el("code", "", parts);
 }
 
-export function lineView({ place, code: text }: Line) {
-  const title = `${place}  ${text}`;
-  return el(
-    "span",
-    { class: "line", title },
-    el("span", "place", place),
-    text && [" ", code(text)],
-  );
+/** With no source at hand, the function's name stands in for it. */
+export function lineView({ place, code: text, name }: Line & { name?: string }, remark = "") {
+  const shown = text ? tail(place, 24) : place;
+  const parts = [
+    el("span", "place", shown),
+    remark && ` (${remark})`,
+    text ? [" ", code(text)] : name && [" ", el("code", "", `in ${name}`)],
+  ];
+  return el("span", { class: "line", title: `${place}  ${text}` }, parts);
 }
 
 export function excerptView({ place, line, first, lines }: Excerpt) {

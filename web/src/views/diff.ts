@@ -89,7 +89,7 @@ function divisions(device: DeviceChange, step: number | null) {
     const name: Field<Change> = {
       title: capital(kinds[kind]),
       value: (row) => `${row.name} ${row.code}`,
-      cell: (row) => lineView({ place: joined(row.name, row.note), code: row.code }),
+      cell: (row) => lineView({ place: row.name, code: row.code }, row.note),
       style: "wide",
     };
     const made = table("Changes", [name, ...changeFields(rows)], { rows, leftOut, sort: 4 });
@@ -117,7 +117,7 @@ function alignmentView({ of, matched, onlyA, onlyB, partings, differences }: Ali
       " · ",
       joined(`#${item.index}`, step, sizes),
     );
-    return [title, item.place && lineView(item)];
+    return [title, item.place && lineView({ place: item.place, code: item.code })];
   };
   const firsts = partings.map(({ title, a, b }) =>
     el(
@@ -133,7 +133,12 @@ function alignmentView({ of, matched, onlyA, onlyB, partings, differences }: Ali
   type Row = (typeof differences)[number];
   const fields: Field<Row>[] = [
     label("Name", (row) => row.name),
-    { title: "Line", value: (row) => row.place, cell: lineView, style: "wide" },
+    {
+      title: "Line",
+      value: (row) => row.place,
+      cell: ({ place, code }) => lineView({ place, code }),
+      style: "wide",
+    },
     label("How", (row) => row.note),
     amount("Count", (row) => row.count, number),
     ...changeFields(differences),

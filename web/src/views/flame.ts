@@ -13,20 +13,23 @@ interface Box {
   depth: number;
   x: number;
   width: number;
+  name?: string;
 }
 
 const ROW = 25;
+const TRUNK = 3;
 const FEWEST_ROWS = 4; // so that the table below does not jump about
 
 export function flameView(scene: Scene, opened: (branch: Branch) => void) {
   let top: Branch | null = null;
   let cursor: Branch | null = null;
   let boxes: Box[] = [];
+  let folding = false;
   const spoken = el("span", { class: "unseen", "aria-live": "polite" });
   const label = "Flame graph. Arrow keys move, and Enter opens a branch.";
 
   const { canvas, redraw } = drawing(label, scene.signal, (width, newPen) => {
-    boxes = top ? layOut(top, width) : [];
+    boxes = top ? layOut(top, width, folding) : [];
     const pen = newPen(
       boxes.reduce((rows, box) => Math.max(rows, box.depth + 1), FEWEST_ROWS) * ROW,
     );
@@ -40,6 +43,11 @@ export function flameView(scene: Scene, opened: (branch: Branch) => void) {
     top = cursor = branch;
     redraw();
     opened(branch);
+  }
+
+  function show(root: Branch, fold: boolean) {
+    folding = fold;
+    open(root);
   }
 
   const under = ({ offsetX, offsetY }: MouseEvent) =>
@@ -68,8 +76,8 @@ export function flameView(scene: Scene, opened: (branch: Branch) => void) {
     const moves: Record<string, Branch | null | undefined> = {
       ArrowLeft: row[row.indexOf(box) - 1]?.branch,
       ArrowRight: row[row.indexOf(box) + 1]?.branch,
-      ArrowUp: box.branch.parent,
-      ArrowDown: boxes.find(({ branch }) => branch.parent === cursor)?.branch,
+      ArrowUp: boxAt(box.depth - 1, box.x)?.branch,
+      ArrowDown: boxAt(box.depth + 1, box.x)?.branch,
     };
     if (event.key === "Enter") return open(box.branch);
     if (!(event.key in moves)) return;
@@ -81,44 +89,59 @@ export function flameView(scene: Scene, opened: (branch: Branch) => void) {
   for (const change of ["focus", "blur"]) canvas.addEventListener(change, redraw);
   canvas.tabIndex = 0;
   canvas.setAttribute("role", "application");
-  return { element: el("div", "flame", canvas, spoken), open };
+  return { element: el("div", "flame", canvas, spoken), show };
 }
 
-function layOut(top: Branch, fullWidth: number): Box[] {
+/** With `folding`, outer calls that all of a branch shares, as a launcher's, take one row. */
+function layOut(top: Branch, fullWidth: number, folding: boolean): Box[] {
   const above = [];
   for (let at = top.parent; at; at = at.parent) above.unshift(at);
-  const boxes = above.map((branch, depth) => ({ branch, depth, x: 0, width: fullWidth }));
+  const shown = folding && above.length > TRUNK ? [above[0], ...above.slice(1 - TRUNK)] : above;
+  const boxes: Box[] = shown.map((branch, depth) => ({ branch, depth, x: 0, width: fullWidth }));
   function place(branch: Branch, depth: number, x: number, width: number) {
+    const trunk = folding && branch.parent === top ? trunkOf(branch) : [];
+    const skipped = trunk.length - TRUNK;
+    if (skipped > 1) {
+      boxes.push({ branch, depth, x, width, name: `${skipped} outer calls` });
+      return place(trunk[skipped], depth + 1, x, width);
+    }
     boxes.push({ branch, depth, x, width });
     let left = x;
     for (const child of largestFirst(branch)) {
       const part = (width * child.size) / branch.size;
-      if (!(part >= 1.5)) break;
+      if (part < 1.5) break;
       place(child, depth + 1, left, part);
       left += part;
     }
   }
-  place(top, above.length, 0, fullWidth);
+  place(top, shown.length, 0, fullWidth);
   return boxes;
 }
 
+function trunkOf(branch: Branch): Branch[] {
+  const [child] = largestFirst(branch);
+  return [branch, ...(child?.size === branch.size ? trunkOf(child) : [])];
+}
+
 /** Tinted by its largest band, over a stripe that shows all of them. */
-function drawBox(scene: Scene, pen: Pen, { branch, depth, x, width }: Box) {
+function drawBox(scene: Scene, pen: Pen, { branch, depth, x, width, name }: Box) {
   const [y, inner] = [depth * ROW, Math.max(width - 1, 1)];
   const bands = scene.currentBands;
-  const sizes = bands.map((_, band) => branch.byBand[band] ?? 0);
+  const sizes = branch.byBand;
   const largest = highestRow(sizes);
   const mixed = sizes[largest] < 0.6 * branch.size || !branch.size;
   pen.fillStyle = mixed ? colour("track") : colour(bands[largest].colour, 0.3);
   pen.fillRect(x, y, inner, ROW - 2);
   let left = x;
   for (const [band, size] of sizes.entries()) {
+    if (!size) continue;
     pen.fillStyle = colour(bands[band].colour);
     pen.fillRect(left, y + ROW - 5, (inner * size) / branch.size, 3);
     left += (inner * size) / branch.size;
   }
+  if (width < 30) return;
   left = x + 6;
-  const parts = [branch.name, bytes(branch.size), branch.detail];
+  const parts = [name ?? branch.name, bytes(branch.size), name ? "" : branch.detail];
   for (const [i, part] of parts.entries()) {
     pen.font = font(11.5, i ? 400 : 600);
     pen.fillStyle = colour("ink", i ? 0.8 : 1);

@@ -11,9 +11,10 @@ import type { Stacking } from "./stacking";
 /** Keeps `anchor` still: by default the picked moment, if that is in view. */
 export function zoom(scene: Scene, factor: number, anchor?: number) {
   const [from, to] = scene.picks.now.range;
+  const [low, high] = scene.extent();
   const picked = scene.xs[scene.picks.now.moment];
   const still = anchor ?? (from <= picked && picked <= to ? picked : (from + to) / 2);
-  if (factor * (to - from) >= scene.extent()[1]) scene.zoomTo(...scene.extent());
+  if (factor * (to - from) >= high - low) scene.zoomTo(low, high);
   else scene.zoomTo(still - (still - from) * factor, still + (to - still) * factor);
 }
 
@@ -32,14 +33,14 @@ export function listen(scene: Scene, stacking: Stacking, plot: uPlot, slider: HT
   over.addEventListener("mousemove", (event) => {
     if (event.buttons) return tooltip(null);
     const { moment, layer, block, column } = under(event);
-    const { time, allocated, reserved } = memory.moments;
+    const { allocated, reserved } = memory.moments;
     const band = stacking.layers[layer];
     const size = band && stacking.tops[layer][column] - (stacking.tops[layer - 1]?.[column] ?? 0);
     tooltip(
       event,
       el("b", "", bytes(allocated[moment])),
       reserved && ` of ${bytes(reserved[moment])} reserved`,
-      ` at ${scene.when(time[moment], moment)}`,
+      ` at ${scene.whenAt(moment)}`,
       band && el("div", "", swatch(band.colour), ` ${band.name}: ${bytes(size)}`),
       block !== null && blockSummary(scene, block),
     );

@@ -1,24 +1,25 @@
 // What was live at the picked moment, as a flame graph and a table.
 
 import { card, checkbox, choice, el, fill, note, swatch } from "../dom";
-import { bytes, counted, joined, number } from "../format";
+import { bytes, counted, joined, number, tail } from "../format";
 import { originOf, tensorOf } from "../names";
 import type { Scene } from "../scene";
 import { lineView } from "./code";
 import { flameView } from "./flame";
 import { amount, type Field, label, share, table } from "./table";
-import { type Branch, growTree, originsUnder, sumByOrigin } from "./tree";
+import { type Branch, type Nesting, originsUnder, sumByOrigin, Tree } from "./tree";
 
 export function momentView(scene: Scene) {
   const { picks, memory, trace } = scene;
   const has = (name: string) => memory.groupings.some((grouping) => grouping.name === name);
-  const [heading, excess, body, searchSlot] = [
+  const [heading, mismatch, body, searchSlot] = [
     note(),
     el("p", "caveat"),
     el("div"),
     el("div", "slot"),
   ];
   let [byModule, everyCall] = [has("module") && !has("line"), false];
+  const trees: Partial<Record<Nesting, Tree>> = {};
   let rows: number[] = [];
   let setRows: (rows: number[]) => void;
 
@@ -40,17 +41,20 @@ export function momentView(scene: Scene) {
 
   function refresh() {
     const { moment } = picks.now;
-    const root = growTree(scene, byModule ? "modules" : everyCall ? "every call" : "calls");
+    const nesting = byModule ? "modules" : everyCall ? "every call" : "calls";
+    trees[nesting] ??= new Tree(scene, nesting);
+    const root = trees[nesting].fill();
     const total = memory.moments.allocated[moment];
-    const when = scene.when(memory.moments.time[moment], moment);
-    const amounts = `${bytes(total)}, with ${counted(root.blocks, "block")}`;
-    fill(heading, joined(moment === scene.peak && "The peak", when, amounts));
-    excess.hidden = root.size <= total;
-    fill(
-      excess,
-      `These blocks add up to ${bytes(root.size - total)} more than the source's own total: it may have lost some frees.`,
-    );
-    flame.open(root);
+    const amounts = `${bytes(root.size)} in ${counted(root.blocks, "block")}`;
+    fill(heading, joined(moment === scene.peak && "The peak", scene.whenAt(moment), amounts));
+    const gap = bytes(Math.abs(total - root.size));
+    const why =
+      root.size < total
+        ? `The source counts ${gap} more, which it does not trace to any block.`
+        : `The source's own total is ${gap} less: it may have lost some frees.`;
+    mismatch.hidden = root.size === total;
+    fill(mismatch, why);
+    flame.show(root, nesting === "calls");
   }
   showTable(0);
   picks.show(["moment", "grouping"], refresh);
@@ -71,7 +75,7 @@ export function momentView(scene: Scene) {
   ];
   const tabs = has("line") && choice("List", ["Blocks", "Lines"], 0, showTable);
   const toolbar = el("div", "toolbar", tabs, searchSlot);
-  return card("Live at this moment", controls, excess, flame.element, toolbar, body);
+  return card("Live at this moment", controls, mismatch, flame.element, toolbar, body);
 }
 
 function blocksTable(scene: Scene, has: (grouping: string) => boolean) {
@@ -92,9 +96,7 @@ function blocksTable(scene: Scene, has: (grouping: string) => boolean) {
   const since = (row: number) => {
     const first = memory.blocks.first[row];
     if (summed[row]) return "";
-    return memory.blocks.earlier[row]
-      ? "before the trace"
-      : scene.when(memory.moments.time[first], first);
+    return memory.blocks.earlier[row] ? "before the trace" : scene.whenAt(first);
   };
   const fields: (Field<number> | false)[] = [
     { title: "Size", value: (row) => size[row], cell: sizeCell, style: "amount" },
@@ -105,7 +107,10 @@ function blocksTable(scene: Scene, has: (grouping: string) => boolean) {
       cell: (row) => lineView(from(row).location),
       style: "wide",
     },
-    has("module") && label("Module", (row) => from(row).module),
+    has("module") && {
+      ...label("Module", (row: number) => from(row).module),
+      cell: (row) => el("span", { title: from(row).module }, tail(from(row).module, 22)),
+    },
     has("category") && label("Category", (row) => from(row).category),
     has("operator") && label("Operator", (row) => from(row).op, has("line") ? undefined : "wide"),
     { title: "Since", value: (row) => memory.blocks.first[row], cell: since },

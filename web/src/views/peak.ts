@@ -2,19 +2,25 @@
 
 import type { Device } from "../data";
 import { bar, type Child, card, el, tile } from "../dom";
-import { bytes, duration, joined, percent } from "../format";
+import { bytes, duration, joined, percent, tail } from "../format";
 import { lineView } from "./code";
 
 export function tilesView({ name, peak, time }: Device) {
   const tiles: Child[] = [];
   if (peak) {
-    const { allocated, reserved, driver, final } = peak;
+    const { allocated, reserved, driver, final, categories } = peak;
     const size = `${peak.approximate ? "about " : ""}${bytes(allocated)}`;
     const when = peak.step !== null ? `step ${peak.step}` : peak.time && duration(peak.time);
     tiles.push(
       tile(`Peak on ${name}`, size, joined(when, peak.op)),
+      categories.length > 1 &&
+        tile(
+          "Largest part of it",
+          categories[0][0].replaceAll("_", " "),
+          `${percent(categories[0][1] / allocated)} of the peak`,
+        ),
       tile("At the end", bytes(final), `${percent(final / allocated)} of the peak`),
-      reserved !== null && tile("Reserved", bytes(reserved), "by the allocator, at most"),
+      reserved !== null && tile("Reserved", bytes(reserved), "at most"),
       driver !== null && tile("Driver total", bytes(driver), "at most"),
     );
   }
@@ -26,19 +32,42 @@ export function tilesView({ name, peak, time }: Device) {
 }
 
 export function peakView({ peak, time }: Device) {
-  const row = (amount: string, share: number, label: Child) =>
-    el("li", "", label, bar(share), el("b", "", amount), el("span", "", percent(share)));
-  const lines = peak?.lines.some(({ place }) => place !== "(no line)")
-    ? peak.lines.map((line) => row(bytes(line.bytes), line.bytes / peak.allocated, lineView(line)))
-    : [];
-  const total = time?.kernels.rows.reduce((sum, { time_ns }) => sum + time_ns, 0) ?? 0;
-  const kernels = (time?.kernels.rows ?? [])
-    .slice(0, 5)
-    .map(({ name, time_ns }) =>
-      row(duration(time_ns), time_ns / total, lineView({ place: name, code: "" })),
+  const views: Child[] = [];
+  if (peak) {
+    const parts = (named: [string, number][]) =>
+      named.map(
+        ([name, size]): Part => [el("span", { class: "line", title: name }, tail(name, 44)), size],
+      );
+    const lines = peak.lines.map((line): Part => [lineView(line), line.bytes]);
+    const located = peak.lines.some(({ place }) => place !== "(no line)");
+    views.push(
+      ranking("The peak, by line", located ? lines : [], peak.allocated, bytes),
+      ranking("The peak, by category", parts(peak.categories), peak.allocated, bytes),
+      ranking("The peak, by module", parts(peak.modules), peak.allocated, bytes),
     );
-  return [
-    lines.length > 0 && card("What fills the peak", null, el("ol", "ranking", lines)),
-    kernels.length > 0 && card("Slowest kernels in all", null, el("ol", "ranking", kernels)),
-  ];
+  }
+  const kernels = time?.kernels.rows ?? [];
+  const total = kernels.reduce((sum, { time_ns }) => sum + time_ns, 0);
+  const slowest = kernels
+    .slice(0, 5)
+    .map(({ name, time_ns }): Part => [el("span", { class: "line", title: name }, name), time_ns]);
+  return [views, ranking("Kernel time", slowest, total, duration)];
+}
+
+type Part = [label: Child, amount: number];
+
+function ranking(title: string, parts: Part[], total: number, show: (amount: number) => string) {
+  const items = parts
+    .filter(([, amount]) => amount > total / 200)
+    .map(([label, amount]) =>
+      el(
+        "li",
+        "",
+        label,
+        el("b", "", show(amount)),
+        el("span", "", percent(amount / total)),
+        bar(amount / total),
+      ),
+    );
+  return items.length > 0 && card(title, null, el("ol", "ranking", items));
 }

@@ -49,8 +49,8 @@ export async function showReport(page: ReportPage) {
       device && tilesView(device),
       scene && timelineView(scene),
       device?.stepMemory && stepMemoryView(device.stepMemory, signal),
-      scene && momentView(scene),
       scene && segmentsView(scene),
+      scene && momentView(scene),
       device?.time && [activityView(device.time, signal), kernelsView(device.time)],
       operatorsView(trace.operators),
     );
@@ -76,7 +76,7 @@ export async function showReport(page: ReportPage) {
   /** Goes to a rank and a device that have the chosen finding. */
   async function followFinding() {
     const { finding } = chosen.now;
-    scene?.picks.set({ finding });
+    scene?.picks.set({ finding, hidden: [] });
     if (finding === null) return showTrace(Math.max(open.index, 0));
     const { ranks, device } = page.findings[finding];
     const hasIt = page.traces.map((rank) => rank !== null && ranks.includes(rank));
@@ -93,7 +93,12 @@ export async function showReport(page: ReportPage) {
   verdict.append(...ranksView(page, showTrace));
   document.body.append(
     masthead(page.name, details(page), rankPicker, devicePicker),
-    el("div", "columns", el("aside", "", verdict, inspector), main),
+    el(
+      "div",
+      page.findings.length ? "columns" : "columns quiet",
+      el("aside", "", verdict, inspector),
+      main,
+    ),
   );
   chosen.on(["finding"], followFinding);
   await followFinding();

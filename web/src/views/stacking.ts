@@ -5,6 +5,7 @@ import type { Band, Scene } from "../scene";
 import { titleOf } from "./verdict";
 
 export const MOST_LAYERS = 10;
+const UNKNOWN = 1; // the first band, just above the finding
 const PROMINENT = 0.05; // of the peak: a smaller highlight is not worth fading the rest for
 
 export class Stacking {
@@ -28,11 +29,16 @@ export class Stacking {
     this.layers = [{ name, code: "", colour: "finding" }, ...currentBands];
   }
 
+  holdsBlocks(layer: number): boolean {
+    return this.layerOf.includes(layer);
+  }
+
   resample(columns: number) {
     const { xs, memory, picks } = this.scene;
     const { allocated } = memory.moments;
     this.moments = highestMoments(xs, allocated, picks.now.range, columns);
     this.tops = this.sizesAt(this.moments);
+    for (const layer of picks.now.hidden) this.tops[layer].fill(0);
     for (let layer = 1; layer < this.tops.length; layer++) {
       for (let x = 0; x < columns; x++) this.tops[layer][x] += this.tops[layer - 1][x];
     }
@@ -47,7 +53,7 @@ export class Stacking {
     for (const [x, moment] of moments.entries()) {
       const total = memory.moments.allocated[moment];
       const explained = layers.reduce((sum, layer) => sum + layer[x], 0);
-      if (explained <= total) layers[layers.length - 1][x] += total - explained;
+      if (explained <= total) layers[UNKNOWN][x] += total - explained;
       else for (const layer of layers) layer[x] = Math.round((layer[x] * total) / explained);
     }
     return layers;
@@ -66,9 +72,10 @@ export class Stacking {
     return { layer, block: null };
   }
 
-  /** The lower edge of a block in each column. */
-  floorOf(block: number): Float64Array {
+  /** The lower edge of a block in each column, unless its layer is hidden. */
+  floorOf(block: number): Float64Array | null {
     const layer = this.layerOf[block];
+    if (this.scene.picks.now.hidden.includes(layer)) return null;
     const below = new Int8Array(this.layerOf.length).fill(-1);
     for (let row = 0; row < block; row++) if (this.layerOf[row] === layer) below[row] = 0;
     const [floor] = sumLayers(this.scene.memory, this.moments, below, 1);

@@ -2,13 +2,14 @@
 
 import type uPlot from "uplot";
 import { axis, bytesAxis, chart, LEFT, RIGHT, stepped, WHOLE_NUMBERS } from "../chart";
-import { button, card, checkbox, choice, el, fill, note, swatch } from "../dom";
-import { bytes, capital, counted, number, timeTicks } from "../format";
-import { highestRow, rowAt } from "../memory";
+import { button, card, checkbox, choice, el, fill, note } from "../dom";
+import { bytes, capital, counted, duration, number, timeTicks } from "../format";
+import { rowAt } from "../memory";
 import type { Picks, Scene } from "../scene";
 import { colour } from "../theme";
 import { annotate, HEADROOM } from "./annotations";
 import { listen, zoom } from "./gestures";
+import { legendView } from "./legend";
 import { lifetimesView } from "./lifetimes";
 import { MOST_LAYERS, Stacking } from "./stacking";
 
@@ -34,7 +35,8 @@ export function timelineView(scene: Scene) {
     // A last point closes the last column's step.
     const closed = (value: (x: number) => number | null) =>
       Array.from({ length: columns + 1 }, (_, x) => value(Math.min(x, columns - 1)));
-    const reserved = picks.now.reserved ? scene.memory.moments.reserved : null;
+    const reserved =
+      picks.now.reserved && !picks.now.hidden.length ? scene.memory.moments.reserved : null;
     const filled = Array.from({ length: MOST_LAYERS }, (_, layer) => {
       const [top, floor] = [tops[layer], tops[layer - 1]];
       const seen = top?.some((height, x) => height > (floor?.[x] ?? 0));
@@ -42,11 +44,11 @@ export function timelineView(scene: Scene) {
     });
     plot.setData([
       Array.from({ length: columns + 1 }, (_, x) => from + ((to - from) * x) / columns),
-      closed((x) => reserved?.[moments[x]] ?? null),
+      closed((x) => reserved?.[moments[x]] || null),
       ...filled.reverse(),
     ]);
   }
-  picks.on(["grouping", "finding", "range", "reserved"], refresh);
+  picks.on(["grouping", "finding", "range", "reserved", "hidden"], refresh);
   picks.on(["moment", "block"], () => plot.redraw(false));
   picks.show(["moment"], () => describeMoment(scene, parent));
 
@@ -107,48 +109,33 @@ function controls(scene: Scene) {
   }
   const zoomButton = (label: string, text: string, factor: number) =>
     button({ "aria-label": label, title: label }, () => zoom(scene, factor), text);
-  const all = zoomButton("Show everything", "All", Number.MAX_SAFE_INTEGER);
+  const all = zoomButton("Show everything", "All", Number.POSITIVE_INFINITY);
+  const shown = note();
   picks.show(["range"], () => {
     const [[from, to], [low, high]] = [picks.now.range, scene.extent()];
-    all.disabled = to - from >= (high - low) * 0.999;
+    const zoomed = to - from < (high - low) * 0.999;
+    const width =
+      picks.now.axis === "time" ? duration(to - from) : counted(Math.round(to - from), "event");
+    fill(shown, zoomed && `${width} in view`);
   });
   return [
+    shown,
     memory.moments.reserved &&
       checkbox("Reserved", picks.now.reserved, (reserved) => picks.set({ reserved })),
-    choice("Stack by", groupings, picks.now.grouping, (grouping) => picks.set({ grouping })),
+    choice("Stack by", groupings, picks.now.grouping, (grouping) =>
+      picks.set({ grouping, hidden: [] }),
+    ),
     trace.timed && choice("Axis", ["Time", "Events"], axes.indexOf(picks.now.axis), setAxis),
     el("div", "choice", zoomButton("Zoom out", "−", 2), zoomButton("Zoom in", "+", 0.5), all),
   ];
 }
 
-/** The figures are those of the picked moment. */
-function legendView(scene: Scene, stacking: Stacking) {
-  const list = el("ul", { class: "legend", "aria-label": "Bands at the picked moment" });
-  const { order } = scene.memory.moments;
-  const stride = Math.ceil(order.length / 500);
-  const samples = Int32Array.from({ length: order.length / stride }, (_, i) => i * stride);
-  let present: boolean[] = [];
-  scene.picks.show(["grouping", "finding"], () => {
-    present = stacking.sizesAt(samples).map((sizes) => sizes[highestRow(sizes)] > 0);
-  });
-  scene.picks.show(["grouping", "finding", "moment"], () => {
-    const sizes = stacking.sizesAt(Int32Array.of(scene.picks.now.moment));
-    const items = stacking.layers.map(({ name, code, colour }, layer) => {
-      const [size] = sizes[layer];
-      const parts = [swatch(colour), el("span", "", name), el("b", "", bytes(size))];
-      return (size > 0 || present[layer]) && el("li", { title: code || name }, parts);
-    });
-    fill(list, items);
-  });
-  return list;
-}
-
 function describeMoment(scene: Scene, slider: HTMLElement) {
   const { moment } = scene.picks.now;
-  const { time, allocated } = scene.memory.moments;
-  slider.setAttribute("aria-valuemax", `${time.length - 1}`);
+  const { allocated } = scene.memory.moments;
+  slider.setAttribute("aria-valuemax", `${allocated.length - 1}`);
   slider.setAttribute("aria-valuenow", `${moment}`);
-  const text = `${bytes(allocated[moment])} at ${scene.when(time[moment], moment)}`;
+  const text = `${bytes(allocated[moment])} at ${scene.whenAt(moment)}`;
   slider.setAttribute("aria-valuetext", text);
 }
 

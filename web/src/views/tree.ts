@@ -17,7 +17,9 @@ export interface Branch {
   children: Map<string, Branch>;
 }
 
-function branch(name: string, detail: string, parent: Branch | null): Branch {
+type Label = [name: string, detail?: string];
+
+function branch([name, detail = ""]: Label, parent: Branch | null): Branch {
   return { name, detail, parent, size: 0, blocks: 0, byBand: [], origins: [], children: new Map() };
 }
 
@@ -26,7 +28,8 @@ export function sumByOrigin({ memory }: Scene, rows: number[]) {
   const { origin, size, summed } = memory.blocks;
   const sizes = new Float64Array(memory.origins.site.length);
   const counts = new Float64Array(sizes.length);
-  for (const row of rows) {
+  for (let i = 0; i < rows.length; i++) {
+    const row = rows[i];
     sizes[origin[row]] += size[row];
     counts[origin[row]] += summed[row] || 1;
   }
@@ -34,48 +37,85 @@ export function sumByOrigin({ memory }: Scene, rows: number[]) {
   return present.map((row) => ({ origin: row, size: sizes[row], blocks: counts[row] }));
 }
 
-export function growTree(scene: Scene, nesting: Nesting): Branch {
-  const root = branch("all", "", null);
-  const { bandOf, memory, picks } = scene;
-  function add(path: string[][], size: number, blocks: number, band: number): Branch {
-    let at = root;
-    for (let depth = 0; ; depth++) {
-      at.size += size;
-      at.blocks += blocks;
-      at.byBand[band] = (at.byBand[band] ?? 0) + size;
-      if (depth === path.length) return at;
-      const [name, detail = ""] = path[depth];
-      const child = at.children.get(name + detail) ?? branch(name, detail, at);
-      at.children.set(name + detail, child);
+/** Its branches outlast a change of moment, so that each stack is walked only once. */
+export class Tree {
+  readonly root = branch(["all"], null);
+  private parentsFirst = [this.root];
+  private leaves: (Branch | undefined)[] = [];
+  private labels: (Label | undefined)[] = [];
+
+  constructor(
+    private scene: Scene,
+    private nesting: Nesting,
+  ) {}
+
+  /** Sums the blocks that are live at the picked moment. */
+  fill(): Branch {
+    const { bandOf, currentBands } = this.scene;
+    const sums = sumByOrigin(this.scene, this.scene.live());
+    const leaves = sums.map(({ origin }) => this.leafOf(origin));
+    for (const each of this.parentsFirst) {
+      each.size = each.blocks = 0;
+      each.byBand.length = currentBands.length;
+      each.byBand.fill(0);
+    }
+    for (const [i, { origin, size, blocks }] of sums.entries()) {
+      leaves[i].size += size;
+      leaves[i].blocks += blocks;
+      leaves[i].byBand[bandOf[origin]] += size;
+    }
+    for (const { parent, size, blocks, byBand } of this.parentsFirst.toReversed()) {
+      if (!parent || !blocks) continue;
+      parent.size += size;
+      parent.blocks += blocks;
+      for (let band = 0; band < byBand.length; band++) parent.byBand[band] += byBand[band];
+    }
+    return this.root;
+  }
+
+  private leafOf(origin: number): Branch {
+    const known = this.leaves[origin];
+    if (known) return known;
+    let at = this.root;
+    for (const label of this.pathOf(origin)) {
+      const key = label.join(" ");
+      let child = at.children.get(key);
+      if (!child) {
+        child = branch(label, at);
+        at.children.set(key, child);
+        this.parentsFirst.push(child);
+      }
       at = child;
     }
+    at.origins.push(origin);
+    this.leaves[origin] = at;
+    return at;
   }
-  for (const { origin, size, blocks } of sumByOrigin(scene, scene.live())) {
-    add(pathOf(scene, origin, nesting), size, blocks, bandOf[origin]).origins.push(origin);
-  }
-  const unexplained = memory.moments.allocated[picks.now.moment] - root.size;
-  if (unexplained > 0)
-    add([["not traced to a block"]], unexplained, 0, scene.currentBands.length - 1);
-  return root;
-}
 
-function pathOf({ trace, memory }: Scene, origin: number, nesting: Nesting): string[][] {
-  const { site, op, module, category } = originOf(trace, memory, origin);
-  if (nesting === "modules") {
-    const parts = [...(module || "(no module)").split("."), category];
-    return parts.filter(Boolean).map((part) => [part]);
+  private pathOf(origin: number): Label[] {
+    const { trace, memory } = this.scene;
+    const { site, op, module, category } = originOf(trace, memory, origin);
+    const named = (names: string[]) => names.filter(Boolean).map((name): Label => [name]);
+    if (this.nesting === "modules")
+      return named([...(module || "(no module)").split("."), category]);
+    const all = stackOf(trace, trace.sites.forward[site] || trace.sites.stack[site]);
+    if (!all.length) return named(category || op ? [category, op] : ["unknown origin"]);
+    const stack = this.nesting === "calls" ? folded(trace, all) : all;
+    return [...stack.reverse().map((frame) => this.labelOf(frame)), ...named([op])];
   }
-  const stack = stackOf(trace, trace.sites.forward[site] || trace.sites.stack[site]);
-  const path = (nesting === "calls" ? folded(trace, stack) : stack).reverse().map((row) => {
-    const { place, name, code } = frameOf(trace, row);
-    return [place.slice(place.lastIndexOf("/") + 1) || name, code || (place && name)];
-  });
-  const ends = path.length ? [op] : [category, op || (category ? "" : "unknown origin")];
-  return [...path, ...ends.filter(Boolean).map((name) => [name])];
+
+  private labelOf(frame: number): Label {
+    const known = this.labels[frame];
+    if (known) return known;
+    const { place, name, code } = frameOf(this.scene.trace, frame);
+    const label: Label = place ? [place.slice(place.lastIndexOf("/") + 1), code || name] : [name];
+    this.labels[frame] = label;
+    return label;
+  }
 }
 
 export const largestFirst = ({ children }: Branch) =>
-  [...children.values()].sort((a, b) => b.size - a.size);
+  [...children.values()].filter(({ size }) => size).sort((a, b) => b.size - a.size);
 
 export function originsUnder(top: Branch): number[] {
   return [...top.origins, ...[...top.children.values()].flatMap(originsUnder)];

@@ -23,8 +23,8 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 @dataclass(eq=False)
 class Bands:
-    """`keys` are in order of stacking, steadiest first. The two bands after them have no key:
-    all the smaller ones together, and then the memory for which this grouping has no answer."""
+    """In order of stacking: band 0 for which the grouping has no answer, then one for each of
+    `keys`, steadiest first, and last all the smaller ones together."""
 
     keys: list[Any]  # names, or a (file, line) for each line
     of_span: Column
@@ -90,6 +90,6 @@ def _largest(keys: list[Any], key_of_span: Column, weight: Column, share: Column
     top = top[totals[top] > 0]
     steadiness = np.bincount(key_of_span, weight * share, len(keys))[top] / totals[top]
     top = top[np.argsort(-steadiness, kind="stable")]
-    band = np.full(len(keys), len(top))
-    band[top], band[0] = np.arange(len(top)), len(top) + 1
+    band = np.full(len(keys), len(top) + 1)
+    band[top], band[0] = 1 + np.arange(len(top)), 0
     return Bands([keys[key] for key in top], band[key_of_span])

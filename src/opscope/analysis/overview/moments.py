@@ -42,7 +42,9 @@ def every_moment(trace: Trace, device: str, end_ns: int) -> Moments:
     times = times[np.append(True, times[1:] != times[:-1]) & (times >= start)]
     levels = used.at(times)
     landmarks = np.array([times[levels.argmax()], *failures[-_OOMS_IN_DETAIL:], times[-1]])
-    return Moments(times, np.arange(len(times)), levels, held and held.at(times), landmarks)
+    return Moments(
+        times, np.arange(len(times)), levels, held.at(times) if held else None, landmarks
+    )
 
 
 def windows(moments: Moments, count: int) -> list[tuple[int, int]]:
@@ -62,12 +64,12 @@ def thin(moments: Moments, count: int) -> Moments:
     # A quiet stretch has few events but takes up room on a time axis, so time has its own spans.
     offsets = np.linspace(0, times[-1] - times[1], spans // 4 + 2).astype(np.int64)
     by_time = np.unique(np.searchsorted(times, times[1] + offsets))
-    rows = [
+    rows: list[Column | list[int]] = [
         [0, 1],
         _highest(moments.allocated, by_order),
         _highest(moments.allocated, by_time),
         by_time - 1,
-        [0 if moments.reserved is None else moments.reserved.argmax()],
+        [0 if moments.reserved is None else int(moments.reserved.argmax())],
         *(np.arange(first, last + 1) for first, last in windows(moments, count * 3 // 4)),
     ]
     return moments.take(np.unique(np.concatenate(rows)).astype(np.int64))

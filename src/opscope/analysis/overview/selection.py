@@ -1,5 +1,6 @@
 """Choose the blocks to list one by one, and sum the rest by where they came from."""
 
+# ruff: noqa: RUF009 (`column` makes a dataclass field)
 from __future__ import annotations
 
 from dataclasses import dataclass

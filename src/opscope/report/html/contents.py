@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opscope.analysis.breakdown import NO_MODULE, UNKNOWN
 from opscope.analysis.overview.activity import activity
 from opscope.analysis.results import Device, DeviceTime, Report
 from opscope.report.html.catalogue import Catalogue
@@ -19,7 +20,7 @@ MOST_BLOCKS = 120_000  # listed one by one in a page, over all its ranks and dev
 _FEWEST_BLOCKS = 2000
 _MOST_STEPS = 20_000
 _MOST_MARKS = 2000
-_PEAK_LINES = 5
+_PEAK_PARTS = 6
 
 
 def pack_trace(
@@ -81,9 +82,15 @@ def _peak(device: Device, begin_ns: int) -> dict[str, Any]:
         "op": device.peak_op,
         "lines": [
             line_data(line.file, line.line, begin_ns) | {"bytes": line.bytes}
-            for line in device.by_line[:_PEAK_LINES]
+            for line in device.by_line[:_PEAK_PARTS]
         ],
+        "categories": _largest(device.by_category, UNKNOWN),
+        "modules": _largest(device.by_module, NO_MODULE),
     }
+
+
+def _largest(parts: dict[str, int], unknown: str) -> list[tuple[str, int]]:
+    return [part for part in parts.items() if part[0] != unknown][:_PEAK_PARTS]
 
 
 def _device_time(trace: Trace, device: str, time: DeviceTime, begin_ns: int) -> dict[str, Any]:
