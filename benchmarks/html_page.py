@@ -112,18 +112,27 @@ def measure(browser, name: str, trace: model.Trace, file: Path) -> bool:
     print(f"{name}: {len(trace.blocks):,} blocks, written in {time.process_time() - started:.1f} s")
     page = browser.new_page(viewport={"width": 1440, "height": 900})
     page.add_init_script(FIRST_VIEW)
+    inspector = page.context.new_cdp_session(page)
+    inspector.send("Performance.enable")
+
+    def cpu_ms() -> float:
+        metrics = inspector.send("Performance.getMetrics")["metrics"]
+        return 1000 * next(each["value"] for each in metrics if each["name"] == "ThreadTime")
+
+    def show(what: str, value: float, target: float, unit: str, cpu: float = 0) -> bool:
+        busy = f" (main thread's CPU {cpu:.0f} ms)" if cpu else ""
+        print(f"  {what:14} {value:7.1f} {unit} {value / target:5.0%} of {target:g} {unit}{busy}")
+        return value <= target
+
+    met = [show("size", size / 1e6, MOST_BYTES / 1e6, "MB")]
     page.goto(file.as_uri())
-    results = [
-        ("size", size / 1e6, MOST_BYTES / 1e6, "MB"),
-        ("first view", page.evaluate("firstView"), FIRST_VIEW_MS, "ms"),
-    ]
+    met.append(show("first view", page.evaluate("firstView"), FIRST_VIEW_MS, "ms", cpu_ms()))
     for action, repeats in REDRAWS.items():
+        before = cpu_ms()
         median = statistics.median(page.evaluate(TIME_ACTIONS, repeats))
-        results.append((action, median, REDRAW_MS, "ms"))
+        met.append(show(action, median, REDRAW_MS, "ms", (cpu_ms() - before) / len(repeats)))
     page.close()
-    for what, value, target, unit in results:
-        print(f"  {what:14} {value:7.1f} {unit}  {value / target:4.0%} of {target:g} {unit}")
-    return all(value <= target for _, value, target, _ in results)
+    return all(met)
 
 
 def main() -> int:

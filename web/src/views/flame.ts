@@ -50,11 +50,10 @@ export function flameView(scene: Scene, opened: (branch: Branch) => void) {
     open(root);
   }
 
+  const boxAt = (row: number, at: number) =>
+    boxes.find(({ depth, x, width }) => depth === row && x <= at && at < x + width);
   const under = ({ offsetX, offsetY }: MouseEvent) =>
-    boxes.find(
-      ({ depth, x, width }) =>
-        depth === Math.floor(offsetY / ROW) && x <= offsetX && offsetX < x + width,
-    )?.branch;
+    boxAt(Math.floor(offsetY / ROW), offsetX)?.branch;
   const figures = ({ size, blocks }: Branch) =>
     joined(bytes(size), percent(size / boxes[0].branch.size), blocks && counted(blocks, "block"));
 

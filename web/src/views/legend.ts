@@ -9,7 +9,7 @@ import type { Stacking } from "./stacking";
 export function legendView(scene: Scene, stacking: Stacking) {
   const { picks } = scene;
   const { order, allocated } = scene.memory.moments;
-  const samples = highestMoments(order, allocated, scene.extent("order"), 500);
+  const samples = highestMoments(order, allocated, scene.extent("order"), 200);
   const list = el("ul", { class: "legend", "aria-label": "Layers at the picked moment" });
   let figures: HTMLElement[] = [];
 
