@@ -200,6 +200,67 @@ LATE_FREE = {
         #+del warmup
         torch.randn(2048, 256).sum()
     """,
+    "only_viewed_later": """
+        image = torch.randn(1024, 256)  # at
+        mean = image.mean()  # use
+        #+del image
+        torch.randn(2048, 256).sum()
+        canvas = torch.zeros_like(image[0])  #-
+    """,
+    "kept_after_it_is_saved": """
+        embeddings = torch.randn(1024, 256)  # at
+        torch.save(embeddings, io.BytesIO())  # use
+        #+del embeddings
+        torch.randn(2048, 256).sum()
+    """,
+    "batch_from_a_loader": """
+        class Images(torch.utils.data.Dataset):
+            def __len__(self): return 64
+            def __getitem__(self, index): return torch.randn(3, 64, 64), index
+        for images, labels in torch.utils.data.DataLoader(Images(), 16):  # at
+            mean = images.mean()  # use
+            #+del images
+    """,
+    "weights_in_full_precision": """
+        weights = {name: torch.randn(256, 256) for name in "abcd"}  # at
+        halves = {name: weight.bfloat16() for name, weight in weights.items()}  # use
+        #+del weights
+        for step in range(3):
+            sum(half.repeat(8, 1) for half in halves.values())
+    """,
+    "evaluation_between_epochs": """
+        model = mlp(64, 512, 512)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for epoch in range(3):
+            for step in range(3):
+                model(torch.randn(512, 64)).sum().backward()
+                opt.step()
+                opt.zero_grad()
+            with torch.no_grad():
+                predictions = model(torch.randn(256, 64))  # at
+            score = predictions.mean().item()  # use
+            #+del predictions
+    """,
+    "loss_in_a_helper": """
+        model = nn.Linear(16, 2000)
+        def predict(x): return model(x)
+        def loss_of(scores, y): return F.cross_entropy(scores, y)
+        for step in range(4):
+            scores = predict(torch.randn(256, 16))  # at
+            loss = loss_of(scores, torch.randint(0, 2000, (256,)))  # use
+            #+del scores
+            loss.backward()
+    """,
+    "last_logits_of_a_generation": """
+        embed, head = nn.Embedding(2000, 16), nn.Linear(16, 2000)
+        tokens = torch.randint(0, 2000, (128,))
+        with torch.no_grad():
+            for step in range(6):
+                logits = head(embed(tokens))  # at
+                best = logits[-1].argmax(0, keepdim=True)  # use
+                #+del logits
+                tokens = torch.cat([tokens, best])
+    """,
     "one_sweep_trial_after_another": """
         for trial in range(3):
             features = torch.randn(1024, 256)  # at
@@ -382,6 +443,18 @@ THRIFTY = {
             F.mse_loss(student(x), teacher(x)).backward()
             opt.step()
             opt.zero_grad()
+    """,
+    "a_short_wait": """
+        table = torch.randn(1024, 256)
+        table.sum()
+        torch.randn(2048, 256).sum()
+        table.sum()
+    """,
+    "made_from_what_then_changes": """
+        state = torch.randn(1024, 256)
+        before = state.clone()
+        state.add_(torch.randn(1024, 256))
+        torch.equal(before, state)
     """,
     "under_two_percent": """
         small = torch.randn(64, 64)

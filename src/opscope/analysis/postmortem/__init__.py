@@ -1,0 +1,20 @@
+"""Why the job died: the allocation that failed, or what was running when a signal came."""
+
+from __future__ import annotations
+
+from opscope.analysis.postmortem.crashes import find_crashes
+from opscope.analysis.postmortem.ooms import find_ooms
+from opscope.analysis.results import Finding
+from opscope.analysis.study import Study
+
+
+def find(study: Study, earlier: list[Finding]) -> list[Finding]:
+    ooms, starved = find_ooms(study.trace)
+    return ooms + find_crashes(study.trace, starved)
+
+
+def blind_spots(study: Study) -> dict[str, str]:
+    trace = study.trace
+    if trace.format == "opscope" or trace.complete:
+        return {}
+    return {"crash": "the file does not say how its program ended"}

@@ -1,0 +1,78 @@
+"""What was live, and what had been raised, when something went wrong."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opscope._codes import Origin
+from opscope._units import format_bytes
+from opscope.analysis.breakdown import UNKNOWN, breakdown
+from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, Related
+from opscope.analysis.timeline import reported
+from opscope.trace.model import Trace
+from opscope.trace.sites import Frame, user_frame
+
+_SHOWN = 3
+
+
+class Raised(NamedTuple):
+    """The exception that ended a process's recorded code."""
+
+    type: str
+    message: str
+    location: Frame | None
+    time_ns: int
+
+
+def raised(trace: Trace, process: int) -> Raised | None:
+    for note in reversed(trace.notes):
+        if note.kind == "exception" and note.process == process:
+            try:
+                stack = [Frame(str(f[0]), int(f[1])) for f in note.data.get("stack", [])]
+            except (TypeError, ValueError, LookupError):
+                stack = []
+            name, message = (str(note.data.get(key, "")) for key in ("type", "message"))
+            return Raised(name, message, user_frame(stack), note.time_ns)
+    return None
+
+
+class Live(NamedTuple):
+    size: int
+    largest_category: str
+
+
+def add_live(finding: Finding, trace: Trace, process: int, time_ns: int) -> Live:
+    """Add what the process held on the finding's device, or else on its fullest one."""
+    blocks = trace.blocks
+    live = (blocks.alloc_ns <= time_ns) & (time_ns < blocks.free_ns) & (blocks.process == process)
+    rows = np.flatnonzero(live & (blocks.origin != Origin.INHERITED))
+    if finding.device is None and len(rows):
+        finding.device = trace.strings[np.bincount(blocks.device[rows], blocks.size[rows]).argmax()]
+    rows = rows[blocks.device[rows] == trace.strings.find(finding.device)]
+    size = known = int(blocks.size[rows].sum())
+    if len(trace.processes) < 2 and (total := reported(trace, finding.device or "", "allocated")):
+        size = max(size, int(total.at(time_ns)))
+
+    parts = breakdown(trace, rows, size - known)
+    lines = [line for line in parts.by_line if line.file][:_SHOWN]
+    finding.related = [
+        *finding.related,
+        *(Related(f"holds {format_bytes(line.bytes)}", line.file, line.line) for line in lines),
+    ]
+    finding.evidence = {**finding.evidence, "live_bytes": size}
+    if set(parts.by_category) - {UNKNOWN}:
+        shares = (f"{name} {format_bytes(part)}" for name, part in parts.by_category.items())
+        finding.evidence["live"] = ", ".join(shares)
+    finding.blocks = rows[np.argsort(-blocks.size[rows])][:MAX_FINDING_BLOCKS].tolist()
+    return Live(size, next(iter(parts.by_category), UNKNOWN))
+
+
+def fold(findings: list[Finding]) -> list[Finding]:
+    """One finding for all the processes that failed in the same way."""
+    by_cause: dict[object, Finding] = {}
+    for finding in findings:
+        first = by_cause.setdefault((finding.severity, finding.location, finding.op), finding)
+        first.ranks = sorted({*first.ranks, *([] if finding.rank is None else [finding.rank])})
+    return list(by_cause.values())
