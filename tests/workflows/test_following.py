@@ -1,0 +1,156 @@
+"""The follower against logs written word by word, as threads that race with it would."""
+
+import fcntl
+import json
+import random
+import struct
+
+import pytest
+
+from opscope import _log
+from opscope._log import Kind
+from opscope.analysis.status import process_status
+from opscope.formats.recording import read, tail
+from opscope.formats.recording.follow import Follower
+
+BEGIN_NS = 2**50
+CHUNK = 512
+
+
+class Log:
+    """Each thread has a chunk of its own, and stores a record's first word last."""
+
+    def __init__(self, folder, closing):
+        self.folder, self.now, self.serial = folder, BEGIN_NS, 0
+        self.live, self.volume = {}, 0
+        meta = {"version": _log.VERSION, "pid": 1, "begin_ns": BEGIN_NS}
+        (folder / _log.META).write_text(json.dumps(meta))
+        (folder / _log.DEFINITIONS).write_text('["device", 1, "cuda:0"]\n["op", 1, "aten::mm"]\n')
+        (folder / _log.STEPS).touch()
+        self._open = lambda name: closing(open(folder / name, "w+b", buffering=0))  # noqa: SIM115
+        fcntl.flock(self._open(_log.STATE), fcntl.LOCK_EX)
+        self.rotate()
+
+    def rotate(self):
+        self.volume += 1
+        rows = [(n, 64, size, BEGIN_NS, 0, 0, 0, dev, 0, 0) for n, (size, dev) in self.live.items()]
+        listed = b"".join(_log.LIVE_ROW.pack(*row) for row in rows)
+        (self.folder / f"live.{self.volume}").write_bytes(listed)
+        self.file, self.size, self.places = self._open(f"events.{self.volume}"), 0, {}
+        for stem in ("events", "live"):
+            (self.folder / f"{stem}.{self.volume - 3}").unlink(missing_ok=True)
+
+    def write(self, thread, kind, payload, *more, before=(), midway=lambda: None):
+        if self.places.get(thread, -1) % CHUNK >= CHUNK - 6:
+            self.places[thread], self.size = self.size, self.size + CHUNK
+            self.file.truncate(8 * self.size)
+            before = [Kind.THREAD << 56 | thread, *before]
+        self.now += 1000
+        first = kind << 56 | (self.now & 0xFFFF) << 40 | payload
+        words, start = [*before, Kind.CLOCK << 56 | self.now >> 16, first], self.places[thread]
+        self.places[thread] += len(words) + len(more)
+        self.file.seek(8 * (start + len(words)))
+        self.file.write(struct.pack(f"<{len(more)}Q", *more))
+        midway()
+        self.file.seek(8 * start)
+        self.file.write(struct.pack(f"<{len(words)}Q", *words))
+
+    def alloc(self, thread, size, device=0, **options):
+        self.serial += 1
+        more = [Kind.MORE << 56 | 64, *[Kind.DETAIL << 56 | 1] * device]
+        before = [Kind.SERIAL << 56 | self.serial]
+        self.write(thread, Kind.ALLOC, size, *more, before=before, **options)
+        self.live[self.serial] = size, device
+
+    def free(self, thread, serial):
+        self.write(thread, Kind.FREE, serial)
+        del self.live[serial]
+
+    def levels(self):
+        totals = {"cpu": 0, "cuda:0": 0}
+        for size, device in self.live.values():
+            totals["cuda:0" if device else "cpu"] += size
+        return totals
+
+
+@pytest.fixture
+def log(tmp_path, request):
+    return Log(tmp_path, lambda file: request.addfinalizer(file.close) or file)
+
+
+def levels(trace):
+    devices = process_status(trace).devices
+    return {"cpu": 0, "cuda:0": 0} | {name: memory.allocated for name, memory in devices.items()}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_level_is_right_whenever_it_looks(log, seed, monkeypatch):
+    chance, follower, shown = random.Random(seed), Follower(log.folder), [None]
+    monkeypatch.setattr(tail, "BATCH_WORDS", chance.choice([61, 700, 4096]))
+
+    def look():
+        shown[0] = follower.poll(limit=50) or shown[0]
+        assert levels(shown[0]) == log.levels()
+        assert not shown[0].caveats
+        assert len(shown[0].blocks) < len(log.live) + 300
+
+    for _ in range(2500):
+        thread = chance.choice([1, 1, 1, 2, 2, 3, chance.randrange(4, 12)])
+        if log.live and chance.random() < 0.48:
+            log.free(thread, chance.choice(list(log.live)))
+        else:
+            midway = look if chance.random() < 0.01 else lambda: None
+            log.alloc(thread, chance.randrange(1, 9999), chance.randrange(2), midway=midway)
+        if chance.random() < 0.0015 * seed:
+            log.rotate()
+    look()
+    assert levels(read(log.folder)) == log.levels()
+
+
+def test_it_starts_late_and_reads_each_word_once(log, monkeypatch):
+    monkeypatch.setattr("opscope.formats.recording.follow._HISTORY_BYTES", 0)
+    counts, original = [], tail._read
+
+    def counted(*args):
+        counts.append(len(words := original(*args)))
+        return words
+
+    monkeypatch.setattr(tail, "_read", counted)
+    for number in range(6000):
+        log.alloc(1, 8)
+        if number == 3999:
+            log.rotate()
+    follower = Follower(log.folder)
+    assert levels(follower.poll())["cpu"] == 8 * 6000
+    assert log.size <= sum(counts) < 1.1 * log.size
+    assert follower.poll() is None
+    counts.clear()
+    log.alloc(1, 100)
+    assert levels(follower.poll())["cpu"] == 8 * 6000 + 100
+    assert sum(counts) < 2 * CHUNK
+
+
+def test_an_appended_allocation_waits_for_its_device(log):
+    log.alloc(1, 100, device=1)
+    follower, end = Follower(log.folder), 8 * log.places[1]
+    whole = (log.folder / "events.1").read_bytes()[:end]
+    for size in range(end + 1):
+        (log.folder / "events.1").write_bytes(whole[:size])
+        if trace := follower.poll():
+            assert levels(trace) == {"cpu": 0, "cuda:0": 100 * (size == end)}
+    assert trace
+
+
+def test_an_operator_is_in_flight_until_its_end_in_any_chunk(log):
+    def in_flight():
+        return [a.name for a in process_status(follower.poll(20)).activities if a.in_flight]
+
+    follower = Follower(log.folder)
+    log.write(1, Kind.BEGIN, 1 << 24)
+    for _ in range(200):
+        log.write(2, Kind.BEGIN, 1 << 24)
+        log.alloc(1, 8)
+        log.write(2, Kind.END, 0)
+    assert in_flight() == ["aten::mm"]
+    log.write(1, Kind.END, 0)
+    assert in_flight() == []
