@@ -8,7 +8,6 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from opscope._errors import OpscopeError
-from opscope._loading import load_trace
 from opscope._reporting.shares import open_path
 from opscope.analysis.options import Options
 from opscope.analysis.results import Report
@@ -19,7 +18,18 @@ from opscope.trace.model import Trace
 def report_path(
     path: str | os.PathLike[str], options: Options, scheduler: str | None = None
 ) -> Report:
-    return summarise(load_trace(path), options)
+    """`scheduler` is the address of a Dask cluster, on which to analyse a job's ranks."""
+    job = open_path(path)
+    if isinstance(job, Trace):
+        report = summarise(job, options)
+        ranks = {p.rank for p in job.processes if p.rank or (p.world_size or 0) > 1}
+        if len(ranks) == 1 and (rank := ranks.pop()) is not None:
+            for finding in report.findings:
+                finding.rank, finding.ranks = rank, [rank]
+        return report
+    from opscope._reporting.job import report_job
+
+    return report_job(job, options, scheduler)
 
 
 def rank_traces(
@@ -27,8 +37,7 @@ def rank_traces(
 ) -> Iterator[tuple[int, Trace]]:
     """The latest attempt of each readable rank, or of those in `ranks`, loaded one at a time.
 
-    A path with no ranks gives its one trace, as rank 0. A finding's `blocks` are rows in the trace
-    of the first of its `ranks`. Devices have their plain names here, with no host.
+    A path with no ranks gives its one trace, as rank 0. Devices have their plain names here.
     """
     job = open_path(path)
     if isinstance(job, Trace):

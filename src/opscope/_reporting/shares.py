@@ -8,14 +8,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from opscope import _log
 from opscope._loading import complete, load_trace
 from opscope.formats import recording
 from opscope.trace.merge import select
 from opscope.trace.model import Trace
+from opscope.trace.table import Column
 
 
-@dataclass
+@dataclass(eq=False)
 class Share:
     """One attempt of one rank, or the processes that have no rank."""
 
@@ -25,6 +28,7 @@ class Share:
     attempt: int = 0
     host: str = ""
     world_size: int | None = None
+    block_rows: Column | None = None  # in the whole trace, unless they follow the previous share's
 
     def load(self) -> Trace:
         return complete(self.read()) if self.paths else self.read()
@@ -77,7 +81,11 @@ def _divide(trace: Trace) -> Job | Trace:
     if len(rows.keys() - {None}) < 2:
         return trace
     shares = [
-        Share(rank, partial(select, trace, rows[rank]))
+        Share(
+            rank,
+            partial(select, trace, rows[rank]),
+            block_rows=np.flatnonzero(np.isin(trace.blocks.process, rows[rank])),
+        )
         for rank in sorted(rows, key=lambda rank: (rank is None, rank))
     ]
     return Job(trace.path, trace.format, shares, counts=trace.counts)

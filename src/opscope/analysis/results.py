@@ -146,8 +146,13 @@ class RankSummary(Struct, kw_only=True):
     steps: int = 0
     peak_allocated_bytes: dict[str, int] = {}
     findings: int = 0
+    outlier_bytes: int = 0  # how far its peak is above the typical rank's, if that is far
     outlier_lines: list[LineBytes] = []  # for an outlier: its bytes above the typical rank's
+    restarts: int = 0  # the other fields are those of its last attempt
+    failure: str | None = None  # as in "was killed by SIGKILL" or "raised ValueError"
+    failure_location: Place | None = None
     first_to_die: bool = False
+    followed: bool = False  # it failed because another rank had
 
 
 class Report(Struct, kw_only=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opscope import _log
 from opscope._errors import OpscopeError
+from opscope.formats.recording.endings import add_ending
 from opscope.formats.recording.folder import check_version, part_folders, read_json
 from opscope.formats.recording.part import read_part
 from opscope.formats.recording.ranks import Family, families
@@ -61,6 +62,7 @@ def _read_each(family: Family) -> tuple[list[Trace], list[str]]:
             if family.rank is not None and not traces:  # its workers must not pass for the rank
                 break
             continue
+        add_ending(trace, folder)
         process = trace.processes[0]
         process.rank, process.world_size = family.rank, family.world_size
         # Launchers, compile workers and the like import torch and never use it.

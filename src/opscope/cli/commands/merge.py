@@ -1,0 +1,24 @@
+"""Join the recordings that the hosts of one job made apart."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+
+from opscope._text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="a host's recording")
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", required=True, help="a new or empty folder"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from opscope.formats.recording.gather import gather
+
+    count = gather(args.paths, args.output)
+    command = f"opscope report {shlex.quote(args.output)}"
+    print(f"Merged {count:,} process{'es' * (count > 1)}.\nNext: {printable(command)}")
+    return 0
