@@ -37,16 +37,17 @@ class Interceptor:
         # torch imports this at a mode's first operator, which a fork could interrupt for good.
         import_module("torch._dynamo")
         self.observe = observe
+        self.mode = _Mode(self)  # torch 2.8 frees a mode as it pops it, if nothing else holds it
         _follow_new_threads()
         _installed.append(self)
-        modes._push_mode(_Mode(self))
+        modes._push_mode(self.mode)
 
     def remove(self) -> None:
         """Other threads keep their mode, which then only passes operators on."""
         _installed.remove(self)
         stack = [modes._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
         for mode in reversed(stack):
-            if getattr(mode, "interceptor", None) is not self:
+            if mode is not self.mode:
                 modes._push_mode(mode)
 
 
@@ -58,7 +59,7 @@ def _follow_new_threads() -> None:
     def run_intercepted(thread: threading.Thread) -> None:
         inherited = list(_installed)
         for interceptor in inherited:
-            modes._push_mode(_Mode(interceptor))
+            modes._push_mode(interceptor.mode)
         try:
             run(thread)
         finally:
