@@ -37,7 +37,9 @@ def main() -> int:
     for pair in options.pair or PAIRS:
         print(f"Python and torch {pair}", flush=True)
         command = [environment(*pair.split(",")), "-m", "pytest", "-q"]
-        if subprocess.run([*command, *(pytest_arguments or ["-n", "auto"])], cwd=PROJECT).returncode:
+        if subprocess.run(
+            [*command, *(pytest_arguments or ["-n", "auto"])], cwd=PROJECT
+        ).returncode:
             failed.append(pair)
     print(f"failed: {'; '.join(failed)}" if failed else "every pair passed")
     return bool(failed)

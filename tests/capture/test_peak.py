@@ -106,9 +106,13 @@ def test_terminal_report_fits_a_screen_and_reading_needs_no_torch(tmp_path):
     assert done.stdout == ""
     assert done.stderr.endswith(cli("report", recording, cwd=tmp_path).stdout)
     assert len(done.stderr.splitlines()) <= 45
-    assert f"program.py:{line_of(TRAINING, 'spike =')}  spike = torch.ones(1_000_000)" in done.stderr
+    assert (
+        f"program.py:{line_of(TRAINING, 'spike =')}  spike = torch.ones(1_000_000)" in done.stderr
+    )
     assert f"opscope report {recording} --html" in done.stderr
-    code = "import opscope, sys; t = opscope.load(sys.argv[1]); t.report(); t.ops; print(*sys.modules)"
+    code = (
+        "import opscope, sys; t = opscope.load(sys.argv[1]); t.report(); t.ops; print(*sys.modules)"
+    )
     assert "torch" not in python("-c", code, recording).stdout.split()
 
     (tmp_path / "program.py").write_text("edited = 1\n" * 50)

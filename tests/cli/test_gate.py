@@ -40,7 +40,9 @@ def test_suppressions_are_found_from_a_subfolder(tmp_path, rule, suppressed):
     text = f"[tool.opscope]\nsuppress = [{{{rule.format(line=line)}}}]"
     (tmp_path / "pyproject.toml").write_text(text)
     (tmp_path / "sub").mkdir()
-    done = cli("report", LEAKY, "--fail-on", "leak", status=int(not suppressed), cwd=tmp_path / "sub")
+    done = cli(
+        "report", LEAKY, "--fail-on", "leak", status=int(not suppressed), cwd=tmp_path / "sub"
+    )
     assert ("suppressed" in done.stdout) == suppressed
 
 

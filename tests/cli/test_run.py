@@ -20,13 +20,20 @@ SELF_PORTRAIT = """
 """
 
 
-@pytest.mark.parametrize("form", [["program.py"], ["-m", "program"], ["--", sys.executable, "program.py"]])
+@pytest.mark.parametrize(
+    "form", [["program.py"], ["-m", "program"], ["--", sys.executable, "program.py"]]
+)
 def test_program_sees_what_it_would_without_opscope(tmp_path, form):
     write_program(tmp_path, SELF_PORTRAIT)
     (tmp_path / "site").mkdir()
     write_program(tmp_path / "site", "import os; os.environ['SITE_RAN'] = '1'", "sitecustomize.py")
     path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
-    options = {"cwd": tmp_path, "input": "fed", "status": 7, "env": {**os.environ, "PYTHONPATH": path}}
+    options = {
+        "cwd": tmp_path,
+        "input": "fed",
+        "status": 7,
+        "env": {**os.environ, "PYTHONPATH": path},
+    }
     arguments = ["-o", "x", "--", "-m", "--help"]
     plain = python(*form[2 if form[0] == "--" else 0 :], *arguments, **options)
     assert cli("run", "-o", "out", *form, *arguments, **options).stdout == plain.stdout
@@ -57,6 +64,15 @@ def test_signal_reaches_the_program(tmp_path):
     assert report(tmp_path / "out")["processes"][0]["state"] == "died"
 
 
+def test_killing_opscope_kills_the_program(tmp_path):
+    script = write_program(tmp_path, "import time; print('ready', flush=True); time.sleep(100)")
+    command = [sys.executable, "-m", "opscope", "run", "-o", tmp_path / "out", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout.readline() == "ready\n"
+        job.kill()
+        assert job.communicate(timeout=50)[0] == ""  # the pipe closes when the program ends
+
+
 LOADER = """
     import torch
     from torch.utils.data import DataLoader
@@ -75,7 +91,8 @@ LOADER = """
 
 
 @pytest.mark.parametrize(
-    ("method", "engine", "tables"), [("fork", "native", 1), ("fork", "python", 1), ("spawn", "native", 3)]
+    ("method", "engine", "tables"),
+    [("fork", "native", 1), ("fork", "python", 1), ("spawn", "native", 3)],
 )
 def test_workers_write_their_own_files(tmp_path, method, engine, tables):
     recording, done = run_program(tmp_path, LOADER.replace("METHOD", method), "--engine", engine)

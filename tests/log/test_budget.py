@@ -44,7 +44,9 @@ def test_old_detail_goes_and_the_live_set_stays_exact(tmp_path, engine, steps):
     assert result.counts.steps == steps
     assert result.counts.ops < 40 * steps * 0.8
     assert any("--max-size" in caveat for caveat in result.caveats)
-    live = "SELECT size, category, count(*) FROM blocks WHERE free_ns IS NULL GROUP BY ALL ORDER BY 1"
+    live = (
+        "SELECT size, category, count(*) FROM blocks WHERE free_ns IS NULL GROUP BY ALL ORDER BY 1"
+    )
     assert list(trace.sql(live)) == [(28, "temporary", steps // 10), (4000, "weights", 1)]
     summary = list(trace.sql("SELECT step, allocated FROM step_memory ORDER BY step"))
     assert [step for step, _ in summary[-250:]] == list(range(steps - 250, steps))

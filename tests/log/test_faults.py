@@ -64,7 +64,9 @@ def test_segfault_leaves_its_operator_open(tmp_path, engine):
     recording, _ = run_program(tmp_path, source, "--engine", engine, status=128 + signal.SIGSEGV)
     trace = opscope.load(recording)
     assert not trace.report().source.complete
-    assert list(trace.sql("SELECT name, line FROM ops WHERE end_ns IS NULL")) == [("faulty::read", 5)]
+    assert list(trace.sql("SELECT name, line FROM ops WHERE end_ns IS NULL")) == [
+        ("faulty::read", 5)
+    ]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

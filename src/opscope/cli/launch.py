@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import opscope
@@ -16,6 +18,7 @@ from opscope._errors import OpscopeError
 from opscope._settings import VARIABLE, Settings
 
 _BOOT = Path(opscope.__file__).parent / "capture" / "boot"
+_PR_SET_PDEATHSIG = 1
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
@@ -24,7 +27,9 @@ def launch(command: list[str], settings: Settings) -> int:
     search_path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: settings.to_json()}
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
+        child = subprocess.Popen(
+            command, env=environment, close_fds=False, preexec_fn=_die_with_parent
+        )
     except OSError as error:
         raise OpscopeError(f"cannot run {command[0]}: {error.strerror}") from None
 
@@ -44,6 +49,12 @@ def launch(command: list[str], settings: Settings) -> int:
         outcome = Path(settings.path, _log.exit_file(socket.gethostname(), child.pid))
         outcome.write_text(json.dumps({"status": status}))
     return 128 - status if status < 0 else status
+
+
+def _die_with_parent() -> None:
+    """SIGKILL cannot be passed on, so the kernel is asked to."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _in_foreground() -> bool:

@@ -11,11 +11,6 @@
 namespace opscope {
 namespace {
 
-void enable_callbacks(bool recording, bool operators) {
-  g_node_callback.enable(recording);
-  g_operator_callback.enable(operators);
-}
-
 // The child must not write to its parent's files, nor wait for a lock that another thread held.
 void after_fork_in_child() {
   if (Recording* recording = g_recording.exchange(nullptr)) recording->log.close_files();
@@ -63,13 +58,15 @@ PyObject* start(PyObject*, PyObject* args) {
   forget_forward_sites();
   growth::on_start(*recording);
   g_recording = recording;
-  enable_callbacks(true, false);
+  g_node_callback.enable(true);
   Py_RETURN_NONE;
 }
 
 PyObject* stop(PyObject*, PyObject*) {
-  enable_callbacks(false, false);
+  // A forked child has no recording, and keeps the callbacks: torch's lock on them may be held.
   if (Thread* thread = current_thread()) {
+    g_node_callback.enable(false);
+    g_operator_callback.enable(false);
     Recording& recording = thread->recording;
     poll(*thread, SIZE_MAX);
     g_recording = nullptr;
@@ -80,7 +77,7 @@ PyObject* stop(PyObject*, PyObject*) {
 }
 
 PyObject* record_operators(PyObject*, PyObject* on) {
-  if (g_recording) enable_callbacks(true, on == Py_True);
+  if (g_recording) g_operator_callback.enable(on == Py_True);
   Py_RETURN_NONE;
 }
 

@@ -63,6 +63,8 @@ inline Block polled_block(Thread& thread, c10::StorageImpl* storage, Block fresh
   }
   fresh.site = fresh.origin == kEarlier ? 0 : current_site(thread, Context::kLocked);
   poll(thread);
+  // Not under the lock: a second strong reference can make torch take the GIL.
+  c10::weak_intrusive_ptr weak(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
   std::lock_guard guard(recording.polled_mutex);
   // A caching allocator reuses an address before polling has come round to its last owner.
   for (size_t index = recording.blocks.find(key) ? recording.polled.size() : 0; index--;)
@@ -70,9 +72,8 @@ inline Block polled_block(Thread& thread, c10::StorageImpl* storage, Block fresh
   // Several storages can share one block, as when an array goes through `from_numpy` twice.
   std::optional<Block> shared = recording.blocks.find(key);
   Block block = shared && shared->size >= fresh.size ? *shared : add_block(thread, fresh);
-  auto owner = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage);
   recording.polled.push_back(
-      {c10::weak_intrusive_ptr(owner), storage_address(storage), identity, key, block.serial});
+      {std::move(weak), storage_address(storage), identity, key, block.serial});
   recording.polled_identities.put(identity, true);
   ++recording.polled_storages[block.serial];
   recording.any_polled = true;
