@@ -261,6 +261,63 @@ LATE_FREE = {
                 #+del logits
                 tokens = torch.cat([tokens, best])
     """,
+    "checkpoint_that_the_optimizer_adopts": """
+        def pretrained():
+            model, file = mlp(256, 512, 256), io.BytesIO()
+            opt = torch.optim.Adam(model.parameters())
+            model(torch.ones(256)).sum().backward(), opt.step()
+            torch.save({"model": model.state_dict(), "opt": opt.state_dict()}, file)
+            return io.BytesIO(file.getvalue())
+        saved = torch.load(pretrained())  # at
+        model = mlp(256, 512, 256)
+        opt = torch.optim.Adam(model.parameters())
+        model.load_state_dict(saved["model"])
+        opt.load_state_dict(saved["opt"])  # use
+        #+del saved
+        for step in range(3):
+            model(torch.randn(64, 256)).sum().backward()
+            opt.step()
+            opt.zero_grad()
+    """,
+    "chunks_after_their_concatenation": """
+        parts = []
+        for part in range(8):
+            parts.append(torch.randn(128, 256))  # at
+        data = torch.cat(parts)  # use
+        #+del parts
+        data.repeat(3, 1).sum()
+    """,
+    "raw_data_in_a_data_set": """
+        class Rows(torch.utils.data.Dataset):
+            def __init__(self):
+                self.raw = torch.randn(1024, 256)  # at
+                self.rows = self.raw / 2  # use
+                #+del self.raw
+            def __len__(self): return 4
+            def __getitem__(self, index): return self.rows[index::4]
+        for batch in torch.utils.data.DataLoader(Rows(), None):
+            batch.repeat(12, 1).sum()
+    """,
+    "every_hidden_state": """
+        layers, x, states = [nn.Linear(64, 64) for _ in range(6)], torch.ones(2048, 64), []
+        with torch.no_grad():
+            for layer in layers:
+                x = layer(x).relu()  # at
+                states.append(x)  #-
+        x.mean()
+    """,
+    "predictions_returned_by_each_step": """
+        model = nn.Linear(16, 2000)
+        def train_step():
+            logits = model(torch.randn(256, 16))
+            loss = F.cross_entropy(logits, torch.randint(0, 2000, (256,)))
+            loss.backward()
+            model.zero_grad()
+            return loss.item(), logits.detach()
+        for step in range(4):
+            loss, predictions = train_step()  # at
+            #+del predictions
+    """,
     "one_sweep_trial_after_another": """
         for trial in range(3):
             features = torch.randn(1024, 256)  # at
@@ -457,7 +514,7 @@ THRIFTY = {
         torch.equal(before, state)
     """,
     "under_two_percent": """
-        small = torch.randn(64, 64)
+        small = torch.randn(80, 64)
         small.sum()
         torch.randn(1024, 256).sum()
     """,

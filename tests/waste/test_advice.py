@@ -66,6 +66,7 @@ def test_no_advice_where_none_would_be_right(recorded, name):
         ("gradients_kept_as_zeros", "set_to_none=True"),
         ("normalised_over_two_lines", "Move lines"),
         ("noise_drawn_at_the_top_of_the_step", "and `del`"),
+        ("every_hidden_state", "Keep only those results"),
         ("only_viewed_later", "reads none of its data"),
     ],
 )
@@ -77,7 +78,7 @@ def test_the_remedy_fits_the_cause(recorded, name, words):
 def test_thresholds(recorded):
     folder, _ = recorded
     (small,) = report(folder / "under_two_percent.opscope", "--min-saving", "0.01")["findings"]
-    assert (small["kind"], small["bytes"]) == ("late_free", 64 * 64 * 4)
+    assert (small["kind"], small["bytes"]) == ("late_free", 80 * 64 * 4)
     (idle,) = advice(folder / "a_short_wait.opscope", idle_ops=2)
     assert (idle["kind"], idle["bytes"]) == ("idle", 2**20)
     done = cli("report", folder / "kept_logits.opscope", "--fail-on", "late_free", status=1)

@@ -30,7 +30,8 @@ from opscope.analysis.waste.uses import Sight, all_accesses
 from opscope.trace.table import Column
 
 _KINDS = ("late_free", "early_alloc", "idle")  # from the least trouble to fix to the most
-_WORTH_THE_TROUBLE = 1.25  # times the saving of an easier fix
+_MIN_BYTES = 16 * 1024
+_WORTH_THE_TROUBLE = 2.5  # times the saving of an easier fix
 
 
 def blind_spots(study: Study) -> dict[str, str]:
@@ -64,7 +65,7 @@ def find(study: Study, earlier: list[Finding]) -> list[Finding]:
 
 def _explained(study: Study) -> Column:
     if not find_spec("opscope.analysis.leaks"):
-        return np.zeros(0, np.int64)
+        return np.zeros(len(study.trace.blocks), bool)
     return import_module("opscope.analysis.leaks").explained_blocks(study)
 
 
@@ -75,8 +76,9 @@ def _on(
     peak = timeline.peak
     # Beside an accelerator, the host's few tensors are not worth anyone's time.
     scale = max(each.peak for each in study.timelines.values()) if device == "cpu" else peak
-    enough = max(study.options.min_saving * scale, 1)
-    live = np.setdiff1d(live_blocks(trace, device, timeline.peak_ns), explained)
+    enough = max(study.options.min_saving * scale, _MIN_BYTES if study.options.min_saving else 1)
+    live = live_blocks(trace, device, timeline.peak_ns)
+    live = live[~explained[live]]
     processes = np.unique(trace.blocks.process[live]).tolist()
 
     causes: dict[object, dict[str, list[Fix]]] = defaultdict(lambda: defaultdict(list))
@@ -122,7 +124,7 @@ def _fixes(
         return
     number = trace.strings.find(device)
     groups = [members(program, sight, holding, number) for holding in holdings]
-    groups = [rows[~np.isin(rows, explained)] for rows in groups]
+    groups = [rows[~explained[rows]] for rows in groups]
     accesses = all_accesses(program, np.concatenate(groups))
     taken = np.zeros(len(trace.blocks), bool)
     for holding, rows in zip(holdings, groups, strict=True):

@@ -58,7 +58,9 @@ class _Words:
         elif self.sort == Sort.MODEL:
             self.subject = f"The {size} model from {self.source}"
         elif sizes[0] < 0.99 * sizes.sum():
-            self.subject = f"{size} in {len(blocks):,} tensors from {self.source}"
+            mostly = f" (mostly one of {list(layout.shape)})" * int(2 * sizes[0] > sizes.sum())
+            self.subject = f"{size} in {len(blocks):,} tensors{mostly * bool(layout.shape)}"
+            self.subject += f" from {self.source}"
         else:
             shape = f" {list(layout.shape)}" if layout.shape else ""
             self.subject = f"The {size} tensor{shape} from {self.source}"
@@ -92,7 +94,11 @@ class _Words:
             verb = "Move `zero_grad()` to" if fix.freed else "Call `zero_grad()`"
             return message, f"{verb} just after {self.last}."
         what = "the model" if self.sort == Sort.MODEL else f"the result of {self.source}"
-        if Fact.ONLY_MADE in self.facts and self.sort == Sort.TENSOR:
+        if Fact.PILED_UP in self.facts and self.sort == Sort.TENSOR:
+            if Fact.ONLY_MADE in self.facts and not fix.freed:
+                return message, f"Keep only those results of {self.source} that later lines need."
+            what = f"what holds the results of {self.source}"
+        elif Fact.ONLY_MADE in self.facts and self.sort == Sort.TENSOR:
             what = "the part of its result that is not needed"
         remedy = f"After {self.last}, `del` {what}"
         if fix.freed and place(fix.freed) != place(fix.holder.line):

@@ -52,7 +52,7 @@ def allocate_later(lives: Lives, timeline: Timeline, peak_ns: int, late: Fix | N
     if lives.in_loop(one, int(first[one])):
         fix.facts |= Fact.NEXT_USE_IN_LOOP
     # A block that goes when its line runs again would go later too, were that line moved.
-    if late and (_is_rebound(lives) or lowered < early.lowered_peak(timeline)):
+    if late and (lives.rebound.any() or lowered < early.lowered_peak(timeline)):
         fix.last_use = late.last_use
         fix.facts |= late.facts & Fact.LAST_USE_IN_LOOP
 
@@ -63,12 +63,6 @@ def allocate_later(lives: Lives, timeline: Timeline, peak_ns: int, late: Fix | N
     level = timeline.at(there) - both.size[both.covers(there)].sum()
     fix.floor = int(level + highest - timeline.at(began))
     return fix
-
-
-def _is_rebound(lives: Lives) -> bool:
-    stacks = lives.program.stacks
-    sites = np.flatnonzero(np.bincount(lives.program.trace.blocks.free_site[lives.rows]))
-    return any(lives.holder.line in stacks.at(site) for site in sites)
 
 
 def _movable_from(lives: Lives, one: int, target: int) -> int | None:

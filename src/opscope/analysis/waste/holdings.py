@@ -10,7 +10,7 @@ import numpy as np
 
 from opscope._codes import Origin
 from opscope._paths import Owner, owner
-from opscope.analysis.waste.program import Program, shared_depth
+from opscope.analysis.waste.program import Program, Stack, shared_depth
 from opscope.analysis.waste.uses import Sight, nearest_uses
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, Trace
@@ -103,7 +103,7 @@ def find_holdings(
     groups = np.split(chosen[order], np.flatnonzero(np.diff(pattern.ravel()[order])) + 1)
     groups.sort(key=lambda group: -blocks.size[rows[group]].sum())
 
-    judge = _Judge(program, sight, peak_ns)
+    judge = _Judge(program, sight, peak_ns, _returning(program, rows, previous))
     holdings: dict[Holder, Holding] = {}
     for group in groups[: _MAX_PATTERNS if len(chosen) else 0]:
         one = group[0]
@@ -151,11 +151,19 @@ def _unused(
     return ~saved & ~busy
 
 
+def _returning(program: Program, rows: Column, previous: Column) -> set[Stack]:
+    """The statements with a result that the user's own code has used, and still holds."""
+    trace = program.trace
+    pairs = np.unique(np.stack([trace.blocks.site[rows], program.site(previous)], axis=1), axis=0)
+    return {program.stacks.at(made) for made, used in pairs if not inside_library(trace, used)}
+
+
 class _Judge:
     """Works out whose variable or attribute keeps a block, from the stacks of its life."""
 
-    def __init__(self, program: Program, sight: Sight, peak_ns: int) -> None:
+    def __init__(self, program: Program, sight: Sight, peak_ns: int, returning: set[Stack]) -> None:
         self.program, self.sight, self.peak_ns = program, sight, peak_ns
+        self._returning = returning
         blocks = program.trace.blocks
         self._last_freed = np.full(len(program.trace.sites), -1)
         freed = (blocks.free_ns != NEVER) & (blocks.process == program.process)
@@ -185,6 +193,9 @@ class _Judge:
             depth = program.running_depth(made, blocks.alloc_ns[row], self.peak_ns)
         elif freed:
             depth = self._freeing_depth(like)
+            inner = [n for n in range(depth + 1, len(made)) if made[n].function == "__init__"]
+            if depth >= 0 and inner and used[: inner[-1]] == made[: inner[-1]]:
+                depth = inner[-1]  # an attribute that only the constructor needed
         else:
             return self._kept_for_good(row, previous, following), None
         return Holder(sort, made[depth], depth) if depth >= 0 else None, free_line
@@ -212,13 +223,13 @@ class _Judge:
         return shared_depth(made, freed)
 
     def _made_again(self, row: int) -> bool:
+        """Whether a successor outlived it: then the function had returned, and was called anew."""
         blocks = self.program.trace.blocks
         near = slice(row + 1, row + 100_000)
         during = blocks.alloc_ns[near] < blocks.free_ns[row]
         again = np.flatnonzero(during & (blocks.site[near] == blocks.site[row])) + row + 1
-        return bool((blocks.free_ns[again] > blocks.free_ns[row] + 10**6).any()) or bool(
-            (blocks.free_site[again] != blocks.free_site[row]).any()
-        )
+        before = self.program.before
+        return bool((before(blocks.free_ns[again]) > before(blocks.free_ns[row])).any())
 
     def _kept_for_good(self, row: int, previous: int, following: int) -> Holder | None:
         program, trace = self.program, self.program.trace
@@ -227,7 +238,8 @@ class _Judge:
         # What a library both made and used may be its own cache, out of the user's reach.
         touches = [at for at in (previous, following) if 0 <= at < NEVER]
         sites = [site, *(int(program.site(np.array(at))) for at in touches)]
-        if all(_inside_library(trace, each) for each in sites):
+        returned = following == NEVER and used[: len(made)] == made and made in self._returning
+        if not returned and all(inside_library(trace, each) for each in sites):
             return None
         constructors = [n for n, frame in enumerate(made) if frame.function == "__init__"]
         if constructors:  # an attribute, which any method can drop
@@ -243,7 +255,7 @@ def freed_by_user(trace: Trace, site: int) -> bool:
     return innermost is not None and owner(innermost.file) == Owner.USER
 
 
-def _inside_library(trace: Trace, site: int) -> bool:
+def inside_library(trace: Trace, site: int) -> bool:
     owners = (owner(frame.file) for frame in trace.sites[site].stack)
     return next((each for each in owners if each != Owner.RUNTIME), None) != Owner.USER
 

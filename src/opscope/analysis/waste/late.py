@@ -7,6 +7,7 @@ import numpy as np
 from opscope.analysis.waste.fixes import Fact, Fix, Spans
 from opscope.analysis.waste.holdings import Sort
 from opscope.analysis.waste.lives import Lives
+from opscope.analysis.waste.uses import all_accesses
 from opscope.trace.model import NEVER
 from opscope.trace.table import Column
 
@@ -21,6 +22,9 @@ def free_sooner(lives: Lives, peak_ns: int) -> Fix | None:
         maker = blocks.op[lives.rows]
         inner = (last == lives.made_last) & (maker >= 0) & (program.rows(lives.last_use) != maker)
         last = np.where(inner, lives.last_use, last)
+    if lives.holder.sort == Sort.TENSOR:
+        superseded, turn_ends = lives.superseded()
+        last[superseded] = np.minimum(last[superseded], turn_ends)
     begin = np.maximum(program.end_ns(last), lives.alloc_ns + 1)
     saved_at: dict[int, int] = {}
     for block, time_ns, site in lives.saves:
@@ -37,7 +41,15 @@ def free_sooner(lives: Lives, peak_ns: int) -> Fix | None:
     fix = lives.fix("late_free", spans, dead)
     shown = lives.major(np.flatnonzero(dead if dead.any() else end > begin))
     one = int(shown[begin[shown].argmax()])
-    _describe_last_use(fix, lives, one, saved_at.get(one))
+    position = min(int(lives.last_use[one]), int(last[one]))
+    if dead[one] and one not in saved_at:
+        position = max(position, _last_taken_out(lives, one, peak_ns))
+        statement_end = program.statements(np.array([position]), lives.holder.depth)[1]
+        if statement_end[0] > max(last[one], lives.made_last[one]):
+            begin[dead] = program.end_ns(statement_end)[0]
+    _describe_last_use(fix, lives, one, position, saved_at.get(one))
+    if len(np.unique(lives.maker[shown][lives.site[shown] == lives.site[one]])) > 2:
+        fix.facts |= Fact.NONE if _was_loaded(lives, one) else Fact.PILED_UP
     _describe_free(fix, lives, one)
     if graph:
         fix.facts |= Fact.UNUSED_GRAPH
@@ -51,8 +63,33 @@ def _might_be_needed_yet(lives: Lives) -> Column:
     return live & ~np.isin(way, way[~live])
 
 
-def _describe_last_use(fix: Fix, lives: Lives, one: int, save_site: int | None) -> None:
-    program, depth, position = lives.program, lives.holder.depth, int(lives.last_use[one])
+def _was_loaded(lives: Lives, one: int) -> bool:
+    return bool(lives.sight.loads[lives.site[one]])
+
+
+def _last_taken_out(lives: Lives, one: int, peak_ns: int) -> int:
+    """The last operator before the peak to take another tensor out of the same checkpoint.
+
+    An optimizer adopts its part without a copy, so that part is not among the holding's blocks.
+    """
+    program, blocks = lives.program, lives.program.trace.blocks
+    if not _was_loaded(lives, one):
+        return -1
+    live = (blocks.alloc_ns <= peak_ns) & (peak_ns < blocks.free_ns)
+    parts = np.flatnonzero(
+        live & (blocks.site == lives.site[one]) & (blocks.process == program.process)
+    )
+    accesses = all_accesses(program, parts)
+    accesses = accesses.take(accesses.position > lives.made_last[one])
+    firsts = accesses.position[np.unique(accesses.block, return_index=True)[1]]
+    in_time = program.end_ns(program.statements(firsts, lives.holder.depth)[1]) <= peak_ns
+    return int(firsts[in_time].max(initial=-1))
+
+
+def _describe_last_use(
+    fix: Fix, lives: Lives, one: int, position: int, save_site: int | None
+) -> None:
+    program, depth = lives.program, lives.holder.depth
     if save_site is not None and (stack := program.stacks.at(save_site)[: depth + 1]):
         fix.last_use = stack[-1]
         return
@@ -75,5 +112,5 @@ def _describe_free(fix: Fix, lives: Lives, one: int) -> None:
     stack = program.stacks.at(program.trace.blocks.free_site[lives.rows[one]])
     if len(stack) > lives.holder.depth or lives.holder.sort == Sort.GRADIENT:
         fix.freed = stack[-1] if stack else None
-    else:
+    elif lives.holder.line and lives.holder.line.function != "__init__":
         fix.facts |= Fact.FREED_ON_RETURN

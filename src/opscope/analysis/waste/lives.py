@@ -8,7 +8,7 @@ import numpy as np
 
 from opscope._codes import Role
 from opscope.analysis.waste.fixes import Fix, Spans
-from opscope.analysis.waste.holdings import Holder, Sort
+from opscope.analysis.waste.holdings import Holder, Sort, inside_library
 from opscope.analysis.waste.program import Program
 from opscope.analysis.waste.uses import Sight, Uses, touches_data, unseen
 from opscope.trace.model import NEVER
@@ -36,7 +36,8 @@ class Lives:
         self.uses = accesses.take(touches_data(program, sight, accesses.role, accesses.position))
         self.use_of = np.searchsorted(rows, self.uses.block)
         self.use_first, self.use_last = program.statements(self.uses.position, holder.depth)
-        self.made_first, self.made_last = program.statements(self._makers(), holder.depth)
+        self.maker = self._makers()
+        self.made_first, self.made_last = program.statements(self.maker, holder.depth)
 
     def _makers(self) -> Column:
         """The operator that made each block. `torch.load` makes them between operators."""
@@ -81,9 +82,19 @@ class Lives:
 
     @cached_property
     def _own_last_use(self) -> Column:
-        last = self._makers()
+        last = self.maker.copy()
         np.maximum.at(last, self.use_of, self.uses.position.astype(np.int64))
         return last
+
+    @cached_property
+    def _successions(self) -> tuple[Column, Column]:
+        """Pairs of a block and the next that the same operator of the same site made."""
+        program = self.program
+        name = program.trace.ops.name[program.rows(self.maker)].astype(np.int64)
+        way = name * (program.trace.blocks.op[self.rows] >= 0) << 32 | self.site
+        order = np.lexsort((self.maker, way))
+        same = way[order[1:]] == way[order[:-1]]
+        return order[:-1][same], order[1:][same]
 
     @cached_property
     def is_store(self) -> bool:
@@ -91,14 +102,45 @@ class Lives:
 
         That one of those was never picked again is known only with hindsight.
         """
-        order = np.lexsort((self.made_first, self.site))
-        older, newer = order[:-1], order[1:]
-        replaced = (self.site[older] == self.site[newer]) & (
-            self.made_first[older] != self.made_first[newer]
+        older, newer = self._successions
+        last = self._own_last_use[older]
+        revisited = (self.made_first[older] != self.made_first[newer]) & (
+            last > self.made_last[newer]
         )
-        revisited = self._own_last_use[older] > self.made_last[newer]
-        revisited &= ~self.sight.backward[self.program.site(self._own_last_use[older])]
-        return bool((replaced & revisited & (self.size[older] * _MINOR >= self.size.mean())).any())
+        revisited &= ~self.sight.backward[self.program.site(last)]
+        return bool((revisited & (self.size[older] * _MINOR >= self.size.mean())).any())
+
+    @cached_property
+    def rebound(self) -> Column:
+        """Whether each block was freed by the line that made it, as it ran again."""
+        stacks = self.program.stacks
+        on_line = np.array([stack[-1:] == (self.holder.line,) for stack in stacks.all])
+        return on_line[stacks.of_site][self.program.trace.blocks.free_site[self.rows]]
+
+    def superseded(self) -> tuple[Column, Column]:
+        """Blocks done with in one turn of a loop, and the last operator of that turn.
+
+        Where a single line of a loop runs operators, its turns look like one long statement.
+        """
+        older, newer = self._successions
+        in_one = self.made_first[older] == self.made_first[newer]
+        older, newer = older[in_one], newer[in_one]
+        opens = np.append(True, older[1:] != newer[:-1])[: len(older)]
+        lead = (self.maker[older] - self.made_first[older])[opens][np.cumsum(opens) - 1]
+        last, turn_end = self._own_last_use[older], self.maker[newer] - lead - 1
+        done = (self.maker[older] < last) & (last < self.maker[newer])
+        # A loop inside a call is not the caller's to change.
+        trace, stacks = self.program.trace, self.program.stacks
+        direct = np.zeros(len(trace.sites), bool)
+        for site in np.flatnonzero(np.bincount(self.site[older])):
+            direct[site] = stacks.at(site)[-1:] == (self.holder.line,)
+            direct[site] &= not inside_library(trace, site)
+        turn_over = self.free_ns[newer] == NEVER
+        turn_over |= self.program.before(self.free_ns[older]) < self.program.before(
+            self.free_ns[newer]
+        )
+        done &= direct[self.site[older]] | (self.rebound[older] & turn_over)
+        return older[done], np.maximum(last, turn_end)[done]
 
     @cached_property
     def first_use(self) -> Column:
@@ -114,7 +156,16 @@ class Lives:
         during &= (self.made_first[self.use_of] <= self.made_first[one]) | self.is_store
         starts = np.unique(self.use_first[during])
         lines = [program.line(at, depth) for at in (*starts[:50], *starts[50:][-50:])]
-        return depth >= 0 and lines.count(program.line(position, depth)) > 1
+        line = program.line(position, depth)
+        site, own = (
+            program.site(np.array(position)),
+            np.unique(self.uses.position[self.use_of == one]),
+        )
+        names = program.trace.ops.name[program.rows(own[program.site(own) == site])]
+        repeats = (
+            program.trace.sites[site].stack[:1] == (line,) and np.bincount(names).max(initial=0) > 2
+        )
+        return depth >= 0 and (repeats or lines.count(line) > 1)
 
     def major(self, chosen: Column) -> Column:
         return chosen[self.size[chosen] * _MINOR >= self.size[chosen].max()]

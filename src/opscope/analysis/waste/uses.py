@@ -43,6 +43,10 @@ class Sight:
     def fuses(self) -> Column:
         return self.within(*_FUSING)
 
+    @cached_property
+    def loads(self) -> Column:
+        return self.within("/torch/serialization.py")
+
     def fused_times(self, process: int) -> Column:
         """When compiled code was seen to run. Its kernels may have used any block."""
         if not self.fuses.any():
@@ -147,5 +151,5 @@ def unseen(program: Program, sight: Sight, blocks: Column, accesses: Uses) -> Co
     known[which] = True
     if len(lifted := views[name == trace.strings.find("aten::lift_fresh")]):
         left_empty[which[lifted]] = False  # `torch.tensor` filled it from Python's values
-    loaded = sight.within("/torch/serialization.py")[trace.blocks.site[blocks]]
+    loaded = sight.loads[trace.blocks.site[blocks]]
     return hidden | (unfilled & (left_empty | ~known) & ~loaded)

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", metavar="M,N", help="compare step M of A with step N of B")
     add("--rank", metavar="N", type=int, help="align this rank's operators (default: the lowest)")
     add("--json", action="store_true", help="print the whole comparison as JSON")
+    add("--html", metavar="FILE", help="also write an interactive page, as one offline file")
     add("--csv", metavar="FILE", help="also write every row of the alignment")
     add("--full", action="store_true", help="show every row that changed")
 
@@ -32,6 +33,10 @@ def run(args: argparse.Namespace) -> int:
         a = load_trace(args.a)
         b = a if args.b in (None, args.a) else load_trace(args.b)
         diff, aligned = compare_in_full(a, b, steps, args.rank)
+        if args.html:
+            from opscope.cli.pages import write_diff_page
+
+            write_diff_page(diff, a, b, args.html)
         if args.csv:
             if not aligned:
                 raise OpscopeError("the two have no sequence in common to align: leave out --csv")
