@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.once or not job.running:
         console.print(frame())
-    elif console.is_terminal and not console.is_dumb_terminal:
+    elif sys.stdout.isatty() and not console.is_dumb_terminal:
         try:
             with Live(
                 frame(console.height), console=console, screen=True, auto_refresh=False
