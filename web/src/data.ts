@@ -35,7 +35,7 @@ export interface Finding {
 
 export interface Rank {
   rank: number;
-  host: string;
+
   state: string;
   steps: number;
   peak: number;

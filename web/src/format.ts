@@ -9,9 +9,14 @@ const TIMES: [string, number][] = [
 ];
 const grouped = new Intl.NumberFormat("en");
 
+/** A tie goes to the even digit, as in the terminal's report. */
+function tenths(value: number): string {
+  return (value % 1 === 0.25 ? value - 0.05 : value).toFixed(1);
+}
+
 export function bytes(size: number): string {
   const power = Math.min(Math.floor(Math.log2(Math.abs(size) || 1) / 10), SIZES.length - 1);
-  return power > 0 ? `${(size / 1024 ** power).toFixed(1)} ${SIZES[power]}` : `${size} B`;
+  return power > 0 ? `${tenths(size / 1024 ** power)} ${SIZES[power]}` : `${size} B`;
 }
 
 export const roundBytes = (size: number) => bytes(size).replace(".0 ", " ");

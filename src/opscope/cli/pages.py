@@ -62,8 +62,9 @@ def _check_output(file: str, *inputs: str) -> None:
         raise OpscopeError(f"{target.parent} is not a folder: create it, or give --html another")
     if not target.is_file():
         return
+    real = target.resolve()
     for source in filter(Path.exists, map(Path, inputs)):
-        inside = source.resolve() in target.resolve().parents and target.suffix != ".html"
+        inside = source.resolve() in real.parents and real.suffix not in (".html", ".htm")
         if inside or target.samefile(source):
             what = "part of the input" if inside else "the input"
             raise OpscopeError(f"{file} is {what}: give --html another name, such as report.html")

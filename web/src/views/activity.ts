@@ -1,13 +1,14 @@
 // What filled a device's time.
 
 import { drawing } from "../canvas";
+import { WHOLE_NUMBERS } from "../chart";
 import type { DeviceTime, TaskKind } from "../data";
 import { card, el, swatch } from "../dom";
-import { duration, joined, percent } from "../format";
+import { duration, joined, percent, timeTicks } from "../format";
 import { colour } from "../theme";
 
 const COLOURS: Record<TaskKind, string> = { compute: "c0", communication: "c1", copy: "c2" };
-const [LABELS, LANE, GAP, TICKS] = [96, 30, 6, 5];
+const [LABELS, LANE, GAP] = [96, 30, 6];
 
 export function activityView(time: DeviceTime, signal: AbortSignal) {
   const kinds = (Object.keys(COLOURS) as TaskKind[]).filter((kind) => time[kind]);
@@ -44,14 +45,15 @@ export function activityView(time: DeviceTime, signal: AbortSignal) {
       }
     }
     pen.fillStyle = colour("muted");
-    for (let tick = 0; tick <= TICKS; tick++) {
-      pen.textAlign = tick === 0 ? "left" : tick === TICKS ? "right" : "center";
-      const at = activity.begin + ((activity.end - activity.begin) * tick) / TICKS;
-      pen.fillText(
-        duration(at, 2),
-        LABELS + (columns * tick) / TICKS,
-        kinds.length * (LANE + GAP) + 7,
-      );
+    pen.textAlign = "center";
+    const span = activity.end - activity.begin || 1;
+    const gap = WHOLE_NUMBERS.find((step) => (step * columns) / span > 100) ?? span;
+    const ticks = [];
+    for (let at = Math.ceil(activity.begin / gap) * gap; at < activity.end - gap / 3; at += gap)
+      ticks.push(at);
+    for (const [i, text] of timeTicks(ticks, gap).entries()) {
+      const x = LABELS + ((ticks[i] - activity.begin) * columns) / span;
+      pen.fillText(text, x, kinds.length * (LANE + GAP) + 7);
     }
   });
   return card("Device time", null, canvas, legend);

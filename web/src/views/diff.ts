@@ -26,7 +26,13 @@ export function showDiff(page: DiffPage) {
       first.ops + second.ops > 0 && changeTile("Operators", first.ops, second.ops, number),
       changeTile("Allocations", first.allocations, second.allocations, number),
     );
-    fill(memory, device && [curves(device, [a, b], views.signal), divisions(device, first.step)]);
+    fill(
+      memory,
+      device && [
+        curves(device, [a, b], views.signal),
+        divisions(device, first.name === second.name && first.step !== null),
+      ],
+    );
   }
   showDevice(0);
   const names = page.devices.map(({ name }) => name);
@@ -78,10 +84,10 @@ function changeFields<Row extends Change>(rows: Row[]): Field<Row>[] {
   ];
 }
 
-function divisions(device: DeviceChange, step: number | null) {
+function divisions(device: DeviceChange, stepsOfOneRun: boolean) {
   const kinds = Object.keys(device.peak.by);
   // Between two steps, what stays behind is the question.
-  const shown = { moment: step === null ? 0 : 1, kind: 0 };
+  const shown = { moment: +stepsOfOneRun, kind: 0 };
   const [body, searchSlot] = [el("div"), el("div", "slot")];
   function show(picked: Partial<typeof shown>) {
     const { moment, kind } = Object.assign(shown, picked);

@@ -2,14 +2,11 @@
 
 import { button, el, fill, swatch } from "../dom";
 import { bytes, tail } from "../format";
-import { highestMoments } from "../memory";
+
 import type { Scene } from "../scene";
 import type { Stacking } from "./stacking";
 
-export function legendView(scene: Scene, stacking: Stacking) {
-  const { picks } = scene;
-  const { order, allocated } = scene.memory.moments;
-  const samples = highestMoments(order, allocated, scene.extent("order"), 200);
+export function legendView({ picks }: Scene, stacking: Stacking) {
   const list = el("ul", { class: "legend", "aria-label": "Layers at the picked moment" });
   let figures: HTMLElement[] = [];
 
@@ -28,12 +25,8 @@ export function legendView(scene: Scene, stacking: Stacking) {
 
   picks.show(["grouping", "finding"], () => {
     figures = stacking.layers.map(() => el("b"));
-    const everywhere = stacking.sizesAt(samples);
-    const used = (layer: number) => stacking.holdsBlocks(layer) || everywhere[layer].some(Boolean);
-    fill(
-      list,
-      stacking.layers.map((_, layer) => used(layer) && item(layer)),
-    );
+    const [finding, ...bands] = stacking.used.map((used, layer) => used && item(layer));
+    fill(list, finding && [finding, el("li", "note", "and besides:")], bands);
   });
   picks.show(["grouping", "finding", "moment"], () => {
     const sizes = stacking.sizesAt(Int32Array.of(picks.now.moment));

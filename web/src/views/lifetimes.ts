@@ -1,4 +1,4 @@
-// Under the timeline, a bar for each block of the chosen finding, however small it is, and one
+// Under the timeline, a bar for each block of a finding that is too small to see there, and one
 // for the picked block with its reads and writes.
 
 import { drawing, type Pen } from "../canvas";
@@ -9,15 +9,17 @@ import { usesOf } from "../memory";
 import type { Scene } from "../scene";
 import { colour } from "../theme";
 import { blockSummary } from "./block";
+import type { Stacking } from "./stacking";
 
 const [LANE, PICKED] = [36, 22];
 
-export function lifetimesView(scene: Scene) {
+export function lifetimesView(scene: Scene, stacking: Stacking) {
   const { picks, memory } = scene;
-  const laneHeight = () => Math.min(scene.highlighted.length * 6, LANE);
+  const small = () => (stacking.prominent ? [] : scene.highlighted);
+  const laneHeight = () => Math.min(small().length * 6, LANE);
 
   const { canvas, redraw } = drawing("Lifetimes", scene.signal, (width, newPen) => {
-    const { highlighted, xs } = scene;
+    const [highlighted, { xs }] = [small(), scene];
     const { block, range } = picks.now;
     const lane = highlighted.length ? Math.max(laneHeight(), 14) + 4 : 0;
     const pen = newPen(lane + (block === null ? 0 : PICKED));
@@ -54,7 +56,7 @@ export function lifetimesView(scene: Scene) {
 
   function under({ offsetY }: MouseEvent): number | undefined {
     const above = Math.max(laneHeight(), 14) - offsetY;
-    return scene.highlighted[Math.floor((above / laneHeight()) * scene.highlighted.length)];
+    return small()[Math.floor((above / laneHeight()) * small().length)];
   }
   canvas.addEventListener("mousemove", (event) => {
     const block = under(event);
@@ -70,7 +72,7 @@ export function lifetimesView(scene: Scene) {
   const partial = el(
     "p",
     "note",
-    "The finding names only some of its blocks: more may be like them.",
+    "Only some of the finding's blocks may be highlighted: it lists no more.",
   );
   picks.show(["finding"], () => {
     partial.hidden = !(

@@ -96,7 +96,7 @@ function blocksTable(scene: Scene, has: (grouping: string) => boolean) {
   const since = (row: number) => {
     const first = memory.blocks.first[row];
     if (summed[row]) return "";
-    return memory.blocks.earlier[row] ? "before the trace" : scene.whenAt(first);
+    return memory.blocks.earlier[row] ? "earlier" : scene.whenAt(first).split(" · ").at(-1);
   };
   const fields: (Field<number> | false)[] = [
     { title: "Size", value: (row) => size[row], cell: sizeCell, style: "amount" },

@@ -27,6 +27,13 @@ export function tilesView({ name, peak, time }: Device) {
   if (time) {
     const busy = `busy for ${percent(1 - time.idle / time.span)} of it`;
     tiles.push(tile(`Time on ${name}`, duration(time.span), busy));
+    const part = (label: string, ns: number) =>
+      !peak && ns > 0 && tile(label, duration(ns), `${percent(ns / time.span)} of it`);
+    tiles.push(
+      part("Compute", time.compute),
+      part("Exposed communication", time.exposed),
+      part("Idle", time.idle),
+    );
   }
   return el("div", "tiles", tiles);
 }

@@ -16,7 +16,11 @@ export function ranksView({ ranks, traces }: ReportPage, show: (trace: number) =
       { title: "Rank", value: ({ rank }) => rank, cell: link },
       label("State", ({ state }) => state),
       amount("Steps", ({ steps }) => steps, number),
-      amount("Peak", ({ peak }) => peak, bytes),
+      amount(
+        "Peak",
+        ({ peak }) => peak,
+        (peak) => (peak ? bytes(peak) : "–"),
+      ),
       amount("Findings", ({ findings }) => findings, number),
     ],
     { rows: ranks, sort: 0 },
@@ -24,6 +28,6 @@ export function ranksView({ ranks, traces }: ReportPage, show: (trace: number) =
   const partial =
     held > 0 &&
     held < ranks.length &&
-    note(`Findings cover every rank that could be read. Timelines are here for ${held} of them.`);
+    note(`Findings cover every rank that could be read; the page has the details of ${held}.`);
   return [card("Ranks", null, element, partial)];
 }

@@ -19,7 +19,10 @@ import { timelineView } from "./timeline";
 import { type Chosen, verdictView } from "./verdict";
 
 export async function showReport(page: ReportPage) {
-  const chosen = new Store<Chosen>({ finding: page.findings.length ? 0 : null });
+  const [worst] = page.findings;
+  // These are about all that was live, which shows better in its bands than as one highlight.
+  const highlight = worst && !["oom", "crash"].includes(worst.kind);
+  const chosen = new Store<Chosen>({ finding: highlight ? 0 : null });
   const [rankPicker, devicePicker, summary, inspector] = [1, 2, 3, 4].map(() => el("div", "slot"));
   const main = el("main");
   const open = { index: -1, trace: null as Trace | null, device: null as Device | null };
@@ -75,8 +78,8 @@ export async function showReport(page: ReportPage) {
 
   /** Goes to a rank and a device that have the chosen finding. */
   async function followFinding() {
-    const { finding } = chosen.now;
-    scene?.picks.set({ finding, hidden: [] });
+    scene?.picks.set({ ...chosen.now, hidden: [] });
+    const finding = chosen.now.finding ?? (worst && !open.trace ? 0 : null);
     if (finding === null) return showTrace(Math.max(open.index, 0));
     const { ranks, device } = page.findings[finding];
     const hasIt = page.traces.map((rank) => rank !== null && ranks.includes(rank));

@@ -1,12 +1,12 @@
 // The timeline's layers: the chosen finding's blocks at the bottom, and the bands above them.
 
-import { highestMoments, highestRow, sumLayers } from "../memory";
+import { highestMoments, sumLayers } from "../memory";
 import type { Band, Scene } from "../scene";
 import { titleOf } from "./verdict";
 
 export const MOST_LAYERS = 10;
 const UNKNOWN = 1; // the first band, just above the finding
-const PROMINENT = 0.05; // of the peak: a smaller highlight is not worth fading the rest for
+const PROMINENT = 0.05; // of the peak
 
 export class Stacking {
   layers: Band[] = [];
@@ -14,7 +14,10 @@ export class Stacking {
   moments: Int32Array = new Int32Array(1);
   /** The top edge of each layer, in bytes, for each column. */
   tops: Float64Array[] = [];
-  faded = false;
+  /** Whether each layer ever has anything in it. */
+  used: boolean[] = [];
+  /** Whether the finding's layer is large enough to see. */
+  prominent = false;
   private layerOf = new Int8Array();
 
   constructor(private scene: Scene) {}
@@ -27,10 +30,10 @@ export class Stacking {
     for (const row of highlighted) this.layerOf[row] = 0;
     const name = titleOf(findings[picks.now.finding ?? 0]?.kind ?? "");
     this.layers = [{ name, code: "", colour: "finding" }, ...currentBands];
-  }
-
-  holdsBlocks(layer: number): boolean {
-    return this.layerOf.includes(layer);
+    const { order, allocated } = memory.moments;
+    const sizes = this.sizesAt(highestMoments(order, allocated, this.scene.extent("order"), 200));
+    this.used = sizes.map((each, layer) => each.some(Boolean) || this.layerOf.includes(layer));
+    this.prominent = Math.max(...sizes[0]) > PROMINENT * allocated[this.scene.peak];
   }
 
   resample(columns: number) {
@@ -42,8 +45,6 @@ export class Stacking {
     for (let layer = 1; layer < this.tops.length; layer++) {
       for (let x = 0; x < columns; x++) this.tops[layer][x] += this.tops[layer - 1][x];
     }
-    const [finding, all] = [this.tops[0], this.tops[this.tops.length - 1]];
-    this.faded = finding[highestRow(finding)] > PROMINENT * all[highestRow(all)];
   }
 
   /** The layers are made to add up to the source's own total, which blocks may not explain. */

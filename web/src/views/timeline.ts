@@ -56,7 +56,7 @@ export function timelineView(scene: Scene) {
     "Memory",
     controls(scene),
     parent,
-    lifetimesView(scene),
+    lifetimesView(scene, stacking),
     legendView(scene, stacking),
     note(HELP),
     omissions(scene).map((text) => el("p", "caveat", text)),
@@ -64,11 +64,11 @@ export function timelineView(scene: Scene) {
 }
 
 function options(scene: Scene, stacking: Stacking): Omit<uPlot.Options, "width"> {
+  const faded = () => stacking.prominent && !scene.picks.now.hidden.includes(0);
   const area = { paths: stepped, points: { show: false }, width: 0 };
   const layerSeries = (layer: number): uPlot.Series => ({
     ...area,
-    fill: () =>
-      colour(stacking.layers[layer]?.colour ?? "card", layer && stacking.faded ? 0.45 : 1),
+    fill: () => colour(stacking.layers[layer]?.colour ?? "card", layer && faded() ? 0.5 : 1),
   });
   const values: uPlot.Axis.Values = (_, ticks, __, ___, gap) =>
     scene.picks.now.axis === "time" ? timeTicks(ticks, gap) : ticks.map(number);
@@ -116,7 +116,9 @@ function controls(scene: Scene) {
     const zoomed = to - from < (high - low) * 0.999;
     const width =
       picks.now.axis === "time" ? duration(to - from) : counted(Math.round(to - from), "event");
-    fill(shown, zoomed && `${width} in view`);
+    const { order } = memory.moments;
+    const whole = picks.now.axis === "order" && `over ${counted(order[order.length - 1], "event")}`;
+    fill(shown, zoomed ? `${width} in view` : whole);
   });
   return [
     shown,

@@ -46,7 +46,9 @@ function findingView(finding: Finding, index: number, chosen: Store<Chosen>) {
   );
   const body = el("div", "body", evidenceView(finding));
   chosen.show(["finding"], () => {
-    body.hidden = chosen.now.finding !== index;
+    // With none chosen, the worst one stays open.
+    body.hidden = (chosen.now.finding ?? 0) !== index;
+    head.setAttribute("aria-pressed", `${chosen.now.finding === index}`);
     head.setAttribute("aria-expanded", `${!body.hidden}`);
   });
   return el("article", `card finding ${finding.severity}`, head, body);

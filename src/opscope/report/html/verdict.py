@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
+from opscope._units import format_bytes
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, Report
 from opscope.report.findings import _plain, describe_ranks
 from opscope.report.source import short_place, source_line, source_lines
@@ -40,13 +41,13 @@ def verdict_data(report: Report) -> dict[str, Any]:
         "ranks": [
             {
                 "rank": rank.rank,
-                "host": rank.host,
                 "state": "died first" if rank.first_to_die else rank.state,
                 "steps": rank.steps,
                 "peak": max(rank.peak_allocated_bytes.values(), default=0),
                 "findings": rank.findings,
             }
             for rank in report.ranks
+            if rank.state != "missing"  # a caveat names those
         ],
     }
 
@@ -70,12 +71,16 @@ def finding_data(finding: Finding, begin_ns: int) -> dict[str, Any]:
         "holder": finding.holder,
         "remedy": finding.remedy,
         "evidence": [
-            [key.replace("_", " "), _plain(value)]
+            [key.replace("_", " "), _evidence(key, value)]
             for key, value in finding.evidence.items()
             if value not in (None, "", [], {})
         ],
         "someBlocks": len(finding.blocks) >= MAX_FINDING_BLOCKS,
     }
+
+
+def _evidence(key: str, value: object) -> str:
+    return format_bytes(value) if isinstance(value, int) and "bytes" in key else _plain(value)
 
 
 def line_data(file: str, line: int, begin_ns: int) -> dict[str, Any]:
