@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ __all__ = ["OpscopeError", "label", "load", "mark", "record", "scope", "start", 
 
 # Imported on first use: reading must not import torch, and recording must not need NumPy.
 _HOMES = {
+    "load_ipython_extension": "opscope._magic",
     "load": "opscope._results",
     "OpHook": "opscope.capture.hooks",
     "CheckError": "opscope.check",
@@ -35,3 +37,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+if "IPython" in sys.modules:  # so that `%%opscope` needs no `%load_ext`
+    import_module("opscope._magic").register_if_running()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from typing import TextIO
 
@@ -20,7 +21,14 @@ def open_console(stream: TextIO | None = None) -> Console:
         stream.reconfigure(errors="backslashreplace")
     width = None if stream.isatty() else _WIDTH_WHEN_PIPED
     return Console(
-        file=stream, width=width, markup=False, emoji=False, highlight=False, force_jupyter=False
+        file=stream,
+        width=width,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        force_jupyter=False,
+        # Jupyter sets FORCE_COLOR, which must not put escape codes into a string.
+        force_terminal=False if isinstance(stream, io.StringIO) else None,
     )
 
 

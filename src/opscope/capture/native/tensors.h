@@ -31,11 +31,14 @@ inline c10::StorageImpl* plain_storage(const c10::TensorImpl* tensor) {
   if (!block.size) return {};
   bool passed_through = storage->_mutable_data_ptr_no_checks().get_deleter() == release;
   if (!device && take_over(storage)) {
+    // `torch.load` and `deepcopy` bypass the wrap, and show their storages right afterwards.
     // What backward meets for the first time was saved by a forward pass before the recording.
     earlier |= passed_through || thread.backward.node;
-    block.origin = recording.forked && passed_through ? kInherited : earlier ? kEarlier : kExternal;
+    block.origin = recording.forked && passed_through ? kInherited : earlier ? kEarlier : kAllocated;
     if (!earlier) block.site = current_site(thread, Context::kLocked);
-    return add_block(thread, block);
+    block = add_block(thread, block);
+    growth::on_allocation(thread, block, Context::kLocked);
+    return block;
   }
   block.polled = true;
   block.origin = recording.inherited.count(block.address) ? kInherited

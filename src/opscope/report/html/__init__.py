@@ -11,11 +11,11 @@ from opscope.report.html.verdict import verdict_data
 from opscope.trace.model import Trace
 
 
-def render_page(trace: Trace, report: Report) -> str:
-    """A whole HTML document."""
+def render_page(trace: Trace, report: Report, limit: int = MOST_BLOCKS) -> str:
+    """A whole HTML document, which lists at most `limit` blocks one by one."""
     # In a report that was merged from several ranks, block rows are not those of `trace`.
     highlights = [[] if report.ranks else finding.blocks for finding in report.findings]
-    return _page(report, {None: pack_trace(trace, report, highlights)})
+    return _page(report, {None: pack_trace(trace, report, highlights, limit)})
 
 
 def render_ranks_page(

@@ -7,7 +7,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,7 +38,10 @@ def connect(
             "temp_directory": str(Path(tempfile.gettempdir(), f"opscope-{uuid.uuid4().hex}")),
         }
     )
-    database.execute("SET python_enable_replacements = false; SET enable_progress_bar = false")
+    database.execute("SET python_enable_replacements = false")
+    # In Jupyter without ipywidgets, DuckDB has no bar, and refuses even to turn it off.
+    with suppress(duckdb.InvalidInputException):
+        database.execute("SET enable_progress_bar = false")
     database.execute("CREATE SCHEMA hidden")
     builder = _Builder(database, trace)
     for name in empty:
