@@ -6,10 +6,13 @@ import random
 import struct
 
 import pytest
+from support import cli
 
 from opscope import _log
+from opscope._codes import Origin
 from opscope._log import Kind
 from opscope.analysis.status import process_status
+from opscope.cli.main import main
 from opscope.formats.recording import read, tail
 from opscope.formats.recording.follow import Follower
 
@@ -154,3 +157,29 @@ def test_an_operator_is_in_flight_until_its_end_in_any_chunk(log):
     assert in_flight() == ["aten::mm"]
     log.write(1, Kind.END, 0)
     assert in_flight() == []
+
+
+def test_a_device_shows_what_is_reserved_and_a_rate_where_there_are_no_steps(log):
+    segment = Kind.DETAIL << 56 | Origin.SEGMENT << 8 | 1
+    log.write(1, Kind.ALLOC, 2**30, Kind.MORE << 56 | 64, segment, before=[Kind.SERIAL << 56 | 999])
+    for _ in range(240):
+        log.now += 10**8 - 1000
+        log.alloc(1, 2**20, device=1)
+    frame = " ".join(cli("top", log.folder, "--once").stdout.split())
+    assert "pid 1 - cuda:0 240.0 MiB 1.0 GiB 240.0 MiB +10.0 MiB/s" in frame
+
+
+@pytest.mark.parametrize("name", ["events.1", _log.DEFINITIONS, _log.STEPS, _log.META])
+def test_a_damaged_log_gives_a_frame_or_one_line(log, name, capsys):
+    for size in range(1, 200):
+        log.alloc(size % 3 + 1, size, device=size % 2)
+    (log.folder / _log.STATE).unlink()
+    chance, file = random.Random(0), log.folder / name
+    sound = file.read_bytes() or _log.STEP_ROW.pack(log.now, 0, 8, 8, -1, 0, 0) * 5
+    for _ in range(25):
+        data = bytearray(sound[: chance.choice([None, chance.randrange(1, len(sound))])])
+        for _ in range(len(data) // 50 + 1):
+            data[chance.randrange(len(data))] = chance.randrange(256)
+        file.write_bytes(data)
+        status, (out, err) = main(["top", str(log.folder)]), capsys.readouterr()
+        assert (status, "died after" in out, err.count("\n")) in ((0, True, 0), (2, False, 1))

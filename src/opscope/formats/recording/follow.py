@@ -106,6 +106,7 @@ class Follower:
         self._seen = seen
 
         trace = replace(self._definitions.trace, processes=[process], caveats=[])
+        self._definitions.damaged = False  # what an earlier look missed may be defined by now
         self._window.fill(trace, self._definitions)
         read_steps(trace, steps, self._definitions)
         apply_device_notes(trace)
@@ -114,7 +115,7 @@ class Follower:
         process.end_ns = max(int(t.max(initial=begin, where=is_time(t))) for t in times)
         if process.dropped:
             trace.caveats.append("The log could not be written to its end: figures are stale.")
-        elif self._damaged or self._definitions.damaged:
+        elif self._damaged or (self._definitions.damaged and process.state != "running"):
             trace.caveats.append("The log is cut or damaged: figures cover what could be read.")
         return trace
 
