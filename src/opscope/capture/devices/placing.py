@@ -105,26 +105,27 @@ def _end_of_operator(
 ) -> int:
     """The last entry of the operator that allocated `output`, whose workspaces often follow it."""
     site = entries[output].site
-    line_goes_on = next_output < len(entries) and entries[next_output].site == site
+    next_site = entries[next_output].site if next_output < len(entries) else None
     last = output
     for position in range(output + 1, next_output):
         entry = entries[position]
         if entry.action == "free_completed":
-            if not _frees_workspace(entries, position, site, matches):
+            if not _frees_workspace(entries, position, matches):
                 break
             last = position
-        elif entry.site != site:
+        elif entry.site == next_site != site:
             break
-        elif site and not line_goes_on:
+        elif entry.site == site != next_site and site:
             last = position
     return last
 
 
-def _frees_workspace(
-    entries: list[Entry], free: int, site: int, matches: dict[int, Sighting]
-) -> bool:
+def _frees_workspace(entries: list[Entry], free: int, matches: dict[int, Sighting]) -> bool:
+    """Whether the block is a recent one that no operator was seen to touch."""
     for position in range(free - 1, max(free - 64, -1), -1):
-        entry = entries[position]
-        if entry.action == "alloc" and entry.address == entries[free].address:
-            return position not in matches and entry.site == site
+        if (
+            entries[position].action == "alloc"
+            and entries[position].address == entries[free].address
+        ):
+            return position not in matches
     return False

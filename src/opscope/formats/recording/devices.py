@@ -115,7 +115,17 @@ def _place_among_operators(trace: Trace, blocks: Blocks, rows: Column) -> None:
         pairs, pair = np.unique(
             blocks.site[placed].astype(np.int64) << 32 | ops.site[op], return_inverse=True
         )
-        sites = [(trace.sites[key >> 32], trace.sites[key & 2**32 - 1]) for key in pairs.tolist()]
-        # One made between operators, as by compiled code, has another line than its neighbour.
-        agree = np.array([not a.stack or a.stack[:1] == b.stack[:1] for a, b in sites], bool)[pair]
-        blocks.op[placed[agree]], blocks.site[placed[agree]] = op[agree], ops.site[op[agree]]
+        chosen = [_site_within(trace, key >> 32, key & 2**32 - 1) for key in pairs.tolist()]
+        sites = np.array(chosen, np.int32)[pair]
+        within = sites >= 0
+        blocks.op[placed[within]], blocks.site[placed[within]] = op[within], sites[within]
+
+
+def _site_within(trace: Trace, block_site: int, op_site: int) -> int:
+    """-1 if the stacks show that the block was made between operators, as by compiled code."""
+    own, called = trace.sites[block_site].stack, trace.sites[op_site]
+    if own and own[max(len(own) - len(called.stack), 0) :] != called.stack:
+        return -1
+    if not own or block_site == op_site:
+        return op_site
+    return trace.sites.add(called._replace(stack=own))

@@ -1,0 +1,87 @@
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import support
+
+HERE = Path(__file__).parent
+
+
+class Machine:
+    """Runs the programs of this folder. Each prints its facts as JSON, on its last line."""
+
+    def __init__(self, **environment):
+        self.environment = os.environ | environment
+
+    def run(self, program, *args, opscope=None, status=0, **environment):
+        command = ["-m", "opscope", "run", *opscope] if opscope else []
+        done = support.python(
+            *command,
+            self.path(program),
+            *args,
+            status=status,
+            env=self.environment | environment,
+            timeout=600,
+        )
+        return json.loads(done.stdout.splitlines()[-1]) | {"stderr": done.stderr}
+
+    def path(self, program):
+        return HERE / "programs" / program
+
+    def line(self, program, text):
+        return support.line_of(self.path(program).read_text(), text)
+
+
+@pytest.fixture(scope="session")
+def compile_c():
+    compiler = shutil.which("cc") or pytest.skip("there is no C compiler")
+
+    def build(source, library, *flags):
+        command = [compiler, "-shared", "-fPIC", "-w", *flags, HERE / source, "-o", library]
+        subprocess.run(command, check=True)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def test_device():
+    import torch
+
+    if torch.backends.cuda.is_built() and torch.cuda.is_available():
+        pytest.skip("torch takes one kind of accelerator at a time")
+    paths = [str(HERE / "stand_in"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return Machine(PYTHONPATH=os.pathsep.join(paths))
+
+
+@pytest.fixture(scope="session")
+def pretend_gpu(request, tmp_path_factory):
+    import torch
+
+    from opscope.capture.devices import cuda
+
+    if not torch.version.cuda:
+        pytest.skip("this torch was built without CUDA")
+    folder = tmp_path_factory.mktemp("pretend_gpu")
+    headers = [f"-I{include}" for include in (*cuda._header_folders(), cuda._TRACKER.parent)]
+    driver = folder / "libcuda.so.1"
+    request.getfixturevalue("compile_c")(
+        "pretend_gpu.c", driver, f"-Wl,-soname,{driver.name}", *headers
+    )
+    (folder / "libnvidia-ml.so.1").symlink_to(driver)
+    return Machine(LD_PRELOAD=str(driver), LD_LIBRARY_PATH=str(folder))
+
+
+@pytest.fixture(
+    scope="session", params=[pytest.param("hardware", marks=pytest.mark.cuda), "pretend"]
+)
+def gpu(request):
+    import torch
+
+    if request.param == "pretend":
+        return request.getfixturevalue("pretend_gpu")
+    if not (torch.version.cuda and torch.cuda.is_available()):
+        pytest.skip("there is no NVIDIA GPU")
+    return Machine()

@@ -1,0 +1,60 @@
+import json
+import os
+
+import pytest
+import support
+
+from opscope.capture.devices import cann
+
+
+@pytest.fixture
+def table(compile_c, tmp_path, monkeypatch):
+    def read(*flags):
+        compile_c("cann_table.c", tmp_path / "library.so", *flags)
+        monkeypatch.setattr(cann, "_LIBRARY", str(tmp_path / "library.so"))
+        return {row["name"]: row for row in cann.features(expected=True)}
+
+    return read
+
+
+def test_doctor_negotiates_the_newer_calls_table(compile_c, tmp_path):
+    compile_c("cann_table.c", tmp_path / "libmsprofiler.so", "-DNEWER", "-DOLDER")
+    done = support.cli("doctor", "--json", env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
+    rows = json.loads(done.stdout)["features"]
+    assert [
+        (row["name"], row["version"], row["usable"], row["message"])
+        for row in rows
+        if row["provider"] == "CANN profiler"
+    ] == [
+        ("ATTR", "10", True, "newer \ufffd"),
+        ("MemoryAccess", "2", False, "newer, and incompatible"),
+        ("AICORE_SHAPE", "", False, ""),
+    ]
+    assert {"CUDA", "Ascend NPU", "other devices"} < {row["provider"] for row in rows}
+
+
+def test_the_older_call_serves_when_the_newer_is_missing(table):
+    row = table("-DOLDER")["ATTR"]
+    assert row["usable"] and row["message"] == "older call"
+
+
+@pytest.mark.parametrize(
+    ("flag", "fault", "reason"),
+    [
+        ("-DNEITHER", "", "no feature table"),
+        ("-DNEWER", "fails", "status 200007"),
+        ("-DNEWER", "huge", "claims"),
+        ("-DNEWER", "null", "not offered"),
+    ],
+)
+def test_a_failure_leaves_the_table_empty(table, monkeypatch, flag, fault, reason):
+    monkeypatch.setenv("TABLE", fault)
+    rows = table(flag).values()
+    assert len(rows) == 3
+    assert all(not row["usable"] and reason in row["reason"] for row in rows)
+
+
+def test_no_cann_is_mentioned_only_where_it_was_expected(monkeypatch, tmp_path):
+    monkeypatch.setattr(cann, "_LIBRARY", str(tmp_path / "absent.so"))
+    assert cann.features(expected=False) == []
+    assert "set_env.sh" in cann.features(expected=True)[0]["reason"]
