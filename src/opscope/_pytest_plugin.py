@@ -26,9 +26,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("opscope"):
         if int(pytest.__version__.partition(".")[0]) < 8:
             raise pytest.UsageError("--opscope needs pytest 8 or later: upgrade pytest")
-        from opscope._pytest_recorder import Recorder
-
-        config.pluginmanager.register(Recorder())
+        config.pluginmanager.import_plugin("opscope._pytest_recorder")
 
 
 def pytest_terminal_summary(

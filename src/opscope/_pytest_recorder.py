@@ -22,11 +22,20 @@ from opscope._units import format_bytes
 
 _PEAK = "opscope_peak_bytes"  # a property of the test, so it reaches xdist's controller and JUnit
 _LARGEST = 5
+_FOLDERS = pytest.StashKey[pytest.TempPathFactory]()
 
 
-class Recorder:
-    _folders: pytest.TempPathFactory
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(_Recorder())
 
+
+@pytest.fixture(autouse=True, scope="session")
+def _opscope_folders(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> None:
+    """A hook has no other way to pytest's temporary folders."""
+    pytestconfig.stash[_FOLDERS] = tmp_path_factory
+
+
+class _Recorder:
     def __init__(self) -> None:
         self._peaks: dict[str, int] = {}
         self._marked = False
@@ -35,17 +44,12 @@ class Recorder:
         except OpscopeError as error:
             raise pytest.UsageError(f"opscope: {error}") from None
 
-    @pytest.fixture(autouse=True, scope="session")
-    def _opscope_folders(self, tmp_path_factory: pytest.TempPathFactory) -> None:
-        self._folders = tmp_path_factory
-
     # The innermost wrapper, so that neither fixtures nor other plugins are recorded.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        __tracebackhide__ = True
         if not any(item.get_closest_marker(name) for name in MARKERS):
             return (yield)
-        folder = self._folders.mktemp("opscope")
+        folder = item.config.stash[_FOLDERS].mktemp("opscope")
         path = folder / (re.sub(r"\W", "_", item.name, flags=re.ASCII)[:60] + ".opscope")
         with _failing_plainly():
             expected = _expectations(item)
