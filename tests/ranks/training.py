@@ -1,4 +1,4 @@
-"""A small distributed job on gloo: `torchrun training.py ddp|fsdp [leak|kill|raise]`."""
+"""A small distributed job on gloo: `torchrun training.py ddp|fsdp [leak|kill]`."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 STEPS = 12
+ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 history = []
 
 
@@ -26,15 +27,13 @@ def train(strategy, fault=None, workers=0):
             fully_shard(part, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters())
     data = TensorDataset(torch.randn(32 * STEPS, 64), torch.randint(8, (32 * STEPS,)))
-    faulty = dist.get_rank() == 1
+    faulty = dist.get_rank() == 1 and ATTEMPT == 0
     for step, (inputs, labels) in enumerate(DataLoader(data, 32, num_workers=workers)):
         loss = nn.functional.cross_entropy(model(inputs), labels)
         if faulty and fault == "leak":
             history.append(inputs.repeat(32, 1))
         if faulty and fault == "kill" and step == 3:
             os.kill(os.getpid(), signal.SIGKILL)
-        if faulty and fault == "raise" and step == 3:
-            raise ValueError("a bad batch")
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -42,6 +41,8 @@ def train(strategy, fault=None, workers=0):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    # torchrun's own store keeps the addresses of the attempt before, which gloo may then dial.
+    place = {name.lower(): int(os.environ[name]) for name in ("RANK", "WORLD_SIZE")}
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store{ATTEMPT}", **place)
     train(*sys.argv[1:3], workers=1)
     dist.destroy_process_group()

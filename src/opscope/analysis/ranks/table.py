@@ -41,10 +41,6 @@ def judge_attempts(runs: Sequence[Run]) -> None:
         first, followers = judge({rank: run.death for rank, run in ranks.items() if run.death})
         for rank, run in ranks.items():
             run.first_to_die, run.followed = rank == first, rank in followers
-    any_died = any(run.death for run in runs if run.rank is not None)
-    for run in runs:
-        if run.rank is None:  # a parent that passes on the failure of a rank
-            run.followed = any_died
 
 
 def rank_table(runs: Sequence[Run], findings: Sequence[Finding]) -> list[RankSummary]:
