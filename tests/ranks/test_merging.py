@@ -48,7 +48,10 @@ def assert_same_as_whole(path):
     for name, device in merged.devices.items():
         for key in ("peak_allocated_bytes", "peak_reserved_bytes", "by_category", "by_module"):
             assert getattr(device, key) == getattr(whole.devices[name], key), (name, key)
-        assert device.by_line == whole.devices[name].by_line
+        lines = [
+            [(x.file, x.line, x.bytes) for x in d.by_line] for d in (device, whole.devices[name])
+        ]
+        assert lines[0] == lines[1]
         assert sum(line.bytes for line in device.by_line) == device.peak_allocated_bytes
     return merged, whole
 

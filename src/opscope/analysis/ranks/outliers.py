@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,7 +32,8 @@ def main_device(peaks: Mapping[str, int]) -> str | None:
 
 
 def usage_of(device: Device, steps: int) -> Usage:
-    lines = {(line.file, line.line): line.bytes for line in device.by_line[:_KEPT_LINES]}
+    kept = device.by_line[:_KEPT_LINES]
+    lines = {(sys.intern(line.file), line.line): line.bytes for line in kept}
     return Usage(device.peak_allocated_bytes, steps, lines)
 
 
