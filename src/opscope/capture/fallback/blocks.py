@@ -11,6 +11,7 @@ import torch
 
 from opscope._codes import Origin
 from opscope.capture.engine import Block
+from opscope.capture.fallback.growth import growth
 from opscope.capture.fallback.log import Log
 from opscope.capture.fallback.sites import Sites
 
@@ -61,6 +62,7 @@ class Blocks:
                 self.live[key] = block
                 self._change_level(block, block.size)
                 self._log.alloc(block)
+                growth.on_allocation(block)
             self._sharers[key] += 1
             self._release(identity)  # its old memory, if it was resized
             self._storages[identity] = weakref.ref(storage, lambda _: self._release(identity)), key
@@ -76,6 +78,7 @@ class Blocks:
             block = self.live.pop(key)
             self._change_level(block, -block.size)
             self._log.free(block.serial, self._sites.current(may_name_modules=False))
+            growth.on_free(block)
 
     def _change_level(self, block: Block, change: int) -> None:
         if block.origin != Origin.INHERITED:

@@ -12,6 +12,7 @@ from opscope._codes import Origin, Role
 from opscope.capture import roles
 from opscope.capture.fallback.blocks import Blocks, plain_storage
 from opscope.capture.fallback.dispatch import flatten, schema_values
+from opscope.capture.fallback.growth import growth
 from opscope.capture.fallback.log import Access, Log
 from opscope.capture.fallback.sites import Sites
 from opscope.capture.faults import contained
@@ -96,6 +97,7 @@ class Operators:
             inputs = [(settled, *a[1:]) if a[0] == roles.VIEW_OR_READ else a for a in op.inputs]
             self._log.accesses((inputs if op.deferred else []) + outputs)
             self._log.end(op.builds_graph)
+        growth.after_operator()
 
     def _describe(self, tensor: torch.Tensor, role: int, origin: Origin, site: int) -> Access:
         with torch._C.DisableTorchFunction():

@@ -1,15 +1,176 @@
 // Notices memory that piles up, and asks Python to look for what holds it.
+// capture/fallback/growth.py does the same for the Python engine, and explains the signals.
 #pragma once
+
+#if __has_include(<torch/csrc/autograd/node.h>)
+#include <torch/csrc/autograd/node.h>
+#else
+#include <torch/csrc/autograd/function.h>
+#endif
+#include <torch/csrc/autograd/variable.h>
 
 #include "sites.h"
 
 namespace opscope::growth {
 
-inline void on_start(Recording&) {}
-inline void on_allocation(Thread&, const Block&, Context) {}
-inline void on_free(Thread&, const Block&) {}
-inline void on_graph_built(Thread&, const at::RecordFunction&, uint32_t) {}
+enum Signal { kPile, kDepth, kSize, kLoop, kSignals };
 
-inline PyMethodDef g_methods[] = {{}};
+// Threads that share a site may lose a count. That only moves a scan, so no lock is paid for.
+struct Count {
+  uint32_t get() const { return value.load(std::memory_order_relaxed); }
+  uint32_t set(uint32_t number) { return value.store(number, std::memory_order_relaxed), number; }
+  std::atomic<uint32_t> value;
+};
+
+struct Track {
+  Count site;  // the latest to raise a signal: sites share a track once there are very many
+  Count counts[kSignals];
+  Count scanned[kSize];  // the counts at the last scan
+  Count deepest;
+  Count largest;
+};
+
+constexpr uint32_t kTracks = 1 << 16;
+constexpr uint32_t kFirstScan = 4, kSwellings = 6, kFirstLoop = 5;
+
+inline Track g_tracks[kTracks];
+inline Count g_tracks_used, g_loop_due;
+inline std::atomic<bool> g_wanted{false};
+inline Request g_scan("holders");
+
+inline uint32_t due_after(uint32_t count) {
+  return !count ? kFirstScan : count < 25 ? 2 * count - 1 : 4 * count;
+}
+
+inline Track& track_of(uint32_t site) {
+  uint32_t index = site % kTracks;
+  if (index >= g_tracks_used.get()) g_tracks_used.set(index + 1);
+  Track& track = g_tracks[index];
+  track.site.set(site);
+  return track;
+}
+
+// A kernel may be half way through changing a tensor, so the scan waits for Python to run again.
+[[gnu::noinline]] inline void want_scan() {
+  g_wanted = true;
+  g_scan.make(Context::kLocked);
+}
+
+inline void raise(Track& track, Signal signal) {
+  uint32_t count = track.counts[signal].set(track.counts[signal].get() + 1);
+  if (count == (signal == kSize ? kSwellings : due_after(track.scanned[signal].get()))) want_scan();
+}
+
+inline void on_start(Recording&) {
+  memset(static_cast<void*>(g_tracks), 0, g_tracks_used.get() * sizeof(Track));
+  g_tracks_used.set(0);
+  g_loop_due.set(kFirstLoop);
+  g_wanted = false;
+}
+
+inline void on_allocation(Thread&, const Block& block, Context) {
+  if (!block.site || block.origin >= kSegment) return;
+  Track& track = track_of(block.site);
+  raise(track, kPile);
+  if (uint32_t size = block.size >> 6; size > track.largest.get()) {
+    track.largest.set(size);
+    if (track.counts[kPile].get() > 1) raise(track, kSize);
+  }
+}
+
+inline void on_free(Thread&, const Block& block) {
+  Track& track = g_tracks[block.site % kTracks];
+  uint32_t live = track.counts[kPile].get();
+  if (!live || block.origin >= kSegment) return;
+  track.counts[kPile].set(live - 1);
+  if (track.counts[kLoop].set(track.counts[kLoop].get() + 1) == g_loop_due.get()) {
+    g_loop_due.set(2 * g_loop_due.get());
+    want_scan();
+  }
+}
+
+// `topological_nr()` would also mark the node as having a parent.
+inline uint64_t depth_of(const torch::autograd::Node* node) {
+  struct Exposed : torch::autograd::Node {
+    using torch::autograd::Node::topological_nr_;
+  };
+  return node->*&Exposed::topological_nr_;
+}
+
+inline void on_graph_built(Thread&, const at::RecordFunction& function, uint32_t site) {
+  if (function.outputs().empty() || !function.outputs()[0].isTensor()) return;
+  const at::Tensor& output = function.outputs()[0].toTensor();
+  auto* node = output.defined() ? torch::autograd::impl::grad_fn_unsafe(output) : nullptr;
+  if (!node || depth_of(node) <= g_tracks[site % kTracks].deepest.get()) return;
+  Track& track = track_of(site);
+  track.deepest.set(depth_of(node));
+  raise(track, kDepth);
+}
+
+// The main thread may be waiting for this one, and so not run Python until it is too late.
+inline void after_operator() {
+  if (g_wanted.load(std::memory_order_relaxed) && PyGILState_GetThisThreadState() &&
+      PyThread_get_thread_ident() != g_main_thread && g_wanted.exchange(false))
+    g_scan.make(Context::kOperator);
+}
+
+// Sites that are nearly due come too, so that one scan serves all the sites of a leak.
+inline PyObject* take_growth(Thread&, PyObject*) {
+  g_wanted = false;
+  PyObject* rows = PyList_New(0);
+  auto add = [&](Track& track, int signal) {
+    PyObject* row = Py_BuildValue("IiI", track.site.get(), signal, track.counts[signal].get());
+    if (row) PyList_Append(rows, row);
+    Py_XDECREF(row);
+  };
+  for (uint32_t index = 0; rows && index < g_tracks_used.get(); ++index) {
+    Track& track = g_tracks[index];
+    for (Signal signal : {kPile, kDepth}) {
+      uint32_t count = track.counts[signal].get(), due = due_after(track.scanned[signal].get());
+      if (count < due - due / 4) continue;
+      add(track, signal);
+      track.scanned[signal].set(std::max(count, due));
+    }
+    if (uint32_t count = track.counts[kSize].get(); kSwellings <= count && count < 1u << 31) {
+      add(track, kSize);
+      track.counts[kSize].set(1u << 31);  // once is enough
+    }
+  }
+  return rows;
+}
+
+inline PyObject* node_site(Thread&, PyObject* args) {
+  unsigned long long sequence;
+  if (!PyArg_ParseTuple(args, "K", &sequence)) return nullptr;
+  return PyLong_FromLong(forward_site(at::RecordFunction::currentThreadId(), sequence));
+}
+
+// The live blocks of the given sites, and those of at least the given size.
+inline PyObject* growing_blocks(Thread& thread, PyObject* args) {
+  PyObject* wanted;
+  unsigned long long large;
+  if (!PyArg_ParseTuple(args, "O!K", &PyList_Type, &wanted, &large)) return nullptr;
+  std::unordered_set<uint32_t> sites;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(wanted); ++i)
+    sites.insert(PyLong_AsUnsignedLong(PyList_GET_ITEM(wanted, i)));
+  PyObject* rows = PyList_New(0);
+  for (const Block& block : thread.recording.blocks.values()) {
+    if (!rows || block.origin >= kSegment || (block.size < large && !sites.count(block.site)))
+      continue;
+    PyObject* row =
+        Py_BuildValue("KKKKIIIbb", block.serial, block.address, block.size, block.time, block.site,
+                      block.category, block.module, block.device, block.origin);
+    if (row) PyList_Append(rows, row);
+    Py_XDECREF(row);
+  }
+  return rows;
+}
+
+inline PyMethodDef g_methods[] = {
+    {"take_growth", while_recording<take_growth>, METH_NOARGS},
+    {"node_site", while_recording<node_site>, METH_VARARGS},
+    {"growing_blocks", while_recording<growing_blocks>, METH_VARARGS},
+    {},
+};
 
 }  // namespace opscope::growth

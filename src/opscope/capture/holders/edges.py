@@ -1,0 +1,166 @@
+"""What each kind of object refers to, found without running any of the program's code."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from enum import Enum, auto
+from functools import cache
+from itertools import islice
+from typing import Any
+
+import torch
+
+from opscope.capture.holders.roots import is_users
+
+TENSOR: Any = torch._C.TensorBase
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_SAMPLE = 2048  # items of a longer container; the oldest are the ones that are looked for
+_LEAVES = (
+    *(str, bytes, bytearray, int, float, complex, range, type(None), weakref.ref),
+    *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(types.WrapperDescriptorType, types.MethodDescriptorType, torch.dtype, torch.device),
+)
+
+
+class Kind(Enum):
+    LEAF = auto()
+    CONTAINER = auto()
+    OBJECT = auto()
+    TENSOR = auto()
+    ARRAY = auto()
+    NODE = auto()
+    CLASS = auto()
+    FUNCTION = auto()
+    MODULE = auto()
+    FRAME = auto()
+
+
+def kind_of(cls: type) -> Kind:
+    """`isinstance` is never used on the program's objects, as it asks them for `__class__`."""
+    if issubclass(cls, _LEAVES) and not cls.__dictoffset__:
+        return Kind.LEAF
+    array = getattr(sys.modules.get("numpy"), "ndarray", ())
+    for kind, bases in (
+        (Kind.CONTAINER, _CONTAINERS),
+        (Kind.TENSOR, TENSOR),
+        (Kind.ARRAY, array),
+        (Kind.NODE, torch._C._FunctionBase),
+        (Kind.CLASS, type),
+        (Kind.FUNCTION, types.FunctionType),
+        (Kind.MODULE, types.ModuleType),
+        (Kind.FRAME, types.FrameType),
+    ):
+        if issubclass(cls, bases):
+            return kind
+    field = class_dict(cls).get("next_functions")
+    return Kind.NODE if type(field) is types.GetSetDescriptorType else Kind.OBJECT
+
+
+def class_dict(cls: type) -> Any:
+    return vars(type)["__dict__"].__get__(cls)
+
+
+def class_name(cls: type) -> str:
+    return vars(type)["__name__"].__get__(cls)
+
+
+def module_dict(module: Any) -> dict[str, Any]:
+    return vars(types.ModuleType)["__dict__"].__get__(module)
+
+
+def class_file(cls: type) -> str | None:
+    """The user's file that defines the class: "" if unknown, and None for a library's class."""
+    name = class_dict(cls).get("__module__")
+    if type(name) is not str:
+        return None
+    module = sys.modules.get(name)
+    if not issubclass(type(module), types.ModuleType):
+        return ""
+    file = module_dict(module).get("__file__")
+    return file if is_users(file) else "" if name == "__main__" else None
+
+
+def container_items(container: Any) -> tuple[Iterable[Any], bool]:
+    """What it refers to, and whether that is all."""
+    cls = type(container)
+    base: Any = next(base for base in _CONTAINERS if issubclass(cls, base))
+    if base.__len__(container) <= 2 * _SAMPLE:
+        return gc.get_referents(container), True
+    items = list(islice(base.__iter__(container), _SAMPLE))
+    if base is dict:
+        items += islice(dict.values(container), _SAMPLE)
+    return items, all(kind_of(type(item)) is Kind.LEAF for item in items[:: _SAMPLE // 8])
+
+
+def tensor_parts(tensor: Any) -> list[Any]:
+    parts = gc.get_referents(tensor)
+    # Asking a view for its `grad_fn` may rebuild it. Its base leads to the same graph.
+    base = TENSOR._base.__get__(tensor)
+    node = TENSOR.grad_fn.__get__(tensor if base is None else base)
+    if node is not None:
+        parts.append(node)
+    if base is None and (node is None or TENSOR.retains_grad.__get__(tensor)):
+        parts.append(TENSOR.grad.__get__(tensor))
+    return parts
+
+
+def function_parts(function: Any) -> list[Any]:
+    """All but its globals."""
+    return [
+        *gc.get_referents(*function.__closure__ or ()),
+        *(function.__defaults__ or ()),
+        *(function.__kwdefaults__ or {}).values(),
+        *(part for part in gc.get_referents(function) if _is_plain_dict(part)),
+    ]
+
+
+def frame_parts(frame: Any) -> list[Any]:
+    return [p for p in gc.get_referents(frame) if type(p) is not dict or _is_plain_dict(p)]
+
+
+def _is_plain_dict(value: Any) -> bool:
+    return type(value) is dict and "__builtins__" not in value and "__build_class__" not in value
+
+
+def array_field(array: Any, name: str) -> Any:
+    return getattr(sys.modules["numpy"].ndarray, name).__get__(array)
+
+
+@cache
+def _node_fields(cls: type) -> tuple[Any, tuple[Any, ...], Any]:
+    """The descriptors of a C++ node, or those that every custom Function's node has."""
+    fields = class_dict(cls)
+    saved = tuple(field for name, field in fields.items() if name.startswith("_raw_saved_"))
+    return fields["next_functions"], saved, fields["_sequence_nr"]
+
+
+def node_parts(node: Any) -> tuple[list[Any], list[Any], bool, int]:
+    """The nodes before it, what it saved, whether backward has released that, and its number.
+
+    `_raw_saved_*` gives what a pack hook made without running the unpack hook.
+    """
+    custom = issubclass(type(node), torch._C._FunctionBase)
+    inputs, fields, number = _node_fields(torch._C._FunctionBase if custom else type(node))
+    saved, released = [], False
+    for field in fields:
+        try:
+            value = field.__get__(node)
+            for item in value if type(value) is tuple else (value,):
+                if (data := item.data) is None:
+                    released = True
+                else:
+                    saved.append(data)
+        except RuntimeError:  # a list of tensors that backward has released
+            released = True
+        except (AttributeError, TypeError):  # a torch that does not show them, or hooks in C++
+            pass
+    try:
+        before = [edge[0] for edge in inputs.__get__(node) if edge[0] is not None]
+        return before, saved, released and not saved, number(node)
+    except RuntimeError:  # a custom Function's context that has outlived its node
+        return [], saved, False, -1

@@ -1,0 +1,268 @@
+"""One look at the program's objects, for what holds some blocks and any autograd graph."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from opscope.capture.engine import Block
+from opscope.capture.holders import edges, orphans, roots
+from opscope.capture.holders.edges import TENSOR, Kind
+from opscope.capture.holders.edits import source_evidence
+from opscope.capture.holders.paths import Describer, Link, Path
+from opscope.capture.holders.roots import Root
+from opscope.capture.holders.source import Sources
+from opscope.capture.holders.walk import Graph, Walk
+
+SECONDS, DEEP_SECONDS = 0.5, 2.0  # of CPU
+_SAMPLE = 8  # blocks of a site whose paths are put into words
+_MIN_NODES = 3
+_MAX_NOTES = 64
+_MAX_FILES = 12
+_UNNAMED = "(a comprehension's result)"
+
+
+class Target(NamedTuple):
+    site: int
+    blocks: list[Block]  # those to look for
+    live: int
+    spans_steps: bool
+    serious: bool  # worth a walk through the whole heap
+
+
+@dataclass
+class _Holder:
+    root: Root
+    path: Path
+    piles: list[dict[str, Any]] = field(default_factory=list)
+    graphs: list[Graph] = field(default_factory=list)
+
+
+class Scan:
+    def __init__(
+        self,
+        block_of: Callable[[Any], tuple[int, ...] | None],
+        node_site: Callable[[int], int],
+        sources: Sources,
+        targets: list[Target],
+    ) -> None:
+        self._block_of, self._node_site, self._sources = block_of, node_site, sources
+        self._targets = targets
+        self._serials = {block.serial for target in targets for block in target.blocks}
+        self._tensors: dict[int, list[int]] = defaultdict(list)  # their addresses, by serial
+        self._cycles: dict[int, list[Any]] = {}  # by their first object
+        self.went_deep = False
+
+    def run(self, may_go_deep: bool) -> list[dict[str, Any]]:
+        self._walk = Walk(self._on_tensor, SECONDS)
+        try:
+            self._search(may_go_deep)
+            return self._notes()
+        finally:
+            self._walk.objects.clear()  # it is in cycles with itself and with this object
+            vars(self._walk).clear()
+            self._cycles.clear()
+
+    def _serial(self, tensor: Any) -> int:
+        block = self._block_of(tensor) if self._serials else None
+        return block[0] if block and block[0] in self._serials else 0
+
+    def _on_tensor(self, tensor: Any) -> None:
+        if serial := self._serial(tensor):
+            self._tensors[serial].append(id(tensor))
+
+    def _missing(self) -> list[Target]:
+        found = self._tensors
+        return [t for t in self._targets if not any(block.serial in found for block in t.blocks)]
+
+    def _search(self, may_go_deep: bool) -> None:
+        walk, stacks = self._walk, roots.running_frames()
+        frames = [frame for stack in stacks for frame in reversed(stack)]
+        gathering = any(map(roots.is_gathering, stacks[0]))
+        young = gc.get_objects(0) + gc.get_objects(1) if gathering else []
+        users = [frame for frame in frames if roots.is_users(frame.f_code.co_filename)]
+        self._files = [frame.f_code.co_filename for frame in reversed(users)]
+        spaces = {id(frame.f_globals): frame.f_globals for frame in users}
+        if (main := sys.modules.get("__main__")) and not users:  # the program has ended
+            spaces[id(vars(main))] = vars(main)
+        variables = [found for stack in stacks for found in roots.frame_variables(stack)]
+
+        # The outermost name comes first: it is the one that lasts.
+        for namespace in spaces.values():
+            walk.start_from(roots.global_variables(namespace, qualified=False))
+        for is_users, names in variables:
+            walk.start_from(names if is_users else [])
+        while fresh := {key: value for key, value in walk.namespaces.items() if key not in spaces}:
+            spaces |= fresh
+            for namespace in fresh.values():
+                walk.start_from(roots.global_variables(namespace, qualified=True))
+        self._climb()
+        if gathering and self._missing():
+            root = self._gathered(users)
+            self._start_from([(root, item) for item in orphans.unnamed_containers(young)])
+        if self._missing():
+            self._start_from([pair for _, names in variables for pair in names])
+
+        # What a node written in C++ saves cannot be seen, so a graph excuses what is missing.
+        lost = [t for t in self._missing() if t.serious and (t.spans_steps or not gathering)]
+        if lost and may_go_deep and not any(map(self._is_saved, self._tensors.values())):
+            self._go_deep()
+
+    def _is_saved(self, tensors: list[int]) -> bool:
+        return self._walk.parents.get(tensors[0], 0) in self._walk.under
+
+    def _gathered(self, frames: list[FrameType]) -> Root:
+        """The name that a comprehension's result is about to be given."""
+        for frame in reversed(frames):
+            file = frame.f_code.co_filename
+            for store in self._sources[file].stores:
+                if store.how == "gather" and store.line <= frame.f_lineno <= store.last_line:
+                    return Root(store.names[-1], file, store.function)
+        return Root(_UNNAMED)
+
+    def _start_from(self, variables: roots.Variables) -> None:
+        self._walk.start_from(variables)
+        self._climb()
+
+    def _climb(self) -> None:
+        """Many variables lead to one graph. Those that outlast an iteration take it first."""
+        walk = self._walk
+        while heads := [head for head in walk.heads if head not in walk.under]:
+            walk.heads = []
+            walk.climb([head for head in heads if not self._is_transient(walk.chain(head))])
+            walk.climb(heads)
+
+    def _is_transient(self, chain: list[Any]) -> bool:
+        root = self._walk.roots.get(id(chain[0]))
+        if not root or not roots.is_users(root.file):
+            return False
+        carried = self._sources[root.file].carried.get((root.function, root.name))
+        return len(chain) <= 2 and bool(root.function) if carried is None else not carried
+
+    def _go_deep(self) -> None:
+        walk, self.went_deep = self._walk, True
+        walk.deep = True
+        walk.allow(DEEP_SECONDS)
+        classes = [value for value in walk.objects.values() if walk.kind(value) is Kind.CLASS]
+        variables = []
+        for module in list(sys.modules.values()):
+            if issubclass(type(module), ModuleType):
+                namespace = edges.module_dict(module)
+                walk.objects[id(namespace)] = namespace
+                if not roots.is_ours(namespace):
+                    variables += roots.global_variables(namespace, qualified=True)
+        walk.spread(classes)
+        self._start_from(variables)
+        del classes, variables
+        if not self._missing() or not walk.complete:
+            return
+        own = (vars(walk), vars(self), *vars(walk).values(), *vars(self).values(), walk, self)
+        walk.objects |= {id(item): item for item in own}
+        everything = gc.get_objects()
+        for cycle in orphans.cycles(walk, everything, lambda tensor: bool(self._serial(tensor))):
+            self._cycles.setdefault(id(cycle[0]), cycle)
+        self._start_from([(Root("cycle"), cycle[0]) for cycle in self._cycles.values()])
+
+    def _notes(self) -> list[dict[str, Any]]:
+        walk = self._walk
+        walk.allow(SECONDS)
+        describer = Describer(walk)
+        holders: dict[str, _Holder] = {}
+
+        def holder_of(key: int) -> _Holder:
+            chain = walk.chain(key)
+            root = walk.roots.get(id(chain[0]), Root("?"))
+            path = self._describe(describer, root, chain)
+            return holders.setdefault(path.text, _Holder(root, path))
+
+        for target in self._targets:
+            found = [block for block in target.blocks if block.serial in self._tensors]
+            sample = found[:: max(len(found) // _SAMPLE, 1)]
+            if not sample or walk.out_of_time():
+                continue
+            each = [holder_of(self._tensors[block.serial][0]) for block in sample]
+            usual = Counter(map(id, each)).most_common(1)[0][0]
+            blocks = [block for block, one in zip(sample, each, strict=True) if id(one) == usual]
+            pile = {"site": target.site, "live": target.live, "serials": [b.serial for b in blocks]}
+            pile["viewed"] = [self._viewed(block) for block in blocks]
+            next(one for one in each if id(one) == usual).piles.append(pile)
+        for head, graph in walk.graphs.items():
+            if graph.nodes and not walk.out_of_time():
+                holder = holder_of(head)
+                holder.path.in_graph = True
+                holder.graphs.append(graph)
+        notes = (self._note(holder) for holder in list(holders.values()))
+        return [note for note in notes if note][:_MAX_NOTES]
+
+    def _describe(self, describer: Describer, root: Root, chain: list[Any]) -> Path:
+        cycle = self._cycles.get(id(chain[0]))
+        if not cycle:
+            return describer.describe(Link(root.prefix + root.name, root.name), chain)
+        start = Link(_title(cycle[0]))
+        path = describer.describe(start, [*cycle, cycle[0]])
+        onward = describer.describe(start, chain)
+        path.links = [Link("cycle ("), *path.links, Link(f" -> {start.text})")]
+        path.links.append(Link(f" -> {onward.text}"))
+        path.via, path.in_graph, path.bounded = "cycle", False, False
+        return path
+
+    def _viewed(self, block: Block) -> int:
+        """How many of the block's bytes the tensors and arrays that were found can reach."""
+        walk, total = self._walk, 0
+        for key in self._tensors[block.serial]:
+            view = walk.objects[key]
+            parent = walk.objects.get(walk.parents.get(key, 0))
+            if walk.kind(parent) is Kind.ARRAY:
+                total += self._array_bytes(key)
+            else:
+                total += TENSOR.numel(view) * TENSOR.element_size(view)
+        return min(total, block.size)
+
+    def _array_bytes(self, tensor: int) -> int:
+        """NumPy's views are small, while the array or tensor behind them is whole."""
+        walk = self._walk
+        arrays = [value for value in walk.chain(tensor) if walk.kind(value) is Kind.ARRAY]
+        bases = {tensor, *map(id, arrays[1:])}
+        views = [view for base in bases for view in walk.views.get(base, ())]
+        return sum(edges.array_field(view, "nbytes") for view in views if id(view) not in bases)
+
+    def _note(self, holder: _Holder) -> dict[str, Any] | None:
+        root, path, graphs = holder.root, holder.path, holder.graphs
+        nodes = sum(graph.nodes for graph in graphs)
+        if not holder.piles and nodes < _MIN_NODES:
+            return None
+        code = path.function.co_filename if path.function else ""
+        files = filter(roots.is_users, dict.fromkeys([code, *path.files, root.file, *self._files]))
+        sources = {file: self._sources[file] for file in list(files)[:_MAX_FILES]}
+        named = roots.is_users(root.file) and len(path.links) <= 2
+        carried = sources[root.file].carried if root.file in sources else {}
+        note = {
+            "path": path.text,
+            "function": root.function,
+            "via": path.via,
+            "in_graph": path.in_graph,
+            "in_array": path.in_array,
+            "transient": named and not carried.get((root.function, root.name), not root.function),
+            "piles": holder.piles,
+            **source_evidence(path, root, sources),
+        }
+        note["read"] |= root.name == _UNNAMED
+        if graphs:
+            note["graph"] = {
+                "nodes": nodes,
+                "spent": sum(graph.spent for graph in graphs),
+                "oldest": min(graph.oldest for graph in graphs),
+                "site": self._node_site(max(graph.newest for graph in graphs)),
+            }
+        return note
+
+
+def _title(value: Any) -> str:
+    if type(value) is FrameType:
+        return f"frame of {value.f_code.co_name}"
+    return value.__name__ if type(value) is FunctionType else edges.class_name(type(value))

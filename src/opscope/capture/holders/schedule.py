@@ -1,0 +1,179 @@
+"""Decide when a scan is worth its time, and which blocks it should look for."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from types import CellType
+from typing import Any
+
+import torch
+
+from opscope._codes import Origin
+from opscope.capture.engine import Block
+from opscope.capture.fallback.growth import Signal, growth
+from opscope.capture.holders.roots import in_users_code
+from opscope.capture.holders.scan import Scan, Target
+from opscope.capture.holders.source import Sources
+from opscope.capture.session import Session
+
+MAX_SCANS = 200
+MAX_DEEP_SCANS = 3
+# All scans together may take so many seconds of CPU, and this share of the run.
+_FREE_SECONDS, _SHARE = 0.5, 0.01
+_ROUTINE_SHARE = 0.002  # for those that no sign of growth asked for
+
+_SMALL_PILE = 2048  # bytes: less matters only for the graph that it may hold
+_LARGE_BLOCK = 1 << 20  # one that is worth checking for views by itself
+_FIRST_ROUTINE_STEP = 4
+_BALLAST = 4096
+
+
+class Schedule:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._native: Any = session.engine if session.engine_name == "native" else None
+        self._sources = Sources()
+        self._busy = threading.Lock()
+        self._began, self._spent = time.monotonic(), 0.0
+        self._scans = self._deep_scans = self._routine_scans = 0
+        self._due: dict[tuple[int, int], int] = {}  # counts by site and signal, yet to be scanned
+        self._step_ends: deque[int] = deque([0, 0], 2)
+        self._steps, self._routine_step = 0, _FIRST_ROUTINE_STEP
+        self._first_node = torch._C._autograd._get_sequence_nr()
+        self._large: dict[int, bool] = {}  # by serial: whether a scan has looked at it
+        self._suspects_graph = False
+        self._ballast = [CellType() for _ in range(_BALLAST)]
+
+    def on_growth(self) -> None:
+        self._consider(routine=False)
+
+    def on_step(self) -> None:
+        self._steps += 1
+        self._step_ends.append(self._session.engine.now())
+        if self._steps >= self._routine_step:
+            self._routine_step = self._steps + max(3, self._steps // 2)
+            self._consider(routine=True)
+        elif self._due and self._affordable():
+            self._consider(routine=False)
+
+    def on_stop(self) -> None:
+        self._consider(routine=self._suspects_graph)
+
+    def _affordable(self) -> bool:
+        allowed = _FREE_SECONDS + _SHARE * (time.monotonic() - self._began)
+        return self._scans < MAX_SCANS and self._spent < allowed
+
+    def _consider(self, routine: bool) -> None:
+        if not self._busy.acquire(blocking=False):
+            return
+        began = time.thread_time()
+        try:
+            with self._collector_undisturbed():
+                for site, signal, count in (self._native or growth).take_growth() or ():
+                    if signal != Signal.SIZE or in_users_code():  # a library's is a KV cache
+                        self._due[site, signal] = count
+                if self._affordable():
+                    self._scan(routine)
+        finally:
+            self._spent += time.thread_time() - began
+            self._busy.release()
+
+    @contextlib.contextmanager
+    def _collector_undisturbed(self) -> Iterator[None]:
+        """What a scan leaves in Python's free lists would bring the next collection forward."""
+        enabled, before = gc.isenabled(), gc.get_count()[0]
+        gc.disable()
+        try:
+            yield
+        finally:
+            if (excess := gc.get_count()[0] - before) > 0:
+                del self._ballast[-excess:]
+            if enabled:
+                gc.enable()
+
+    def _scan(self, routine: bool) -> None:
+        due, self._due = self._due, {}
+        targets = self._targets(due)
+        deepens = any(signal == Signal.DEPTH for _, signal in due)
+        if not (targets or deepens or (routine and self._wants_routine_scan())):
+            return
+        self._scans += 1
+        session = self._session
+        # Walking every object would copy the pages of a forked child's parent.
+        may_go_deep = self._deep_scans < MAX_DEEP_SCANS and not session.forked
+        scan = Scan(session.engine.block_of, self._node_site, self._sources, targets)
+        with session.muted():
+            notes = scan.run(may_go_deep)
+        self._deep_scans += scan.went_deep
+        for note in notes:
+            self._suspects_graph |= "graph" in note and not note["transient"]
+            session.note("holder", note, site=0)
+
+    def _node_site(self, sequence: int) -> int:
+        return self._native.node_site(sequence) or 0 if self._native else 0
+
+    def _builds_graphs(self) -> bool:
+        return torch._C._autograd._get_sequence_nr() != self._first_node
+
+    def _wants_routine_scan(self) -> bool:
+        """Without operators nothing signals a graph that grows and holds no tensor."""
+        settings = self._session.settings
+        signalled = self._native and settings.level == "ops" and not settings.steps
+        if not self._builds_graphs():
+            return False
+        cheap = self._spent < _ROUTINE_SHARE * (time.monotonic() - self._began)
+        wanted = self._suspects_graph or (not signalled and (cheap or not self._routine_scans))
+        self._routine_scans += wanted
+        return bool(wanted)
+
+    def _targets(self, due: dict[tuple[int, int], int]) -> list[Target]:
+        sites = {site for site, signal in due if signal != Signal.DEPTH}
+        by_site: dict[int, list[Block]] = defaultdict(list)
+        targets, large = [], {}
+        for block in self._live_blocks(sites):
+            if block.site in sites:
+                by_site[block.site].append(block)
+            elif block.site and not block.category:
+                # It is looked at once, when it has outlasted the time between two checks.
+                large[block.serial] = block.serial in self._large
+                if self._large.get(block.serial) is False:
+                    targets.append(Target(block.site, [block], 1, False, False))
+        self._large = large
+        for site, blocks in by_site.items():
+            blocks.sort(key=lambda block: block.time)
+            if (site, Signal.SIZE) in due:
+                targets.append(Target(site, blocks, 1, False, False))
+            elif target := self._pile(site, blocks):
+                targets.append(target)
+        return targets
+
+    def _live_blocks(self, sites: set[int]) -> Iterator[Block]:
+        if self._native:
+            rows = self._native.growing_blocks(list(sites), _LARGE_BLOCK) or ()
+        else:
+            rows = self._session.engine.live_blocks()
+        for block in map(Block._make, rows):
+            wanted = block.site in sites or block.size >= _LARGE_BLOCK
+            if wanted and block.origin != Origin.INHERITED:
+                yield block
+
+    def _pile(self, site: int, blocks: list[Block]) -> Target | None:
+        spans_steps = blocks[0].time < self._step_ends[0] < self._step_ends[1] < blocks[-1].time
+        if any(block.category and not block.category % 2 for block in blocks):
+            # Parameters and their like pile up as a model is built. They leak when whole models
+            # do, and then the same module's come again and again.
+            modules = Counter(block.module for block in blocks if block.module)
+            if not spans_steps and max(modules.values(), default=0) < 3:
+                return None
+        size = sum(block.size for block in blocks)
+        if len(blocks) < 3 or (size < _SMALL_PILE and not self._builds_graphs()):
+            return None
+        # The newest are still in the hands of the code that made them.
+        older = blocks[: (len(blocks) + 1) // 2]
+        serious = size >= 2 * _SMALL_PILE and (spans_steps or len(blocks) >= 7)
+        return Target(site, older, len(blocks), spans_steps, serious)
