@@ -7,7 +7,6 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable
 from enum import Enum, auto
 from functools import cache
 from itertools import islice
@@ -18,7 +17,7 @@ import torch
 from opscope.capture.holders.roots import is_users
 
 TENSOR: Any = torch._C.TensorBase
-_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_CONTAINERS: Any = (dict, list, tuple, set, frozenset, deque)
 _SAMPLE = 2048  # items of a longer container; the oldest are the ones that are looked for
 _LEAVES = (
     *(str, bytes, bytearray, int, float, complex, range, type(None), weakref.ref),
@@ -85,16 +84,20 @@ def class_file(cls: type) -> str | None:
     return file if is_users(file) else "" if name == "__main__" else None
 
 
-def container_items(container: Any) -> tuple[Iterable[Any], bool]:
-    """What it refers to, and whether that is all."""
+def container_items(container: Any) -> list[Any]:
+    """Of a long one, only the first."""
     cls = type(container)
-    base: Any = next(base for base in _CONTAINERS if issubclass(cls, base))
-    if base.__len__(container) <= 2 * _SAMPLE:
-        return gc.get_referents(container), True
-    items = list(islice(base.__iter__(container), _SAMPLE))
-    if base is dict:
-        items += islice(dict.values(container), _SAMPLE)
-    return items, all(kind_of(type(item)) is Kind.LEAF for item in items[:: _SAMPLE // 8])
+    for base in _CONTAINERS:
+        if issubclass(cls, base) and base.__len__(container) > 2 * _SAMPLE:
+            items = list(islice(base.__iter__(container), _SAMPLE))
+            return [*items, *islice(dict.values(container), _SAMPLE)] if base is dict else items
+        if cls is base:
+            break
+    return gc.get_referents(container)
+
+
+def has_graph(tensor: Any) -> bool:
+    return TENSOR._base.__get__(tensor) is not None or TENSOR.grad_fn.__get__(tensor) is not None
 
 
 def tensor_parts(tensor: Any) -> list[Any]:

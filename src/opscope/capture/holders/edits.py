@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from opscope.capture.holders.paths import ANY, Path
+from opscope.capture.holders.paths import ANY, Link, Path
 from opscope.capture.holders.roots import Root
 from opscope.capture.holders.source import Source, Store
 
@@ -80,6 +80,8 @@ def _score(
         score += 2 * (len(store.names) > 1) + 2 * ("self" in store.mentions)
     else:
         score = _feeding_score(store, path, key in containers or key in aliases)
+    if len(store.names) == 1 and Link(f".{key}", key) in path.links and key != root.name:
+        score -= 3  # a variable that is only spelled like the attribute
     score += len(set(store.names[:-1]) & set(names))
     if store.names[0] == "self" and len(store.names) > 1 and path.classes:
         score += 2 if store.cls in path.classes else -2

@@ -18,9 +18,11 @@ def unnamed_containers(young: list[Any]) -> list[Any]:
     return [item for item in young if type(item) in (list, dict) and id(item) not in referred]
 
 
-def cycles(walk: Walk, everything: list[Any], is_wanted: Callable[[Any], bool]) -> list[list[Any]]:
-    """The cycles that lead to wanted tensors, among the objects that a whole walk did not reach."""
-    objects = {id(item): item for item in everything if id(item) not in walk.objects}
+def cycles(
+    walk: Walk, garbage: list[Any], reached: set[int], is_wanted: Callable[[Any], bool]
+) -> list[list[Any]]:
+    """Those that lead to wanted tensors, among the objects that no name reaches."""
+    objects = {id(item): item for item in garbage}
     holders: dict[int, list[int]] = defaultdict(list)
     wanted, pending = [], list(objects.values())
     while pending and (len(pending) % 512 or not walk.out_of_time()):
@@ -33,7 +35,7 @@ def cycles(walk: Walk, everything: list[Any], is_wanted: Callable[[Any], bool]) 
         elif kind is Kind.TENSOR and is_wanted(value):
             wanted.append(id(value))
         for part in parts:
-            if id(part) not in walk.objects and walk.kind(part) is not Kind.LEAF:
+            if id(part) not in reached and walk.kind(part) is not Kind.LEAF:
                 holders[id(part)].append(id(value))
                 if id(part) not in objects:
                     objects[id(part)] = part

@@ -96,8 +96,10 @@ def frame_variables(stack: list[FrameType]) -> list[tuple[bool, Variables]]:
     return found[::-1]
 
 
-def global_variables(namespace: dict[str, Any], qualified: bool) -> Variables:
-    module, file = namespace.get("__name__"), namespace.get("__file__")
+def global_variables(namespace: dict[str, Any], running: str | None = None) -> Variables:
+    """Unless code of the file `running` is using them, the names begin with their module's."""
+    module, file = namespace.get("__name__"), running or namespace.get("__file__")
+    qualified = running is None
     prefix = f"{module}." if qualified and type(module) is str and module != "__main__" else ""
     variables = [
         (Root(name, file if isinstance(file, str) else "", "", prefix), value)

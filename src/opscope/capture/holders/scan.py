@@ -7,19 +7,20 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from opscope.capture.engine import Block
 from opscope.capture.holders import edges, orphans, roots
 from opscope.capture.holders.edges import TENSOR, Kind
 from opscope.capture.holders.edits import source_evidence
+from opscope.capture.holders.heap import Heap
 from opscope.capture.holders.paths import Describer, Link, Path
 from opscope.capture.holders.roots import Root
 from opscope.capture.holders.source import Sources
 from opscope.capture.holders.walk import Graph, Walk
 
-SECONDS, DEEP_SECONDS = 0.5, 2.0  # of CPU
+SECONDS, DEEP_SECONDS = 0.5, 3.0  # of CPU
 _SAMPLE = 8  # blocks of a site whose paths are put into words
 _MIN_NODES = 3
 _MAX_NOTES = 64
@@ -77,8 +78,12 @@ class Scan:
             self._tensors[serial].append(id(tensor))
 
     def _missing(self) -> list[Target]:
-        found = self._tensors
-        return [t for t in self._targets if not any(block.serial in found for block in t.blocks)]
+        return [target for target in self._targets if not self._found(target)]
+
+    def _found(self, target: Target) -> list[Block]:
+        """Nothing if only a few were, as those are held by chance."""
+        found = [block for block in target.blocks if block.serial in self._tensors]
+        return found if len(found) > min(len(target.blocks) / 2, _SAMPLE) else []
 
     def _search(self, may_go_deep: bool) -> None:
         walk, stacks = self._walk, roots.running_frames()
@@ -87,20 +92,21 @@ class Scan:
         young = gc.get_objects(0) + gc.get_objects(1) if gathering else []
         users = [frame for frame in frames if roots.is_users(frame.f_code.co_filename)]
         self._files = [frame.f_code.co_filename for frame in reversed(users)]
-        spaces = {id(frame.f_globals): frame.f_globals for frame in users}
+        spaces = {id(f.f_globals): (f.f_globals, f.f_code.co_filename) for f in reversed(users)}
         if (main := sys.modules.get("__main__")) and not users:  # the program has ended
-            spaces[id(vars(main))] = vars(main)
+            spaces[id(vars(main))] = vars(main), getattr(main.__loader__, "path", "")
         variables = [found for stack in stacks for found in roots.frame_variables(stack)]
 
         # The outermost name comes first: it is the one that lasts.
-        for namespace in spaces.values():
-            walk.start_from(roots.global_variables(namespace, qualified=False))
+        for namespace, file in reversed(spaces.values()):
+            walk.start_from(roots.global_variables(namespace, file))
         for is_users, names in variables:
             walk.start_from(names if is_users else [])
-        while fresh := {key: value for key, value in walk.namespaces.items() if key not in spaces}:
-            spaces |= fresh
-            for namespace in fresh.values():
-                walk.start_from(roots.global_variables(namespace, qualified=True))
+        done = set(spaces)
+        while fresh := [space for key, space in walk.namespaces.items() if key not in done]:
+            done.update(walk.namespaces)
+            for namespace in fresh:
+                walk.start_from(roots.global_variables(namespace))
         self._climb()
         if gathering and self._missing():
             root = self._gathered(users)
@@ -110,11 +116,12 @@ class Scan:
 
         # What a node written in C++ saves cannot be seen, so a graph excuses what is missing.
         lost = [t for t in self._missing() if t.serious and (t.spans_steps or not gathering)]
-        if lost and may_go_deep and not any(map(self._is_saved, self._tensors.values())):
+        if lost and may_go_deep and not any(map(self._is_saved, self._targets)):
             self._go_deep()
 
-    def _is_saved(self, tensors: list[int]) -> bool:
-        return self._walk.parents.get(tensors[0], 0) in self._walk.under
+    def _is_saved(self, target: Target) -> bool:
+        walk, found = self._walk, self._found(target)
+        return bool(found) and walk.parents.get(self._tensors[found[0].serial][0]) in walk.under
 
     def _gathered(self, frames: list[FrameType]) -> Root:
         """The name that a comprehension's result is about to be given."""
@@ -145,28 +152,24 @@ class Scan:
         return len(chain) <= 2 and bool(root.function) if carried is None else not carried
 
     def _go_deep(self) -> None:
+        """Look among the libraries' objects, and then among those that nothing leads to."""
         walk, self.went_deep = self._walk, True
-        walk.deep = True
         walk.allow(DEEP_SECONDS)
-        classes = [value for value in walk.objects.values() if walk.kind(value) is Kind.CLASS]
-        variables = []
-        for module in list(sys.modules.values()):
-            if issubclass(type(module), ModuleType):
-                namespace = edges.module_dict(module)
-                walk.objects[id(namespace)] = namespace
-                if not roots.is_ours(namespace):
-                    variables += roots.global_variables(namespace, qualified=True)
-        walk.spread(classes)
-        self._start_from(variables)
-        del classes, variables
-        if not self._missing() or not walk.complete:
-            return
-        own = (vars(walk), vars(self), *vars(walk).values(), *vars(self).values(), walk, self)
-        walk.objects |= {id(item): item for item in own}
         everything = gc.get_objects()
-        for cycle in orphans.cycles(walk, everything, lambda tensor: bool(self._serial(tensor))):
+        heap = Heap(walk)
+        walk.spread(heap.lead_walk_to(lambda t: self._is_target(t) or edges.has_graph(t)))
+        self._climb()
+        if not self._missing() or not heap.complete:
+            return
+        own = (walk, self, vars(walk), vars(self), *vars(walk).values(), *vars(self).values())
+        heap.reached.update(map(id, own), walk.objects)
+        garbage = [item for item in everything if id(item) not in heap.reached]
+        for cycle in orphans.cycles(walk, garbage, heap.reached, self._is_target):
             self._cycles.setdefault(id(cycle[0]), cycle)
         self._start_from([(Root("cycle"), cycle[0]) for cycle in self._cycles.values()])
+
+    def _is_target(self, tensor: Any) -> bool:
+        return bool(self._serial(tensor))
 
     def _notes(self) -> list[dict[str, Any]]:
         walk = self._walk
@@ -181,7 +184,7 @@ class Scan:
             return holders.setdefault(path.text, _Holder(root, path))
 
         for target in self._targets:
-            found = [block for block in target.blocks if block.serial in self._tensors]
+            found = self._found(target)
             sample = found[:: max(len(found) // _SAMPLE, 1)]
             if not sample or walk.out_of_time():
                 continue
@@ -207,7 +210,7 @@ class Scan:
         path = describer.describe(start, [*cycle, cycle[0]])
         onward = describer.describe(start, chain)
         path.links = [Link("cycle ("), *path.links, Link(f" -> {start.text})")]
-        path.links.append(Link(f" -> {onward.text}"))
+        path.links.append(Link(f" -> {onward.text.removeprefix('frame -> ')}"))
         path.via, path.in_graph, path.bounded = "cycle", False, False
         return path
 
@@ -256,6 +259,7 @@ class Scan:
             note["graph"] = {
                 "nodes": nodes,
                 "spent": sum(graph.spent for graph in graphs),
+                "saving": sum(graph.saving for graph in graphs),
                 "oldest": min(graph.oldest for graph in graphs),
                 "site": self._node_site(max(graph.newest for graph in graphs)),
             }
@@ -263,6 +267,4 @@ class Scan:
 
 
 def _title(value: Any) -> str:
-    if type(value) is FrameType:
-        return f"frame of {value.f_code.co_name}"
     return value.__name__ if type(value) is FunctionType else edges.class_name(type(value))

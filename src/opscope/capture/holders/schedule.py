@@ -43,9 +43,11 @@ class Schedule:
         self._scans = self._deep_scans = self._routine_scans = 0
         self._due: dict[tuple[int, int], int] = {}  # counts by site and signal, yet to be scanned
         self._step_ends: deque[int] = deque([0, 0], 2)
+        self._step_nodes: deque[int] = deque([0, 0], 2)  # the numbers of the next nodes then
         self._steps, self._routine_step = 0, _FIRST_ROUTINE_STEP
         self._first_node = torch._C._autograd._get_sequence_nr()
         self._large: dict[int, bool] = {}  # by serial: whether a scan has looked at it
+        self._sought_deep: set[int] = set()  # sites
         self._suspects_graph = False
         self._ballast = [CellType() for _ in range(_BALLAST)]
 
@@ -55,6 +57,7 @@ class Schedule:
     def on_step(self) -> None:
         self._steps += 1
         self._step_ends.append(self._session.engine.now())
+        self._step_nodes.append(torch._C._autograd._get_sequence_nr())
         if self._steps >= self._routine_step:
             self._routine_step = self._steps + max(3, self._steps // 2)
             self._consider(routine=True)
@@ -103,15 +106,22 @@ class Schedule:
         if not (targets or deepens or (routine and self._wants_routine_scan())):
             return
         self._scans += 1
-        session = self._session
+        session, began = self._session, time.thread_time()
         # Walking every object would copy the pages of a forked child's parent.
         may_go_deep = self._deep_scans < MAX_DEEP_SCANS and not session.forked
         scan = Scan(session.engine.block_of, self._node_site, self._sources, targets)
         with session.muted():
             notes = scan.run(may_go_deep)
-        self._deep_scans += scan.went_deep
+        if scan.went_deep:
+            self._deep_scans += 1
+            self._sought_deep.update(target.site for target in targets)
+            if self._deep_scans == 1:  # it must not leave the scans after it with no time
+                self._spent -= time.thread_time() - began
+        oldest = [n["graph"]["oldest"] for n in notes if "graph" in n and not n["transient"]]
+        self._suspects_graph = bool(oldest) and (
+            min(oldest) < self._step_nodes[0] or not self._steps
+        )
         for note in notes:
-            self._suspects_graph |= "graph" in note and not note["transient"]
             session.note("holder", note, site=0)
 
     def _node_site(self, sequence: int) -> int:
@@ -147,7 +157,7 @@ class Schedule:
         for site, blocks in by_site.items():
             blocks.sort(key=lambda block: block.time)
             if (site, Signal.SIZE) in due:
-                targets.append(Target(site, blocks, 1, False, False))
+                targets.append(Target(site, blocks[:1], 1, False, False))
             elif target := self._pile(site, blocks):
                 targets.append(target)
         return targets
@@ -176,4 +186,6 @@ class Schedule:
         # The newest are still in the hands of the code that made them.
         older = blocks[: (len(blocks) + 1) // 2]
         serious = size >= 2 * _SMALL_PILE and (spans_steps or len(blocks) >= 7)
-        return Target(site, older, len(blocks), spans_steps, serious)
+        return Target(
+            site, older, len(blocks), spans_steps, serious and site not in self._sought_deep
+        )

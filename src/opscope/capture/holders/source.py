@@ -19,7 +19,7 @@ _GROWS = {"append", "appendleft", "extend", "insert", "setdefault", "put", "put_
 _SHRINKS = {"pop", "popleft", "popitem"}
 _PASSES_ON = {"values", "items", "copy"}
 _WRAPS = {"list", "tuple", "dict", "sorted", "reversed", "enumerate", "zip", "iter"}
-_LOOKS_ONLY = {"len", "bool", "isinstance", "type", "id", "print", "heappush"}
+_LOOKS_ONLY = {"len", "bool", "isinstance", "type", "id", "print", "heappush", "heappop"}
 _SEVERS = {"item", "detach", "tolist", "numpy", "float", "int"}
 _EXPORTS = re.compile(r"save|dump|write|send|sample|choice")
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
@@ -239,7 +239,7 @@ class Source(ast.NodeVisitor):
         if tail and name in _mentions([value]):
             self.limited.add(name)  # as in `recent = recent[-10:]`
         elif not isinstance(value, ast.Constant):
-            again = augmented or (how == "assign" and name in _mentions([value]))
+            again = augmented or (how == "assign" and names in map(_names, ast.walk(value)))
             self._store(node, names, "accumulate" if again else how, "", [value])
 
     def visit_Call(self, node: ast.Call) -> None:
@@ -253,7 +253,9 @@ class Source(ast.NodeVisitor):
         for option in ("create_graph", "retain_graph"):
             if getattr(keywords.get(option), "value", None) is True:
                 self._store(node, (), option, callee, [])
-        if callee in ("heappush", "setattr") and node.args:
+        if callee == "heappop" and node.args:
+            self._shrunk.update(_names(node.args[0])[-1:])
+        elif callee in ("heappush", "setattr") and node.args:
             self._store(node, _names(node.args[0]), "grow", callee, values[1:])
         elif isinstance(function, ast.Attribute):
             names = _names(function.value)

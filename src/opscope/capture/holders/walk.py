@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim import Optimizer
+
 from opscope.capture.holders import edges
 from opscope.capture.holders.edges import Kind
 from opscope.capture.holders.roots import Root, Variables, is_users
@@ -22,6 +24,7 @@ class Graph:
 
     nodes: int = 0
     spent: int = 0  # nodes whose saved tensors backward has released
+    saving: int = 0  # those that still have some
     oldest: int = _LAST_NUMBER
     newest: int = -1
 
@@ -38,8 +41,6 @@ class Walk:
         self.under: dict[int, int] = {}  # the head of each node, once it has been climbed
         self.namespaces: dict[int, dict[str, Any]] = {}  # the user's, met on the way
         self.views: dict[int, list[Any]] = {}  # NumPy's arrays, by their base
-        self.deep = False  # whether to enter libraries' classes
-        self.complete = True
         self._on_tensor = on_tensor
         self._kinds: dict[int, Kind] = {}
         self.allow(seconds)
@@ -48,9 +49,7 @@ class Walk:
         self._deadline = time.thread_time() + seconds
 
     def out_of_time(self) -> bool:
-        late = time.thread_time() > self._deadline
-        self.complete &= not late
-        return late
+        return time.thread_time() > self._deadline
 
     def kind(self, value: Any) -> Kind:
         if (kind := self._kinds.get(id(type(value)))) is None:
@@ -63,7 +62,9 @@ class Walk:
             if id(value) not in self.objects and self.kind(value) is not Kind.LEAF:
                 self.objects[id(value)], self.roots[id(value)] = value, root
                 fresh.append(value)
-        self.spread(fresh)
+        # An optimizer is a short way to a parameter, but its model is the telling one.
+        self.spread(value for value in fresh if not issubclass(type(value), Optimizer))
+        self.spread(value for value in fresh if issubclass(type(value), Optimizer))
 
     def spread(self, starts: Iterable[Any]) -> None:
         """Visit all that these objects lead to, as far as the first node of any graph."""
@@ -87,9 +88,7 @@ class Walk:
 
     def parts(self, value: Any, kind: Kind) -> Iterable[Any]:
         if kind is Kind.CONTAINER:
-            items, whole = edges.container_items(value)
-            self.complete &= whole
-            return items
+            return edges.container_items(value)
         if kind is Kind.TENSOR:
             try:
                 return edges.tensor_parts(value)
@@ -108,7 +107,7 @@ class Walk:
             if is_users(namespace.get("__file__")):
                 self.namespaces.setdefault(id(namespace), namespace)
             return ()
-        if kind is Kind.CLASS and not self.deep and edges.class_file(value) is None:
+        if kind is Kind.CLASS and edges.class_file(value) is None:
             return ()
         return edges.frame_parts(value) if kind is Kind.FRAME else gc.get_referents(value)
 
@@ -129,6 +128,7 @@ class Walk:
             if 0 <= number < _LAST_NUMBER:
                 graph.nodes += 1
                 graph.spent += spent
+                graph.saving += bool(saved)
                 graph.oldest, graph.newest = min(graph.oldest, number), max(graph.newest, number)
             for node in before:
                 if id(node) not in under:

@@ -1,0 +1,58 @@
+"""Memory that piles up and is not used, and small views that keep large storages alive."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from opscope.analysis.leaks import marks
+from opscope.analysis.leaks.causes import Cause, find_causes
+from opscope.analysis.leaks.wording import to_finding
+from opscope.analysis.results import Finding
+from opscope.analysis.study import Study
+from opscope.trace.table import Column
+
+_causes: WeakKeyDictionary[Study, list[Cause]] = WeakKeyDictionary()
+
+
+def _causes_of(study: Study) -> list[Cause]:
+    if study not in _causes:
+        processes = range(len(study.trace.processes))
+        found = [cause for process in processes for cause in find_causes(study, process)]
+        _causes[study] = sorted(found, key=lambda cause: -cause.bytes)
+    return _causes[study]
+
+
+def find(study: Study, earlier: list[Finding]) -> list[Finding]:
+    findings: dict[object, Finding] = {}
+    for cause in _causes_of(study):
+        finding = to_finding(study.trace, cause)
+        # Ranks and a loader's workers run the same code. The worst of them speaks for all.
+        first = findings.setdefault((finding.kind, finding.location or id(cause)), finding)
+        if finding.rank is not None and finding.rank not in first.ranks:
+            first.ranks = sorted([*first.ranks, finding.rank])
+    return [*findings.values(), *marks.find(study)]
+
+
+def explained_blocks(study: Study) -> Column:
+    """A mask of all the blocks that `leak` and `pinned_view` findings are about."""
+    mask = np.zeros(len(study.trace.blocks), bool)
+    for cause in _causes_of(study):
+        mask[cause.rows] = True
+    mask[marks.survivors(study)] = True
+    return mask
+
+
+def blind_spots(study: Study) -> dict[str, str]:
+    trace, least = study.trace, study.options.leak_min_steps
+    if "allocations" not in trace.features and not len(trace.blocks):
+        return dict.fromkeys(("leak", "pinned_view"), "no allocations were recorded")
+    spots = {}
+    if trace.format != "opscope":
+        spots["pinned_view"] = "only a recording made by opscope tells what holds a storage"
+        if np.bincount(trace.steps.process).max(initial=0) < least and not study.options.leak_marks:
+            spots["leak"] = f"it has fewer than {least} steps (--leak-min-steps)"
+    if problem := marks.problem(study):
+        spots["leak"] = problem
+    return spots

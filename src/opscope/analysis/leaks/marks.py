@@ -1,0 +1,101 @@
+"""The explicit check: what is allocated between marks A and B must be free by C."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from opscope._codes import Origin
+from opscope._errors import OpscopeError
+from opscope._units import format_bytes
+from opscope.analysis.leaks.notes import Scans
+from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
+from opscope.analysis.study import Study
+from opscope.trace.model import Trace
+from opscope.trace.sites import Frame
+from opscope.trace.table import Column
+
+
+def _times(trace: Trace, process: int, names: tuple[str, ...]) -> list[int] | str:
+    """Each is the next mark of its name, or the Nth for `NAME:N`. Text says what is missing."""
+    if len(names) == 2:
+        raise OpscopeError("--leak-marks takes three names, A,B,C, or one that is marked thrice")
+    own = trace.marks.take(trace.marks.process == process)
+    times = [-1]
+    for position in range(3):
+        name, skipped = names[position % len(names)], 0
+        stem, _, number = name.rpartition(":")
+        if number.isdecimal() and stem and trace.strings.find(name) < 0:
+            name, skipped = stem, int(number)
+        named = np.sort(own.time_ns[own.name == trace.strings.find(name)])[min(skipped, len(own)) :]
+        if not (named > times[-1]).any():
+            return f"there is no mark {name!r}" + " after the one before it" * bool(position)
+        times.append(int(named[named > times[-1]][0]))
+    return times[1:]
+
+
+def _checks(study: Study) -> list[list[int] | str]:
+    names = study.options.leak_marks
+    processes = range(len(study.trace.processes) if names else 0)
+    return [_times(study.trace, process, names) for process in processes]
+
+
+def problem(study: Study) -> str | None:
+    checks = _checks(study)
+    if checks and all(isinstance(check, str) for check in checks):
+        return f"--leak-marks was not checked: {checks[0]}"
+    return None
+
+
+def survivors(study: Study) -> Column:
+    blocks, found = study.trace.blocks, [np.zeros(0, np.int64)]
+    for process, times in enumerate(_checks(study)):
+        if not isinstance(times, str):
+            made = (times[0] <= blocks.alloc_ns) & (blocks.alloc_ns <= times[1])
+            own = (blocks.process == process) & (blocks.origin != Origin.INHERITED)
+            found.append(np.flatnonzero(made & own & (blocks.free_ns > times[2])))
+    return np.concatenate(found)
+
+
+def find(study: Study) -> list[Finding]:
+    """One finding for each line and device of each process."""
+    trace, rows = study.trace, survivors(study)
+    blocks = trace.blocks
+    keys = np.stack([blocks.process[rows], blocks.device[rows], blocks.site[rows]], axis=1)
+    distinct, inverse = np.unique(keys, axis=0, return_inverse=True)
+    order = np.argsort(inverse.ravel(), kind="stable")
+    parts = np.split(rows[order], np.flatnonzero(np.diff(inverse.ravel()[order])) + 1)
+    lines: dict[tuple[int, int, Frame | None], list[Column]] = defaultdict(list)
+    for (process, device, site), part in zip(distinct.tolist(), parts, strict=False):
+        lines[process, device, trace.sites[site].location].append(part)
+    scans = {process: Scans(trace, process) for process in {key[0] for key in lines}}
+    findings = [
+        _finding(study, scans[process], np.concatenate(found), frame)
+        for (process, _, frame), found in lines.items()
+    ]
+    return sorted(findings, key=lambda finding: -finding.bytes)
+
+
+def _finding(study: Study, scans: Scans, rows: Column, frame: Frame | None) -> Finding:
+    trace, names = study.trace, study.options.leak_marks
+    blocks, first = trace.blocks, rows[0]
+    size = int(blocks.size[rows].sum())
+    a, b, c = (names[position % len(names)] for position in range(3))
+    sightings = scans.samples.get(int(blocks.site[first]), [])
+    rank = trace.processes[blocks.process[first]].rank
+    return Finding(
+        kind="leak",
+        severity="warning",
+        message=f"{format_bytes(size)} allocated between marks {a} and {b} is still live at {c}",
+        rank=rank,
+        ranks=[] if rank is None else [rank],
+        location=place(frame),
+        related=related(("freed later", trace.sites[blocks.free_site[first]].location)),
+        holder=sightings[-1][0].path if sightings else None,
+        bytes=size,
+        remedy=f"drop the last reference to it before mark {c}",
+        device=trace.strings[blocks.device[first]],
+        evidence={"blocks": len(rows)},
+        blocks=rows[:MAX_FINDING_BLOCKS].tolist(),
+    )

@@ -1,0 +1,117 @@
+"""Put a cause into the words of a finding."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from opscope._units import format_bytes
+from opscope.analysis.leaks.causes import Cause
+from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
+from opscope.trace.model import Trace
+from opscope.trace.sites import Frame, Site
+
+_REMEDIES = {
+    "cache": "a cache on a method keeps every `self`: cache on the instance, or on plain values",
+    "hook": "keep the handle that registering returns and call .remove() on it, or register once",
+    "cycle": "break the cycle with `del` or a weakref: only the garbage collector frees it",
+    "traceback": "keep str(error) or the formatted traceback: an exception holds its frames",
+}
+
+
+def to_finding(trace: Trace, cause: Cause) -> Finding:
+    blocks, holder, store, piles = trace.blocks, cause.holder, cause.store, cause.piles
+    sizes: Counter[Frame | None] = Counter()
+    for pile in piles:
+        sizes[trace.sites[pile.site].location] += pile.bytes
+    allocated = [frame for frame, _ in sizes.most_common() if frame]
+    head = cause.growth.first.site if cause.growth else None
+    extended = head.location if isinstance(head, Site) else None
+    kept = store.frame if store else None
+    location = kept or extended or next(iter(allocated), None)
+    if cause.pin:
+        location = cause.pin.made or location
+    stores = [other for _, one in cause.holders for other in one.stores]
+    retained = next((other.frame for other in stores if other.how == "retain_graph"), None)
+    others = [
+        *(("allocated", frame) for frame in allocated[:1]),
+        ("kept", kept if cause.pin else None),
+        ("graph retained", retained),
+        (
+            "graph made",
+            None if extended and extended[:2] in {a[:2] for a in allocated} else extended,
+        ),
+        *(("allocated", frame) for frame in allocated[1:3]),
+    ]
+    others = [
+        (role, frame)
+        for index, (role, frame) in enumerate(others)
+        if frame and (not (index or cause.pin) or frame[:2] != (location or ())[:2])
+    ]
+    op = blocks.op[piles[0].rows[-1]] if piles else -1
+    return Finding(
+        kind=cause.kind,
+        severity="warning",
+        message=_message(cause),
+        rank=trace.processes[cause.process].rank,
+        location=place(location),
+        related=related(*others),
+        op=trace.strings[trace.ops.name[op]] if op >= 0 else None,
+        holder=holder.path if holder else None,
+        bytes=cause.bytes,
+        bytes_per_step=cause.rate,
+        remedy=_remedy(trace, cause),
+        device=trace.strings[blocks.device[piles[0].rows[0]]] if piles else None,
+        evidence=_evidence(trace, cause),
+        blocks=cause.rows[:MAX_FINDING_BLOCKS].tolist(),
+    )
+
+
+def _message(cause: Cause) -> str:
+    if pin := cause.pin:
+        many = len(cause.rows) > 1
+        return (
+            f"{'views' if many else 'a view'} of {format_bytes(pin.viewed)}"
+            f" {'each keep' if many else 'keeps'} a storage of {format_bytes(pin.storage)} alive:"
+            f" {format_bytes(pin.wasted)} wasted"
+        )
+    if cause.growth and cause.rate < 1024:
+        nodes = cause.growth.nodes_per_step
+        return f"the autograd graph grows by {nodes:,} node{'s' * (nodes != 1)} a step"
+    pile = cause.piles[0]
+    each = "a step" if pile.across_steps else "in each iteration of a loop"
+    what = "the autograd graph keeps" if cause.in_graph else "memory grows by"
+    more = " more" if cause.in_graph else ""
+    return f"{what} {format_bytes(cause.rate)}{more} {each}, {format_bytes(cause.bytes)} in all"
+
+
+def _evidence(trace: Trace, cause: Cause) -> dict[str, object]:
+    evidence: dict[str, object] = {}
+    if cause.growth:
+        evidence["graph_nodes_per_step"] = cause.growth.nodes_per_step
+    if "accesses" not in trace.features and not (cause.in_graph or cause.pin):
+        evidence["caution"] = "operators were not recorded, so it may be used later"
+    return evidence
+
+
+def _remedy(trace: Trace, cause: Cause) -> str:
+    holder, how = cause.holder, cause.store.how if cause.store else ""
+    if not holder:
+        more = "; `opscope run` shows what holds it" if trace.format != "opscope" else ""
+        return f"drop the reference that keeps each step's memory{more}"
+    if cause.pin:
+        return f"keep a copy, with {'.copy()' if holder.in_array else '.clone()'}, and not the view"
+    if holder.via == "cycle" and "Backward" in holder.stem and "grad_fn" in holder.stem:
+        return "use ctx.save_for_backward: an output kept on ctx forms a cycle with its own node"
+    if holder.via == "cache" and "lru_cache[" not in holder.path:
+        return "give the cache a small maxsize, or a key that recurs"
+    if holder.via in _REMEDIES:
+        return _REMEDIES[holder.via]
+    if how == "create_graph":
+        return "use torch.autograd.grad, or set .grad to None after each use"
+    if not cause.in_graph:
+        return "keep only what is read later, clear it, or bound it as with deque(maxlen=...)"
+    if not any(site.node for site in trace.sites):
+        return "run this under torch.no_grad(), or keep a .detach() or .item() of the value"
+    if how == "accumulate":
+        return ".detach() the value that is carried to the next step, or use .item() for a number"
+    return "keep a .detach() of the value, or .item() for a number; evaluate under torch.no_grad()"
