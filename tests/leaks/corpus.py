@@ -1,4 +1,4 @@
-"""The programs of leaky.txt and healthy.txt. As a script, it records some of them in one process."""
+"""The programs of leaky.txt and healthy.txt. As a script, it records some in one process."""
 
 import contextlib
 import gc

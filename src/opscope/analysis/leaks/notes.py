@@ -26,7 +26,6 @@ class Store(Struct):
     last_line: Count = 0
     function: str = ""
     loop: tuple[int, int] | None = None
-    slices: bool = False
 
     @property
     def frame(self) -> Frame:

@@ -90,4 +90,5 @@ def has_levelled_off(trace: Trace, process: int, pile: Pile) -> bool:
     loop = 2 * during >= max((pile.additions - 1) * visible, 1)
     if not loop.any():
         return False
-    return np.median(after[loop] / during[loop]) * visible > max(0.25, 2.5 / (pile.additions - 1))
+    went_on = float(np.median(after[loop] / during[loop])) * visible
+    return went_on > max(0.25, 2.5 / (pile.additions - 1))

@@ -148,7 +148,8 @@ def node_parts(node: Any) -> tuple[list[Any], list[Any], bool, int]:
     `_raw_saved_*` gives what a pack hook made without running the unpack hook.
     """
     custom = issubclass(type(node), torch._C._FunctionBase)
-    inputs, fields, number = _node_fields(torch._C._FunctionBase if custom else type(node))
+    cls: Any = torch._C._FunctionBase if custom else type(node)
+    inputs, fields, number = _node_fields(cls)
     saved, released = [], False
     for field in fields:
         try:

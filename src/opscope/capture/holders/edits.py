@@ -58,7 +58,6 @@ def _candidate(file: str, store: Store, score: int) -> dict[str, Any]:
         "function": store.function,
         "loop": store.loop,
         "how": store.how,
-        "slices": store.slices,
         "score": score,
     }
 

@@ -83,5 +83,6 @@ def _batches(level: list[Any]) -> Iterator[list[Any]]:
 
 def _subclasses(cls: type) -> Iterator[type]:
     yield cls
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         yield from _subclasses(subclass)

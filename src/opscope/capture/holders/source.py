@@ -38,7 +38,6 @@ class Store(NamedTuple):
     method: str
     mentions: frozenset[str]  # the names in the value
     severed: bool  # the value is cut from its graph
-    slices: bool
 
 
 class Sources:
@@ -248,7 +247,8 @@ class Source(ast.NodeVisitor):
         callee = getattr(function, "attr", None) or getattr(function, "id", "")
         keywords = {keyword.arg or "": keyword.value for keyword in node.keywords}
         values = [*node.args, *keywords.values()]
-        for place, value in (*enumerate(node.args), *keywords.items()):
+        places: list[int | str] = [*range(len(node.args)), *keywords]
+        for place, value in zip(places, values, strict=True):
             self._calls += [(callee, place, name) for name in _wholes(value)]
         for option in ("create_graph", "retain_graph"):
             if getattr(keywords.get(option), "value", None) is True:
@@ -275,10 +275,9 @@ class Source(ast.NodeVisitor):
     ) -> None:
         mentions = _mentions(values)
         severed = bool(values) and _is_severed(values[-1])
-        slices = any(isinstance(part, ast.Slice) for value in values for part in ast.walk(value))
         lines = node.lineno, node.end_lineno or node.lineno
-        scope = self._function, self._cls, self._loop
-        self.stores.append(Store(names, how, *lines, *scope, method, mentions, severed, slices))
+        where = (*lines, self._function, self._cls, self._loop)
+        self.stores.append(Store(names, how, *where, method, mentions, severed))
 
 
 def _mutated(node: ast.AST) -> tuple[str, ...]:
