@@ -65,8 +65,15 @@ def start(
     if lifecycle.current and not lifecycle.current.automatic:
         raise OpscopeError(f"already recording to {lifecycle.current.settings.path}: stop it first")
     engines.load(engine)  # a failed build must not leave a folder behind
-    settings.path = create_recording(path, job)
+    settings.path = create_recording(path, job or _torchrun_job())
     lifecycle.start(settings)
+
+
+def _torchrun_job() -> str | None:
+    """The ranks of one torchrun on one host share a folder without being given a job's id."""
+    one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") != "1"
+    launch, found, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
+    return os.path.basename(launch) if found and one_host else None  # a name from mkdtemp
 
 
 def _listed(values: Sequence[str]) -> list[str]:

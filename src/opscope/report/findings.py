@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from opscope.analysis.ranks.wording import describe_ranks
 from opscope.analysis.results import Finding
 from opscope.report.console import columns, cut, text
 from opscope.report.source import short_place, source_line
@@ -46,15 +45,3 @@ def _plain(value: object) -> str:
     if isinstance(value, list) and not all(isinstance(item, (int, float)) for item in value):
         return "; ".join(map(_plain, value))
     return str(value)
-
-
-def describe_ranks(ranks: Sequence[int]) -> str:
-    """As in `ranks 0-3, 7`."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1][1:] = [rank]
-        else:
-            runs.append([rank])
-    listed = ", ".join("-".join(map(str, run)) for run in runs)
-    return f"rank{'s' * (len(ranks) > 1)} {listed}"

@@ -68,7 +68,8 @@ def _heading(report: Report) -> Iterator[RenderableType]:
     if source.duration_ns:
         facts.append(format_duration(source.duration_ns))
     if not source.complete:
-        running = any(process.state == "running" for process in report.processes)
+        # A dead rank's data loader lives on for some seconds.
+        running = any(each.state == "running" for each in report.ranks or report.processes)
         facts.append("still running" if running else "incomplete")
     yield Text.assemble(text(source.path, "bold"), text(f"  {', '.join(facts)}"))
     for caveat in report.caveats:

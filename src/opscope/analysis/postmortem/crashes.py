@@ -35,6 +35,8 @@ def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
         return []
     in_flight = np.flatnonzero(trace.ops.end_ns == NEVER)
     busy = set(trace.ops.process[in_flight].tolist())
+    # A recorded parent saw its child end, and knows whether it had stopped it.
+    stopped = {n.process: n.data.get("stopped") for n in trace.notes if n.kind == "ended"}
     findings = []
     for number, process in enumerate(trace.processes):
         status = process.exit_status
@@ -43,7 +45,10 @@ def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
         if not abrupt or name in _NO_CRASH or number in starved:
             continue
         if name not in _FAULTS and _is_worker(trace, number):
-            blamed, name = _blamed_by_parent(trace, number, busy)
+            if number in stopped:
+                blamed = not stopped[number]
+            else:
+                blamed, name = _blamed_by_parent(trace, number, busy)
             if not blamed:
                 continue
         own = in_flight[trace.ops.process[in_flight] == number]

@@ -10,8 +10,9 @@ from typing import Any
 from msgspec import to_builtins
 
 from opscope._units import format_bytes
+from opscope.analysis.ranks.wording import describe_ranks
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, Report
-from opscope.report.findings import _plain, describe_ranks
+from opscope.report.findings import _plain
 from opscope.report.source import short_place, source_line, source_lines
 
 _CONTEXT = 2  # lines on each side of a finding's own
