@@ -1,18 +1,26 @@
 """Apply the advice to real programs, and let torch.profiler say what it saved."""
 
 import json
+import random
 import re
 import runpy
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import SHARED, cli, needs_shared, python, report, run_program
 
 import opscope
+from opscope._loading import load_trace
+from opscope.analysis.options import Options
+from opscope.analysis.summary import summarise
+from opscope.trace.sites import Frame, Site
 
 HERE = Path(__file__).parent
 PROGRAMS = runpy.run_path(str(HERE / "programs.py"))
+SEEDS = 80
 KINDS = ("late_free", "early_alloc", "idle")
 WASTEFUL = [(kind, name) for kind in KINDS for name in PROGRAMS[kind.upper()]]
 
@@ -104,3 +112,88 @@ def test_a_run_cut_short_may_still_have_needed_what_was_live(tmp_path):
 def test_a_file_without_accesses_says_so():
     result = report(SHARED / "corpus/torch-snapshot/cuda_small_from_start.pickle")
     assert set(KINDS) <= set(result["not_analysed"])
+
+
+def test_a_memscope_dump_gets_the_same_advice(recorded, tmp_path):
+    recording, dump = recorded[0] / "kept_logits.opscope", tmp_path / "memscope_dump_1.db"
+    cli("export", recording, "--to", "memscope", "-o", dump)
+    (expected,), (found,) = advice(recording), advice(dump)
+    assert (found["bytes"], found["remedy"]) == (expected["bytes"], expected["remedy"])
+
+
+def rewritten(recording, change_site, other_thread):
+    trace = load_trace(recording)
+    backward = np.array([bool(site.node) for site in trace.sites])[trace.ops.site]
+    trace.sites[:] = map(change_site, trace.sites)
+    trace.ops = replace(trace.ops, thread=backward * other_thread)
+    return summarise(trace, Options()).findings
+
+
+@pytest.mark.parametrize("name", ["kept_logits", "retained_graph", "gradients_kept_as_zeros"])
+def test_backward_on_a_thread_with_no_stack_as_on_an_accelerator(recorded, name):
+    recording = recorded[0] / f"{name}.opscope"
+    (found,) = rewritten(recording, lambda s: s._replace(stack=()) if s.node else s, True)
+    (expected,) = advice(recording)
+    assert (found.bytes, found.remedy) == (expected["bytes"], expected["remedy"])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "op"),
+    [
+        ("kept_logits", "late_free", "aten::cross_entropy_loss"),
+        ("result_buffer", "early_alloc", "aten::mul.out"),
+        ("scratch_buffer", "idle", "aten::normal_"),
+    ],
+)
+def test_without_stacks_advice_names_operators(recorded, name, kind, op):
+    found = rewritten(recorded[0] / f"{name}.opscope", lambda site: Site(), True)[0]
+    assert (found.kind, found.location, found.op) == (kind, None, op)
+    assert op in found.remedy
+    assert found.bytes == pytest.approx(recorded[1][name], rel=0.03)
+
+
+def test_nothing_is_said_of_what_compiled_kernels_may_have_used(recorded):
+    def compile_backward(site):
+        generated = Frame("/cache/torchinductor_me/ab/cabc.py", 9, "call")
+        return site._replace(stack=(generated, *site.stack)) if site.node else site
+
+    assert rewritten(recorded[0] / "kept_logits.opscope", compile_backward, False) == []
+
+
+def random_program(rng):
+    lines, names = ["import torch"], []
+    for number in range(14):
+        new, old = f"torch.ones({rng.randint(1, 30) * 8192})", rng.choice(names or [""])
+        made = [f"v{number} = {new}", f"v{number} = {new}.add_({old}[0])"]
+        line = rng.choice([*made, f"{old}.add_(1)", f"{old}.max()", f"{new}.cos()"])
+        lines.append(line if names else made[0])
+        names += [f"v{number}"] * (lines[-1] in made)
+    return lines
+
+
+def with_fix(lines, finding):
+    lines, at = list(lines), finding["location"]["line"]
+    if after := re.search(r"[Aa]fter line (\d+)", finding["remedy"]):
+        lines[int(after[1]) - 1] += f"; del {lines[at - 1].split()[0]}"
+    if move := re.search(
+        r"Move lines? (\d+)(?: to (\d+))? to just before line (\d+)", finding["remedy"]
+    ):
+        first, last, target = int(move[1]) - 1, int(move[2] or move[1]), int(move[3]) - 1
+        lines[first:target] = lines[last:target] + lines[first:last]
+    return lines
+
+
+def test_advice_on_random_programs_can_be_followed_to_the_letter(tmp_path):
+    programs = {seed: random_program(random.Random(seed)) for seed in range(SEEDS)}
+    (fixes := tmp_path / "fixes").mkdir()
+    for seed, lines in programs.items():
+        (tmp_path / f"{seed}.py").write_text("\n".join(lines))
+    python(HERE / "measure.py", tmp_path)
+    predicted = {}
+    for seed, lines in programs.items():
+        for number, finding in enumerate(advice(tmp_path / f"{seed}.opscope")):
+            (fixes / f"{seed}-{number}.py").write_text("\n".join(lines))
+            (fixes / f"{seed}-{number}.fixed").write_text("\n".join(with_fix(lines, finding)))
+            predicted[f"{seed}-{number}"] = finding["bytes"]
+    assert len(predicted) > SEEDS
+    assert json.loads(python(HERE / "measure.py", fixes).stdout) == pytest.approx(predicted, abs=64)

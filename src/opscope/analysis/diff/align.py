@@ -32,10 +32,15 @@ def align(a: Column, b: Column, a_cuts: Column, b_cuts: Column) -> tuple[Column,
     aligner = _Aligner()
     a_edges, b_edges = [0, *a_cuts.tolist(), len(a)], [0, *b_cuts.tolist(), len(b)]
     parts = [
-        aligner.piece(a[i:i_end], b[j:j_end]) + np.array([i, j, 0])
+        aligner.piece(a[i:i_end], b[j:j_end])
         for (i, i_end), (j, j_end) in zip(pairwise(a_edges), pairwise(b_edges), strict=True)
     ]
     a_starts, b_starts, lengths = np.concatenate(parts).T
+    runs = [len(part) for part in parts]
+    a_starts, b_starts = (
+        a_starts + np.repeat(a_edges[:-1], runs),
+        b_starts + np.repeat(b_edges[:-1], runs),
+    )
     before = np.cumsum(lengths) - lengths
     ramp = np.arange(lengths.sum(), dtype=np.int32)
     return (

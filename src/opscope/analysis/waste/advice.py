@@ -5,7 +5,7 @@ from __future__ import annotations
 from opscope._units import format_bytes
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.waste.fixes import Fact, Fix
-from opscope.analysis.waste.holdings import Sort
+from opscope.analysis.waste.holders import Sort
 from opscope.trace.model import Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column

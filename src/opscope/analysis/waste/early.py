@@ -7,7 +7,7 @@ import numpy as np
 from opscope._codes import Role
 from opscope.analysis.timeline import Timeline
 from opscope.analysis.waste.fixes import Fact, Fix, Spans
-from opscope.analysis.waste.holdings import Sort
+from opscope.analysis.waste.holders import Sort
 from opscope.analysis.waste.lives import Lives
 from opscope.analysis.waste.uses import all_accesses
 from opscope.trace.model import NEVER

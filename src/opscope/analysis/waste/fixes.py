@@ -8,7 +8,7 @@ from enum import Flag, auto
 import numpy as np
 
 from opscope.analysis.timeline import Timeline, replay
-from opscope.analysis.waste.holdings import Holder
+from opscope.analysis.waste.holders import Holder
 from opscope.trace.model import NEVER
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column

@@ -7,7 +7,8 @@ import numpy as np
 from opscope._codes import Role
 from opscope.analysis.timeline import Timeline, replay
 from opscope.analysis.waste.fixes import Fact, Fix, Spans
-from opscope.analysis.waste.holdings import IDLE_STEPS, Sort
+from opscope.analysis.waste.holders import Sort
+from opscope.analysis.waste.holdings import IDLE_STEPS
 from opscope.analysis.waste.lives import Lives
 from opscope.trace.model import NEVER
 from opscope.trace.table import Column

@@ -8,7 +8,7 @@ import numpy as np
 
 from opscope._codes import Role
 from opscope.analysis.waste.fixes import Fix, Spans
-from opscope.analysis.waste.holdings import Holder, Sort, inside_library
+from opscope.analysis.waste.holders import Holder, Sort, inside_library
 from opscope.analysis.waste.program import Program
 from opscope.analysis.waste.uses import Sight, Uses, touches_data, unseen
 from opscope.trace.model import NEVER
@@ -197,9 +197,10 @@ class Lives:
         op = trace.blocks.op[self.rows]
         op = op[op >= 0]
         building = np.flatnonzero(np.bincount(trace.ops.site[op[trace.ops.builds_graph[op]]]))
-        if not len(building) or self.holder.sort != Sort.TENSOR:
+        used = [site.forward for site in trace.sites if site.forward]
+        linked = self.holder.depth >= 0 and (used or not self.sight.backward.any())
+        if not len(building) or self.holder.sort != Sort.TENSOR or not linked:
             return False
-        used = (site.forward for site in trace.sites if site.forward)
         return not any(self.holder.line in stack for stack in used)
 
     def is_trained(self) -> bool:

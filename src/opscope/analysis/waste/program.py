@@ -62,6 +62,11 @@ class Program:
     def __len__(self) -> int:
         return len(self.begin_ns)
 
+    @property
+    def in_order(self) -> bool:
+        """Whether the trace's own order of operators is that of time."""
+        return self._position is None
+
     def positions(self, op_rows: Column) -> Column:
         return op_rows if self._position is None else self._position[op_rows]
 

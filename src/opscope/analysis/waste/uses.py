@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,14 +24,15 @@ class Sight:
         self.trace = trace
         self.backward = np.array([bool(site.node) for site in trace.sites])
         self._fused: dict[int, Column] = {}
-        self._files = {frame.file for site in trace.sites for frame in site.stack}
+        self._files_of_site = [{frame.file for frame in site.stack} for site in trace.sites]
+        self._files: set[str] = set().union(*self._files_of_site)
 
     def within(self, *parts: str) -> Column:
         """A mask of the sites that have a frame in a file with one of these in its path."""
         files = {f for f in self._files if any(part in f.replace("\\", "/") for part in parts)}
         if not files:
             return np.zeros(len(self.trace.sites), bool)
-        return np.array([any(f.file in files for f in site.stack) for site in self.trace.sites])
+        return np.array([not files.isdisjoint(own) for own in self._files_of_site])
 
     @cached_property
     def replays_graphs(self) -> bool:
@@ -83,19 +83,21 @@ class Uses:
         return Uses(self.block[rows], self.position[rows], self.role[rows], self.layout[rows])
 
 
-def _accesses_of(program: Program, blocks: Column) -> Iterator[Accesses]:
-    trace = program.trace
-    wanted = np.zeros(len(trace.blocks) + 1, bool)  # a spare last row, for block -1
+def _mask(program: Program, blocks: Column) -> Column:
+    wanted = np.zeros(len(program.trace.blocks) + 1, bool)  # a spare last row, for block -1
     wanted[blocks] = True
-    accesses = trace.accesses
-    for start in range(0, len(accesses) if len(blocks) else 0, _SLICE):
-        rows = np.flatnonzero(wanted.take(accesses.block[start : start + _SLICE], mode="wrap"))
-        rows += start
-        yield Accesses(*(getattr(accesses, key)[rows] for key in ("op", "block", "role", "layout")))
+    return wanted
+
+
+def _slice_of(accesses: Accesses, start: int, wanted: Column) -> Accesses:
+    rows = np.flatnonzero(wanted.take(accesses.block[start : start + _SLICE], mode="wrap")) + start
+    return Accesses(*(getattr(accesses, key)[rows] for key in ("op", "block", "role", "layout")))
 
 
 def all_accesses(program: Program, blocks: Column) -> Uses:
-    found = Accesses.concatenate(list(_accesses_of(program, blocks)))
+    accesses, wanted = program.trace.accesses, _mask(program, blocks)
+    starts = range(0, len(accesses) if len(blocks) else 0, _SLICE)
+    found = Accesses.concatenate([_slice_of(accesses, start, wanted) for start in starts])
     uses = Uses(found.block, program.positions(found.op), found.role, found.layout)
     if (uses.position[1:] < uses.position[:-1]).any():
         return uses.take(np.argsort(uses.position, kind="stable"))
@@ -114,14 +116,32 @@ def nearest_uses(
     program: Program, sight: Sight, blocks: Column, position: int
 ) -> tuple[Column, Column]:
     """For each of these sorted rows: its last use up to `position` or -1, and its next or NEVER."""
+    trace, accesses = program.trace, program.trace.accesses
     previous, following = np.full(len(blocks), -1), np.full(len(blocks), NEVER)
-    index = np.zeros(len(program.trace.blocks), np.int32)
+    index = np.zeros(len(trace.blocks), np.int32)
     index[blocks] = np.arange(len(blocks))
-    for part in _accesses_of(program, blocks):
-        at = program.positions(part.op).astype(np.int64)
-        used, which = touches_data(program, sight, part.role, at), index[part.block]
-        np.maximum.at(previous, which, np.where(used & (at <= position), at, -1))
-        np.minimum.at(following, which, np.where(used & (at > position), at, NEVER))
+    here = int(np.searchsorted(accesses.op, np.int32(program.row(position)), "right"))
+    # Scan outwards, and give up each block once it is settled: parameters have most accesses.
+    later = range(here, len(accesses), _SLICE)
+    earlier = range(here - _SLICE, -_SLICE, -_SLICE)
+    for starts in (later, earlier):
+        wanted = _mask(program, blocks)
+        for start in starts:
+            part = _slice_of(accesses, max(start, 0), wanted)
+            at = program.positions(part.op).astype(np.int64)
+            used, which = touches_data(program, sight, part.role, at), index[part.block]
+            np.maximum.at(previous, which, np.where(used & (at <= position), at, -1))
+            np.minimum.at(following, which, np.where(used & (at > position), at, NEVER))
+            if not program.in_order:
+                continue
+            if starts is later:
+                reached = trace.ops.begin_ns[accesses.op[min(start + _SLICE, len(accesses) - 1)]]
+                settled = (following != NEVER) | (trace.blocks.free_ns[blocks] < reached)
+            else:
+                settled = previous >= 0
+            wanted[blocks[settled]] = False
+            if settled.all():
+                break
     return previous, following
 
 
