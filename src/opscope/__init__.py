@@ -11,9 +11,26 @@ from opscope._errors import OpscopeError
 if TYPE_CHECKING:
     from opscope._recording import label, mark, record, scope, start, step, stop
     from opscope._results import load
+    from opscope.capture.hooks import OpHook
+    from opscope.check import CheckError
+    from opscope.check.watch import unwatch, watch
 
 __version__ = "0.1.0"
-__all__ = ["OpscopeError", "label", "load", "mark", "record", "scope", "start", "step", "stop"]
+__all__ = [
+    "CheckError",
+    "OpHook",
+    "OpscopeError",
+    "label",
+    "load",
+    "mark",
+    "record",
+    "scope",
+    "start",
+    "step",
+    "stop",
+    "unwatch",
+    "watch",
+]
 
 # Imported on first use: reading must not import torch, and recording must not need NumPy.
 _HOMES = {

@@ -1,10 +1,224 @@
-// Delivers operators to Python hooks.
+// Delivers operators to Python: capture/hooks/delivery.py is the other side.
 #pragma once
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "lines.h"
+#include "operands.h"
 #include "operators.h"
+#include "scans.h"
 
 namespace opscope::hooks {
 
-inline PyMethodDef g_methods[] = {{}};
+inline PyObject *g_find_operator, *g_begin, *g_end, *g_node_begins;
+inline FlatMap<PyObject*> g_operators;  // ATen's, by name; it needs the GIL
+inline std::unordered_set<std::string> g_torch_namespaces;
+inline std::atomic<bool> g_nested{false};
+
+struct Input {
+  at::TensorBase tensor;  // a boxed kernel lets go of its arguments before the end
+  uint16_t index;
+  uint8_t role;
+};
+
+// An operator that was delivered and has not ended.
+struct Open : at::ObserverContext {
+  Open* outer;
+  const void* frame;  // the Python frame that called it
+  bool custom, opaque = false;
+  uint8_t output_role;
+  int exceptions = std::uncaught_exceptions();
+  std::vector<c10::IValue> arguments;
+  std::vector<Input> inputs;
+  PyObject* call = nullptr;
+};
+
+inline thread_local Open* t_open = nullptr;
+inline thread_local OperatorCache t_operators;
+
+// A thread of torch's own pools must not wait for the GIL: its holder may be waiting for the pool.
+inline bool may_run_python() {
+  using c10::impl::TorchDispatchModeKey, c10::impl::TorchDispatchModeTLS;
+  return !t_muted && Py_IsInitialized() && PyGILState_GetThisThreadState() &&
+         !TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE);
+}
+
+// What ATen's own kernels call is their business. A custom operator's calls are the user's, and so
+// are those that a tensor subclass makes from Python.
+inline bool is_wanted() {
+  if (!t_open) return true;
+  return g_nested && (t_open->custom || (t_open->opaque && t_open->frame != frames::innermost()));
+}
+
+// While one is alive, Python runs as for `InPython`, and an exception that it leaves is raised at
+// the instruction after the operator.
+class Delivery {
+ public:
+  explicit Delivery(bool may_raise) : may_raise_(may_raise), traced_(lines::installed()) {
+#if PY_VERSION_HEX >= 0x030B0000
+    if (traced_) PyThreadState_EnterTracing(PyThreadState_Get());
+#endif
+  }
+
+  ~Delivery() {
+#if PY_VERSION_HEX >= 0x030B0000
+    if (traced_) PyThreadState_LeaveTracing(PyThreadState_Get());
+#endif
+    if (PyErr_Occurred()) lines::keep_error();
+    if (may_raise_) lines::raise_kept();
+  }
+
+ private:
+  InPython in_python_;
+  bool may_raise_, traced_;
+};
+
+inline PyObject* describe_inputs(const Open& open) {
+  PyObject* tuple = PyTuple_New(open.inputs.size());
+  for (size_t i = 0; tuple && i < open.inputs.size(); ++i) {
+    const auto& [tensor, index, role] = open.inputs[i];
+    PyObject* operand = operands::describe(tensor.unsafeGetTensorImpl(), index, role);
+    PyTuple_SET_ITEM(tuple, i, operand);
+    if (!operand) Py_CLEAR(tuple);
+  }
+  return tuple;
+}
+
+inline PyObject* describe_outputs(const Open& open, const at::RecordFunction& function) {
+  FlatMap<bool> given;
+  for (const Input& input : open.inputs)
+    if (auto* storage = operands::addressable_storage(input.tensor.unsafeGetTensorImpl()))
+      given[reinterpret_cast<uint64_t>(storage)] = true;
+  PyObject* list = PyList_New(0);
+  for (size_t index = 0; index < function.outputs().size(); ++index) {
+    auto add = [&](const c10::TensorImpl* tensor) {
+      if (!list) return;
+      auto storage = reinterpret_cast<uint64_t>(operands::addressable_storage(tensor));
+      uint8_t role = storage && given.find(storage) ? kView : open.output_role;
+      PyObject* operand = operands::describe(tensor, index, role);
+      if (!operand || PyList_Append(list, operand)) Py_CLEAR(list);
+      Py_XDECREF(operand);
+    };
+    for_each_tensor(function.outputs()[index], add);
+  }
+  return list;
+}
+
+inline PyObject* python_operator(const Operator& op) {
+  if (PyObject** known = g_operators.find(op.name_hash)) return Py_NewRef(*known);
+  PyObject* found = PyObject_CallFunction(g_find_operator, "s", op.name.c_str());
+  if (found && op.built_in) g_operators[op.name_hash] = Py_NewRef(found);
+  return found;
+}
+
+inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& function) {
+  if (!is_wanted() || !may_run_python()) return nullptr;
+  const Operator* op = t_operators.find(function);
+  if (!op) return nullptr;
+  auto open = std::make_unique<Open>();
+  std::shared_ptr<const Operator> current;  // a library may have defined it again, differently
+  if (!op->built_in) op = (current = describe_operator(*function.operator_schema())).get();
+  open->custom = current && !g_torch_namespaces.count(op->name.substr(0, op->name.find(':')));
+  open->frame = frames::innermost();
+  open->output_role = op->output_role;
+  c10::ArrayRef<const c10::IValue> arguments = function.inputs();
+  open->arguments.assign(arguments.begin(), arguments.end());
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    auto add = [&](c10::TensorImpl* tensor) {
+      auto held =
+          c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor);
+      open->inputs.push_back(
+          {at::TensorBase(std::move(held)), uint16_t(index), op->role(arguments, index)});
+      open->opaque |= operands::is_opaque(tensor);
+    };
+    for_each_tensor(arguments[index], add);
+  }
+  Thread* thread = current_thread();
+  uint32_t site = thread ? current_site(*thread, Context::kOperator) : 0;
+  open->outer = std::exchange(t_open, open.get());
+
+  Delivery delivery(false);
+  PyObject* described = python_operator(*op);
+  PyObject* inputs = described ? describe_inputs(*open) : nullptr;
+  PyObject* outer = open->outer && open->outer->call ? open->outer->call : Py_None;
+  if (inputs)
+    open->call =
+        PyObject_CallFunction(g_begin, "OOIOK", described, inputs, site, outer, open.get());
+  Py_XDECREF(described);
+  Py_XDECREF(inputs);
+  return open;
+}
+
+inline void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
+  auto* open = static_cast<Open*>(context);
+  if (!open) return;
+  t_open = open->outer;
+  if (!Py_IsInitialized()) return;
+  bool failed = std::uncaught_exceptions() > open->exceptions;
+  Delivery delivery(!failed);
+  if (!open->call) return;
+  PyObject* inputs = describe_inputs(*open);
+  PyObject* outputs = inputs ? describe_outputs(*open, function) : nullptr;
+  if (outputs)
+    Py_XDECREF(PyObject_CallFunction(g_end, "OOOO", open->call, inputs, outputs,
+                                     failed ? Py_True : Py_False));
+  Py_XDECREF(inputs);
+  Py_XDECREF(outputs);
+  Py_DECREF(open->call);
+}
+
+inline std::unique_ptr<at::ObserverContext> on_node(const at::RecordFunction&) {
+  if (!may_run_python()) return nullptr;
+  Delivery delivery(true);
+  Py_XDECREF(PyObject_CallNoArgs(g_node_begins));
+  return nullptr;
+}
+
+inline GlobalCallback g_callback(on_begin, on_end, at::RecordScope::FUNCTION, true);
+inline GlobalCallback g_backward_callback(on_node, nullptr, at::RecordScope::BACKWARD_FUNCTION,
+                                          false);
+
+inline PyObject* set_up(PyObject*, PyObject* args) {
+  PyObject* namespaces;
+  if (!PyArg_ParseTuple(args, "O!OOOOOO!", &PyType_Type, &operands::g_operand_type,
+                        &operands::g_make_layout, &g_find_operator, &g_begin, &g_end,
+                        &g_node_begins, &PyTuple_Type, &namespaces))
+    return nullptr;
+  Py_INCREF(args);  // for good
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(namespaces); ++i)
+    g_torch_namespaces.insert(PyUnicode_AsUTF8(PyTuple_GET_ITEM(namespaces, i)));
+  Py_RETURN_NONE;
+}
+
+inline PyObject* deliver(PyObject*, PyObject* args) {
+  int operators, nested;
+  if (!PyArg_ParseTuple(args, "pp", &operators, &nested)) return nullptr;
+  g_nested = nested;
+  g_callback.enable(operators);
+  g_backward_callback.enable(nested);
+  Py_RETURN_NONE;
+}
+
+inline PyObject* scalars(PyObject*, PyObject* handle) {
+  const auto& arguments = static_cast<Open*>(PyLong_AsVoidPtr(handle))->arguments;
+  PyObject* list = PyList_New(arguments.size());
+  for (size_t i = 0; list && i < arguments.size(); ++i)
+    PyList_SET_ITEM(list, i, operands::scalar(arguments[i]));
+  return list;
+}
+
+inline PyMethodDef g_methods[] = {
+    {"set_up_hooks", set_up, METH_VARARGS},
+    {"deliver", deliver, METH_VARARGS},
+    {"scalars", scalars, METH_O},
+    {"describe", operands::describe_impl, METH_O},
+    {"tensor_at", operands::tensor_at, METH_VARARGS},
+    {"follow_lines", lines::follow, METH_VARARGS},
+    {"digest", scans::digest, METH_O},
+    {"extremes", scans::extremes, METH_O},
+    {"count_pattern", scans::count_pattern, METH_VARARGS},
+    {"read_block", while_recording<scans::read_block>, METH_VARARGS},
+    {},
+};
 
 }  // namespace opscope::hooks

@@ -1,0 +1,249 @@
+"""Hand each operator to the registered observers, from whichever engine is in use."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from opscope._codes import Role
+from opscope.capture import engine as engines
+from opscope.capture import lifecycle, roles
+from opscope.capture.fallback.blocks import plain_storage
+from opscope.capture.fallback.dispatch import Interceptor, flatten, schema_values
+from opscope.capture.faults import say_once
+from opscope.capture.hooks import calls
+from opscope.capture.hooks.calls import Call, Operand, Operator
+
+
+class Observer:
+    """Its own use of torch is muted. An exception that it raises goes on to the program."""
+
+    thorough = False  # it also wants backward nodes, and what custom operators call inside
+
+    def begin(self, call: Call) -> None: ...
+
+    def end(self, call: Call) -> None: ...
+
+    def node_begins(self) -> None: ...
+
+
+class Source:
+    """One engine's operators. Each observer that saw a call begin also sees it end."""
+
+    native: Any = None  # the native engine's module, if that is the engine
+
+    def __init__(self) -> None:
+        self._observers: tuple[Observer, ...] = ()
+        self._thorough: tuple[Observer, ...] = ()
+        self._lock = threading.RLock()
+
+    def add(self, observer: Observer) -> None:
+        with self._lock:
+            self._choose((*self._observers, observer))
+
+    def remove(self, observer: Observer) -> None:
+        with self._lock:
+            self._choose(tuple(other for other in self._observers if other is not observer))
+
+    def _choose(self, observers: tuple[Observer, ...]) -> None:
+        self._observers = observers
+        self._thorough = tuple(observer for observer in observers if observer.thorough)
+        self._switch()
+
+    def _begin(
+        self,
+        operator: Operator,
+        inputs: Sequence[Operand],
+        site: int,
+        outer: Call | None,
+        handle: Any,
+    ) -> Call:
+        call = Call(operator, inputs, site, outer, handle)
+        call.observers = self._thorough if outer else self._observers
+        for observer in call.observers:
+            try:
+                observer.begin(call)
+            except BaseException as error:
+                call.error = call.error or error
+        return call
+
+    def _end(
+        self, call: Call, after: Sequence[Operand], outputs: Sequence[Operand], failed: bool
+    ) -> None:
+        call.after, call.outputs, call.failed = after, outputs, failed
+        for observer in call.observers:
+            try:
+                observer.end(call)
+            except BaseException as error:
+                call.error = call.error or error
+        call.handle = None
+        call.inputs = call.after = call.outputs = ()
+        call.state.clear()
+        if call.error and failed:  # the operator's own exception is already on its way
+            say_once(f"a hook raised {call.error!r} while {call.operator.name} was failing")
+        try:
+            if call.error and not failed:
+                raise call.error
+        finally:
+            call.error = None
+
+    def _node_begins(self) -> None:
+        for observer in self._thorough:
+            observer.node_begins()
+
+    def _switch(self) -> None:
+        raise NotImplementedError
+
+    def describe(self, tensor: torch.Tensor) -> Operand:
+        """The operand holds the tensor."""
+        raise NotImplementedError
+
+    def tensor(self, operand: Operand, stand_in: bool = True) -> torch.Tensor:
+        """A stand-in is detached. It is safe where torch has yet to choose the tensor's class."""
+        assert operand.held is not None
+        return operand.held
+
+    def scalars(self, call: Call) -> list[Any]:
+        """One value an argument, of which only the numbers and the lists of them can be used."""
+        return call.handle
+
+
+class _NativeSource(Source):
+    def __init__(self, native: Any) -> None:
+        super().__init__()
+        self.native = native
+        native.set_up_hooks(
+            *(Operand, calls.Layout, _find_operator, self._begin, self._end, self._node_begins),
+            calls.TORCH_NAMESPACES,
+        )
+
+    def _switch(self) -> None:
+        self.native.deliver(bool(self._observers), bool(self._thorough))
+
+    def describe(self, tensor: torch.Tensor) -> Operand:
+        with torch._C.DisableTorchFunction():
+            return Operand(*self.native.describe(tensor._cdata)[:-1], tensor)
+
+    def tensor(self, operand: Operand, stand_in: bool = True) -> torch.Tensor:
+        held = operand.held
+        return self.native.tensor_at(operand.impl, stand_in) if held is None else held
+
+    def scalars(self, call: Call) -> list[Any]:
+        return self.native.scalars(call.handle)
+
+
+def _find_operator(name: str) -> Operator:
+    base_name, _, overload = name.partition(".")
+    return calls.operator_of(torch._C._get_schema(base_name, overload))
+
+
+class _PythonSource(Source):
+    """A dispatch mode sees operators below autograd, and nothing inside a custom one."""
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__()
+        self._engine = engine
+        self._interceptor: Interceptor | None = None
+        self._thread = threading.local()
+        self._operators: dict[Any, Operator] = {}
+
+    def _switch(self) -> None:
+        if self._observers and not self._interceptor:
+            self._interceptor = Interceptor(self._observe)
+        elif self._interceptor and not self._observers:
+            self._interceptor.remove()
+            self._interceptor = None
+
+    def _observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        compiling = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        if self._engine.thread.muted or compiling or func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        schema = func._schema
+        operator = self._operators.get(func) or calls.operator_of(schema)
+        if not operator.custom:
+            self._operators[func] = operator
+        values = schema_values(schema, args, kwargs)
+        given = [
+            (tensor, position, role)
+            for position, role in enumerate(roles.argument_roles(schema, values))
+            for tensor in flatten(values[position])
+        ]
+        self._muted(self._notice_node)
+        inputs = [_describe(*entry) for entry in given]
+        call = self._muted(self._begin, operator, inputs, self._site(), None, values)
+        result, failed = None, True
+        try:
+            result, failed = func(*args, **kwargs), False
+            return result
+        finally:
+            after = [_describe(*entry) for entry in given]
+            self._muted(self._end, call, after, _describe_outputs(operator, after, result), failed)
+
+    def _site(self) -> int:
+        session = lifecycle.current
+        return self._engine.site() if session and session.engine is self._engine else 0
+
+    def _notice_node(self) -> None:
+        node = torch._C._current_autograd_node() if self._thorough else None
+        key = None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+        if key and key != getattr(self._thread, "node", None):
+            self._thread.node = key
+            self._node_begins()
+
+    def _muted(self, function: Any, *args: Any) -> Any:
+        self._engine.mute(True)
+        try:
+            return function(*args)
+        finally:
+            self._engine.mute(False)
+
+    def describe(self, tensor: torch.Tensor) -> Operand:
+        return _describe(tensor, 0, Role.READ)
+
+
+def _describe(tensor: torch.Tensor, position: int, role: int) -> Operand:
+    with torch._C.DisableTorchFunction():
+        flat = tensor.is_cpu or tensor.is_cuda or tensor.device.type in ("xpu", "npu")
+        storage = plain_storage(tensor) if flat else None
+        nbytes = 0 if storage is None else storage.nbytes()
+        if storage is not None and tensor.numel():
+            size, dtype = tensor.element_size(), str(tensor.dtype).removeprefix("torch.")
+            layout = calls.layout_of(
+                dtype, size, str(tensor.device), tuple(tensor.shape), tensor.stride()
+            )
+            base, offset = storage.data_ptr(), int(tensor.storage_offset()) * size
+            if offset + layout.extent <= nbytes:
+                place = storage._cdata, base, nbytes, base + offset, layout
+                exposed = not storage.resizable()
+                return Operand(position, role, tensor._cdata, *place, exposed, False, tensor)
+        opaque = tensor.is_nested or tensor._has_symbolic_sizes_strides or bool(tensor.numel())
+        nowhere: Any = (0, 0, nbytes, 0, None)
+        return Operand._make((position, role, tensor._cdata, *nowhere, False, opaque, tensor))
+
+
+def _describe_outputs(operator: Operator, inputs: list[Operand], result: Any) -> list[Operand]:
+    given = {operand.storage for operand in inputs} - {0}
+    values = result if len(operator.aliased_returns) > 1 and result else [result]
+    outputs = [
+        _describe(tensor, position, operator.output_role)
+        for position, value in enumerate(values)
+        for tensor in flatten(value)
+    ]
+    return [o._replace(role=Role.VIEW) if o.storage in given else o for o in outputs]
+
+
+@cache
+def source_for(name: str, engine: Any) -> Source:
+    return _NativeSource(engine) if name == "native" else _PythonSource(engine)
+
+
+def current_source() -> Source:
+    """That of the recording in progress, so that both see the same operators, or else the best."""
+    if session := lifecycle.current:
+        return source_for(session.engine_name, session.engine)
+    name, engine, _ = engines.load()
+    return source_for(name, engine)

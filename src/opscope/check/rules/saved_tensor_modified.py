@@ -1,0 +1,309 @@
+"""A tensor that autograd saved for backward changed without its version counter knowing.
+
+Each new node's saved tensors are hashed, and again just before the node runs. The hashes are kept
+in the node's own metadata, so they go when the graph goes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.check.geometry import Span, overlaps
+from opscope.check.insides import WRITES
+from opscope.check.journal import at_line, at_site, describe
+from opscope.check.memory import Region
+from opscope.check.rules import Context, Rule, Stages
+from opscope.check.tripwires import Wire
+
+_KIND = "saved_tensor_modified"
+_KEY = "opscope_saved"
+_PREFIX = "_raw_saved_"
+_UNUSED = ("running_mean", "running_var")  # every forward pass updates them, by design
+_FOLLOWED_TIMES = 32  # for each line that saves memory which NumPy can reach
+_MOST_FOLLOWED_BYTES = 1 << 24
+
+
+class _Write(NamedTuple):
+    time: int
+    span: Span
+    op: str
+    site: int
+
+
+class _History:
+    """Of one storage, for as long as some node has it saved."""
+
+    def __init__(self) -> None:
+        self.writes: deque[_Write] = deque(maxlen=64)
+        self.saved: list[weakref.ref[_Saved]] = []
+
+
+class _Saved:
+    __slots__ = (
+        "__weakref__",
+        "digest",
+        "history",
+        "op",
+        "site",
+        "span",
+        "time",
+        "version",
+        "wire",
+    )
+
+    def __init__(self, operand: Operand, digest: int, version: int, site: int, op: str) -> None:
+        self.span = Span(operand.address, operand.layout)
+        self.digest, self.version, self.site, self.op = digest, version, site, op
+        self.time = next(_clock)
+        self.history: _History
+        self.wire: Wire | None = None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.sequence = torch._C._autograd._get_sequence_nr()  # earlier nodes have been seen
+        # Tensors and Functions' contexts whose nodes are not yet complete, with site and name.
+        self.pending: list[tuple[weakref.ref[Any], int, int, str]] = []
+
+
+_clock = itertools.count()
+
+
+class SavedTensorModified(Rule):
+    follows_data = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._source = self.tools.source
+        self._thread = _Thread()
+        self._histories: weakref.WeakValueDictionary[int, _History] = weakref.WeakValueDictionary()
+        self._followed: Counter[int] = Counter()
+        self._suspects: set[int] = set()  # sites whose saved tensors changed at an unknown line
+        self._save_for_backward = FunctionCtx.save_for_backward
+        self.node_begins = self._verify
+
+    def activate(self, on: bool) -> None:
+        """No operator shows that a `torch.autograd.Function` has saved something."""
+        original, rule = self._save_for_backward, self
+
+        def save_for_backward(ctx: Any, *tensors: Any) -> None:
+            original(ctx, *tensors)
+            if not torch.compiler.is_compiling():
+                rule._expect(ctx)
+
+        FunctionCtx.save_for_backward = save_for_backward if on else original  # type: ignore[method-assign, assignment]
+
+    def _expect(self, ctx: Any) -> None:
+        name = type(ctx).__name__.removesuffix("Backward")
+        if isinstance(ctx, torch._C._FunctionBase) and self.context.chosen_name(name):
+            site = self.tools.session.engine.site() or 0
+            self._thread.pending.append((weakref.ref(ctx), -1, site, name))
+
+    def stages(self, operator: Operator) -> Stages:
+        if operator.views:
+            return (
+                self._begin_export if operator.short_name == "resolve_neg" else self._settle,
+                None,
+            )
+        return self._begin_custom if operator.custom else self._settle, self._end
+
+    def _begin_export(self, call: Call) -> None:
+        """`numpy()` ends with this operator, and NumPy's writes are seen by none."""
+        self._settle(call)
+        self._follow_inputs(call)
+
+    def _begin_custom(self, call: Call) -> None:
+        self._settle(call)
+        self._follow_inputs(call)
+
+    def _follow_inputs(self, call: Call) -> None:
+        for operand in call.inputs:
+            history = self._histories.get(operand.storage)
+            for reference in history.saved if history else ():
+                if (saved := reference()) and not (
+                    saved.wire and (saved.wire.armed or saved.wire.line)
+                ):
+                    self._follow(saved, operand)
+
+    def _end(self, call: Call) -> None:
+        if call.operator.writes:
+            for operand in call.after:
+                if operand.role in WRITES and (history := self._histories.get(operand.storage)):
+                    span = Span(operand.address, operand.layout)
+                    history.writes.append(_Write(next(_clock), span, call.operator.name, call.site))
+        thread, sequence = self._thread, torch._C._autograd._get_sequence_nr()
+        if sequence == thread.sequence or call.outer or not torch.is_grad_enabled():
+            return
+        first, thread.sequence = thread.sequence, sequence
+        for output in call.outputs if self.context.chosen(call) else ():
+            if output.storage and output.layout.floating and not call.operator.class_undecided:
+                tensor = self._source.tensor(output, stand_in=False)
+                if self._source.native:
+                    self._walk(tensor, first, call.site, call.operator.name)
+                else:  # a dispatch mode runs before autograd has given it a node
+                    thread.pending.append(
+                        (weakref.ref(tensor), first, call.site, call.operator.name)
+                    )
+
+    def _settle(self, call: Call | None) -> None:
+        thread = self._thread
+        if not thread.pending or (
+            call and call.operator.short_name == "detach" and not self._source.native
+        ):
+            return
+        pending, thread.pending = thread.pending, []
+        for entry in pending:
+            reference, first, site, name = entry
+            if isinstance(value := reference(), torch.Tensor):
+                self._walk(value, first, site, name)
+            elif value is not None and value.to_save is not None:  # its forward is still running
+                thread.pending.append(entry)
+            elif value is not None:
+                with torch._C.DisableTorchFunction():
+                    self._record(value, site, name)
+
+    def _walk(self, tensor: torch.Tensor, first: int, site: int, op: str) -> None:
+        with torch._C.DisableTorchFunction():
+            nodes: list[Any] = [tensor.grad_fn]
+            seen = set()
+            while nodes:
+                node = nodes.pop()
+                if (
+                    node is not None
+                    and (number := node._sequence_nr()) >= first
+                    and number not in seen
+                ):
+                    seen.add(number)
+                    if not isinstance(node, torch._C._FunctionBase):
+                        self._record(node, site, op)
+                    nodes += [edge for edge, _ in node.next_functions]
+
+    def _record(self, node: Any, site: int, op: str) -> None:
+        if not _saved_names(type(node)) or _KEY in node.metadata:
+            return
+        records = node.metadata[_KEY] = {}
+        for name, tensor in _saved_tensors(node):
+            operand = self._source.describe(tensor)
+            if not operand.storage or (operand.layout.dtype == "uint8" and "result" in name):
+                continue  # bytes that an operator returns are a workspace, which backward may use
+            saved = records[name] = _Saved(
+                operand, self.contents.digest(operand), tensor._version, site, op
+            )
+            saved.history = self._histories.get(operand.storage) or _History()
+            self._histories[operand.storage] = saved.history
+            saved.history.saved = [*saved.history.saved[-7:], weakref.ref(saved)]
+            if operand.exposed or site in self._suspects:
+                self._follow(saved, operand)
+
+    def _follow(self, saved: _Saved, operand: Operand) -> None:
+        """`operand` is any tensor in the saved one's storage."""
+        self._followed[saved.site] += 1
+        layout = saved.span.layout
+        usual = (
+            self._followed[saved.site] <= _FOLLOWED_TIMES and layout.extent <= _MOST_FOLLOWED_BYTES
+        )
+        offset = saved.span.address - operand.base
+        if offset < 0 or not (usual or saved.site in self._suspects):
+            return
+        region = Region(self.contents.storage(operand), offset, layout)
+        reference, digest = weakref.ref(saved), saved.digest
+
+        def has_changed() -> bool | None:
+            now = self.tools.revisit(region) if reference() else None
+            return self.contents.digest(now) != digest if now else None
+
+        saved.wire = self.tools.tripwires.arm(has_changed)
+
+    def _verify(self) -> None:
+        self._settle(None)
+        node = torch._C._current_autograd_node()
+        if node is None or not _saved_names(type(node)) or not (records := node.metadata.get(_KEY)):
+            return
+        with torch._C.DisableTorchFunction():
+            for name, tensor in _saved_tensors(node):
+                if not (saved := records.get(name)):
+                    continue
+                operand = self._source.describe(tensor)
+                # Autograd reports a new version itself. A new shape is memory being given back.
+                comparable = operand.storage and tensor._version == saved.version
+                if comparable and operand.layout.key == saved.span.layout.key:
+                    digest = self.contents.digest(operand)
+                    if digest != saved.digest:
+                        self._report(node, name, saved, operand)
+                        saved.digest = digest
+                if saved.wire:
+                    saved.wire.disarm()
+
+    def _report(self, node: Any, name: str, saved: _Saved, operand: Operand) -> None:
+        if operand.exposed and operand.layout.on_cpu and self.contents.storage(operand).is_shared():
+            return  # other processes update it on purpose, as in Hogwild training
+        writes: Sequence[_Write] = saved.history.writes
+        write = next(
+            (w for w in writes if w.time > saved.time and overlaps(w.span, saved.span)), None
+        )
+        line = saved.wire.line if saved.wire else None
+        moved = operand.address != saved.span.address
+        how = (
+            f"by {write.op}"
+            if write
+            else "by assigning `.data`"
+            if moved
+            else "outside any operator"
+        )
+        key = _KIND, saved.site, name
+        self.journal.report(
+            key,
+            _KIND,
+            write.op if write else saved.op,
+            f"A tensor that {saved.op} saved for backward was changed {how}, unseen by autograd:"
+            f" {node.name()} computed gradients from the wrong values.",
+            [
+                at_line("written", line),
+                at_site("written", write.site if write else None, inside=True),
+                at_site("saved", saved.site),
+                at_site("backward", self.tools.session.engine.site(), inside=True),
+                self.tools.allocated(operand),
+            ],
+            {
+                "saved_by": saved.op,
+                "saved_as": name,
+                "node": node.name(),
+                "tensor": describe(operand),
+            },
+            precise=bool(line or write),
+        )
+        (self._suspects.discard if self.journal.is_precise(key) else self._suspects.add)(saved.site)
+
+
+@cache
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    if node_type.__name__ == "CompiledFunctionBackward":  # it reuses what it saved, by design
+        return ()
+    names = (name.removeprefix(_PREFIX) for name in dir(node_type) if name.startswith(_PREFIX))
+    return tuple(name for name in names if name not in _UNUSED)
+
+
+def _saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Without unpacking, which would run the hooks of checkpointing or offloading."""
+    for name in _saved_names(type(node)):
+        try:
+            raw = getattr(node, _PREFIX + name)
+        except RuntimeError:  # a backward pass has freed them
+            return
+        for number, entry in enumerate(raw) if isinstance(raw, tuple) else ((None, raw),):
+            if (
+                entry is not None
+                and entry.unpack_hook is None
+                and (tensor := entry.data) is not None
+            ):
+                yield name if number is None else f"{name}[{number}]", tensor

@@ -1,0 +1,221 @@
+"""An operator computes with elements of `torch.empty` or its kin that nothing has written.
+
+Such memory is filled with a poison, and reads look for it. So every way of writing counts, be it
+NumPy or a raw kernel. Moving unwritten elements is no fault, and the copy is followed in turn.
+"""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from opscope._codes import Role
+from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.capture.hooks.stack import Line, calling_file, user_line
+from opscope.check.insides import WRITES, inside_of
+from opscope.check.journal import argument_name, at_call, at_caller, at_line, at_site, describe
+from opscope.check.memory import Region, StorageMap
+from opscope.check.rules import Context, Rule, Stages
+from opscope.check.tripwires import Wire
+
+_MOST_BYTES = 1 << 30  # a larger CPU block may be meant to stay untouched, and so unmapped
+
+_CONVERSIONS = frozenset(("to", "_to_copy", "copy_", "type_as", "copy"))
+# These move or pick elements, by name with any underscores at the ends removed.
+_MOVES = frozenset(
+    """to_copy copy clone cat concat concatenate stack hstack vstack dstack column_stack chunk_cat
+    foreach_copy index unsafe_index index_select gather take take_along_dim masked_select embedding
+    where masked_fill masked_scatter index_put index_put_impl unsafe_index_put index_copy index_fill
+    scatter put slice_scatter select_scatter diagonal_scatter as_strided_scatter fill_diagonal tril
+    triu diag diag_embed flip fliplr flipud roll rot90 repeat tile repeat_interleave pad
+    constant_pad_nd pad_sequence pack_padded_sequence pixel_shuffle pixel_unshuffle channel_shuffle
+    pin_memory lazy_clone fill zero bernoulli uniform normal_functional complex""".split()
+)
+# These read only a part that their other arguments choose, and mix it into their results.
+_SELECTIVE = frozenset(
+    """embedding_bag embedding_bag_forward_only embedding_renorm scatter_reduce index_reduce
+    linalg_solve_triangular triangular_solve linalg_cholesky linalg_cholesky_ex cholesky
+    cholesky_solve cholesky_inverse linalg_eigh linalg_eigvalsh trace rrelu_with_noise""".split()
+)
+_IGNORE_SELF_AT_BETA_0 = frozenset(
+    ("addmm", "addmv", "addr", "addbmm", "baddbmm", "addmm_activation")
+)
+
+
+@dataclass
+class _Unwritten:
+    op: str
+    site: int
+    line: Line | None
+    last_write: Line | None = None
+    repeats: int = 0  # of that write
+    wire: Wire | None = None  # finds a custom operator's raw write
+
+
+class UninitializedRead(Rule):
+    follows_data = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._storages: StorageMap[_Unwritten] = StorageMap(self.contents)
+        self._unwritten = self._storages.values
+
+    def stages(self, operator: Operator) -> Stages:
+        name = operator.short_name.strip("_")
+        if operator.namespace != "aten":  # what a custom kernel reads of its inputs is unknown
+            return None, self._note_writes if operator.writes else None
+        if operator.output_role == Role.EMPTY:
+            return None, self._poison
+        if operator.views or name in _MOVES or name.endswith("_copy"):
+            return self._begin_move if "accumulate" in operator.arguments else None, self._move
+        checks = name not in _SELECTIVE and not name.endswith("_backward")
+        return self._read if checks else None, self._note_writes if operator.writes else None
+
+    def _poison(self, call: Call) -> None:
+        resized = call.operator.short_name.strip("_").startswith("resize")
+        for output in call.outputs:
+            start = call.inputs[0].nbytes if resized else 0
+            fresh = output.storage and (resized or output.role == Role.EMPTY)
+            if not fresh or output.nbytes <= start or not _may_poison(output):
+                continue
+            self.contents.poison(output, start)
+            unwritten = _Unwritten(call.operator.name, call.site, user_line())
+            self._storages.put(output, unwritten)
+            if inside := inside_of(call.outer):
+                region, count = Region.of(output, self.contents), self.contents.unwritten(output)
+                unwritten.wire = inside.arm(lambda r=region, n=count: self._was_written(r, n))  # type: ignore[misc]
+
+    def _was_written(self, region: Region, count: int) -> bool | None:
+        operand = self.tools.revisit(region)
+        return self.contents.unwritten(operand) != count if operand else None
+
+    def _note_writes(self, call: Call) -> None:
+        for operand in call.after if self._unwritten else ():
+            if operand.role in WRITES and (unwritten := self._unwritten.get(operand.storage)):
+                if (
+                    operand.role == Role.WRITE
+                    and operand.whole
+                    and call.operator.namespace == "aten"
+                ):
+                    self._storages.discard(operand.storage)
+                else:
+                    line = user_line()
+                    unwritten.repeats = unwritten.repeats + 1 if line == unwritten.last_write else 1
+                    unwritten.last_write = line
+
+    def _begin_move(self, call: Call) -> None:
+        if self._unwritten and self._argument(call, "accumulate"):
+            self._read(call)
+
+    def _move(self, call: Call) -> None:
+        if not self._unwritten or call.failed:
+            return
+        sources = [
+            (operand, unwritten)
+            for operand in call.after
+            if (unwritten := self._unwritten.get(operand.storage))
+            and operand.role not in (*WRITES, Role.VIEW)
+        ]
+        if call.operator.writes:
+            self._note_writes(call)
+            sources = [source for source in sources if self.contents.unwritten(source[0])]
+        if not sources:
+            return
+        targets = [o for o in call.after if o.role in WRITES] + [
+            o for o in call.outputs if o.role == Role.OUTPUT
+        ]
+        source, unwritten = sources[0]
+        for target in targets:
+            if not target.storage:
+                continue
+            converted = target.layout.dtype != source.layout.dtype
+            if (
+                converted
+                and call.operator.short_name in _CONVERSIONS
+                and self.contents.unwritten(source)
+            ):
+                self.contents.poison_like(target, source)
+            if target.storage not in self._unwritten and self.contents.unwritten(target):
+                self._storages.put(target, _Unwritten(**vars(unwritten)))
+
+    def _read(self, call: Call) -> None:
+        for operand in call.inputs if self._unwritten else ():
+            if (unwritten := self._unwritten.get(operand.storage)) and self._is_read(call, operand):
+                count = self.contents.unwritten(operand)
+                if count and self.context.chosen(call):
+                    self._report(call, operand, unwritten, count)
+                if count or operand.whole:  # what follows from one bad read is not news
+                    self._storages.discard(operand.storage)
+
+    def _is_read(self, call: Call, operand: Operand) -> bool:
+        name = call.operator.arguments[operand.position]
+        if name == "self" and call.operator.short_name.strip("_") in _IGNORE_SELF_AT_BETA_0:
+            return self._argument(call, "beta") != 0
+        if operand.role == Role.UPDATE:  # other written arguments are often outputs in all but name
+            return operand.position == 0 or name.startswith(("running_", "exp_avg", "momentum"))
+        return operand.role not in (Role.WRITE, Role.VIEW)
+
+    def _argument(self, call: Call, name: str) -> object:
+        return self.tools.source.scalars(call)[call.operator.arguments.index(name)]
+
+    def _report(self, call: Call, operand: Operand, unwritten: _Unwritten, count: int) -> None:
+        name, op = argument_name(call, operand), call.operator.name
+        raw_write = unwritten.wire.line if unwritten.wire else None
+        write = unwritten.last_write or raw_write
+        # A loop that fills a buffer piece by piece and leaves a gap has the wrong bounds.
+        looped = write and (unwritten.repeats > 1 or not unwritten.last_write)
+        loop = _filling_loop(write, unwritten.line) if write and looped else None
+        self.journal.report(
+            ("uninitialized_read", unwritten.site),
+            "uninitialized_read.partly" if write else "uninitialized_read",
+            op,
+            f"{op} read {count} of the {operand.layout.numel} elements of `{name}`, which"
+            f" {unwritten.op} allocated and nothing has written.",
+            [
+                at_line("filled by", loop),
+                at_line("allocated", unwritten.line) or at_site("allocated", unwritten.site),
+                at_call("read", call),
+                at_line("last written", write),
+                at_caller(call),
+            ],
+            {"argument": name, "tensor": describe(operand), "unwritten_elements": count},
+        )
+
+
+def _may_poison(output: Operand) -> bool:
+    if output.layout.on_cpu and output.nbytes > _MOST_BYTES:
+        return False
+    if torch.are_deterministic_algorithms_enabled():  # torch promises its own fill, of NaNs
+        return not torch._C._get_deterministic_fill_uninitialized_memory()
+    # Its buffers have padding that is reduced and scaled along with the rest, then dropped.
+    return "/torch/distributed/" not in calling_file()
+
+
+@lru_cache(maxsize=64)
+def _filling_loop(write: Line, allocation: Line | None) -> Line | None:
+    """The innermost loop around the write, unless the buffer is allocated anew in each round."""
+    file, line = write
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return None
+    scopes = (ast.For, ast.While, ast.FunctionDef)
+    around = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, scopes) and node.lineno <= line <= (node.end_lineno or 0)
+    ]
+    loop = max(around, key=lambda node: node.lineno, default=None)
+    if loop is None or isinstance(loop, ast.FunctionDef):
+        return None
+    if (
+        allocation
+        and allocation[0] == file
+        and loop.lineno <= allocation[1] <= (loop.end_lineno or 0)
+    ):
+        return None
+    return file, loop.lineno

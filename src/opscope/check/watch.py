@@ -1,0 +1,357 @@
+"""Hash chosen memory before and after every operator, and say what changed it."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import re
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from opscope._errors import OpscopeError
+from opscope._settings import parse_window
+from opscope.capture import lifecycle
+from opscope.capture.engine import Block
+from opscope.capture.faults import contained
+from opscope.capture.hooks.calls import Call, Operand
+from opscope.capture.hooks.delivery import Observer
+from opscope.capture.hooks.stack import Line, user_line
+from opscope.capture.session import Session
+from opscope.capture.tensors import tensors_in
+from opscope.check.contents import is_capturing
+from opscope.check.geometry import Span, byte_span, overlaps
+from opscope.check.insides import WRITES
+from opscope.check.journal import Place, argument_name, at_call, at_line, at_site
+from opscope.check.memory import Region
+from opscope.check.tools import Globs, Tools, tools_of
+from opscope.check.tripwires import Wire
+
+
+def watch(
+    target: torch.Tensor | int, length: int | None = None, *, name: str | None = None
+) -> None:
+    """Report every change to a tensor's elements, or to `length` bytes at an address.
+
+    It lasts until `unwatch`, or until the memory is freed. It does nothing outside a recording.
+    """
+    if isinstance(target, torch.Tensor):
+        if length is not None:
+            raise OpscopeError("a tensor is watched whole: drop the length, or watch a slice of it")
+    elif not isinstance(target, int) or not isinstance(length, int) or length < 1:
+        raise OpscopeError("watch takes a tensor, or an address and a length in bytes above 0")
+    if session := lifecycle.current:
+        watcher_of(session).watch(target, length or 0, None if name is None else str(name))
+
+
+def unwatch(target: torch.Tensor | int | str) -> None:
+    """Stop watching a tensor, an address, or whatever is watched under a name."""
+    if lifecycle.current in _watchers:
+        _watchers[lifecycle.current].unwatch(target)
+
+
+class _BlockBytes:
+    """Part of a CPU block that no Python tensor reaches, such as a kernel's own workspace."""
+
+    freed = False
+
+    def __init__(self, block: Block, address: int, length: int) -> None:
+        self._where = block.address, block.serial, address - block.address, length
+
+    def operand(self, tools: Tools) -> Operand | None:
+        copy = tools.source.native.read_block(*self._where)
+        self.freed = copy is None
+        with tools.contents.quietly():
+            return copy and tools.source.describe(torch.frombuffer(copy, dtype=torch.uint8))
+
+
+@dataclass(eq=False)
+class _Watched:
+    name: str
+    memory: Region | _BlockBytes
+    span: Span
+    places: list[Place | None]
+    digest: int = 0
+    wire: Wire | None = None
+
+
+@dataclass(eq=False)
+class _Window:
+    first: Globs
+    output: int | None
+    last: Globs
+    watched: list[_Watched] | None = field(default=None)  # None while it is closed
+
+
+class Watcher(Observer):
+    def __init__(self, session: Session) -> None:
+        self._session, self._tools = session, tools_of(session)
+        self._watched: list[_Watched] = []
+        self._windows = [
+            _Window(Globs([first]), output, Globs([last]))
+            for first, output, last in map(parse_window, session.settings.watch)
+        ]
+        self._lock = threading.RLock()
+        self._running: dict[Call, None] = {}
+        self._previous: tuple[str, Place | None] = "the start of the watch", None
+        self._dump_budget, self._dumps = session.settings.watch_dump, itertools.count()
+        self._unopened = dict(zip(self._windows, session.settings.watch, strict=True))
+        self._active = False
+        session.note("watch", {}, site=0)
+        session.on_stop.insert(0, self._finish)
+        session.cleanup.callback(self._activate, False)
+        self._activate(bool(self._windows))
+
+    def _activate(self, on: bool) -> None:
+        if on != self._active:
+            self._active = on
+            (self._tools.source.add if on else self._tools.source.remove)(self)
+
+    def watch(self, target: torch.Tensor | int, length: int, name: str | None) -> None:
+        with self._lock, self._tools.contents.quietly():
+            here = user_line()
+            if isinstance(target, int):
+                self._watch_address(target, length, name or f"{target:#x}", here)
+            else:
+                operands = self._operands(target)
+                if not operands and target.numel():
+                    raise OpscopeError(
+                        "this tensor has no plain memory to watch: watch the dense tensors in it,"
+                        " such as `values()`"
+                    )
+                for operand in operands:
+                    self._watch_operand(
+                        operand, name or f"{operand.address:#x}", at_line("watched", here)
+                    )
+            self._activate(bool(self._watched or self._windows))
+
+    def unwatch(self, target: torch.Tensor | int | str) -> None:
+        with self._lock, self._tools.contents.quietly():
+            self._sweep(None, "the end of the watch")
+            tensors = self._operands(target) if isinstance(target, torch.Tensor) else []
+            views = {(operand.address, operand.layout.key) for operand in tensors}
+            for watched in list(self._watched):
+                address, layout = watched.span
+                named = not isinstance(target, torch.Tensor) and target in (watched.name, address)
+                if named or (address, layout.key) in views:
+                    self._drop(watched)
+            self._activate(bool(self._watched or self._windows))
+
+    def _operands(self, tensor: torch.Tensor) -> list[Operand]:
+        return [o for o in map(self._tools.source.describe, tensors_in(tensor)) if o.storage]
+
+    def _watch_operand(self, operand: Operand, name: str, place: Place | None) -> _Watched:
+        region = Region.of(operand, self._tools.contents)
+        span = Span(operand.address, operand.layout)
+        return self._add(_Watched(name, region, span, [place, self._tools.allocated(operand)]))
+
+    def _watch_address(self, address: int, length: int, name: str, here: Line | None) -> None:
+        place = at_line("watched", here)
+        for value in gc.get_objects():
+            if issubclass(type(value), torch.Tensor):
+                operand = self._tools.source.describe(value)
+                if operand.storage and 0 <= address - operand.base <= operand.nbytes - length:
+                    span = byte_span(address, length, operand.layout.device)
+                    storage = self._tools.contents.storage(operand)
+                    region = Region(storage, address - operand.base, span.layout)
+                    self._add(_Watched(name, region, span, [place, self._tools.allocated(operand)]))
+                    return
+        blocks = self._session.engine.live_blocks() if self._tools.source.native else []
+        for block in (Block(*fields) for fields in blocks):
+            memory = _BlockBytes(block, address, length)
+            inside = not block.device and 0 <= address - block.address <= block.size - length
+            if inside and memory.operand(self._tools):
+                places = [place, at_site("allocated", block.site)]
+                self._add(_Watched(name, memory, byte_span(address, length, "cpu"), places))
+                return
+        raise OpscopeError(
+            f"{length} bytes at {address:#x} are not inside one live block: check the address and"
+            " the length, or pass the tensor"
+        )
+
+    def _add(self, watched: _Watched) -> _Watched:
+        for other in self._watched:
+            same = other.span.address == watched.span.address and not other.memory.freed
+            if same and (other.name, other.span.layout.key) == (
+                watched.name,
+                watched.span.layout.key,
+            ):
+                return other
+        if operand := self._read(watched):
+            watched.digest = self._tools.contents.digest(operand)
+            self._dump(watched, operand)
+        self._watched.append(watched)
+        self._arm(watched)
+        return watched
+
+    def _drop(self, watched: _Watched) -> None:
+        if watched.wire:
+            watched.wire.disarm()
+        if watched in self._watched:
+            self._watched.remove(watched)
+
+    def _read(self, watched: _Watched) -> Operand | None:
+        memory = watched.memory
+        if isinstance(memory, _BlockBytes):
+            return memory.operand(self._tools)
+        if operand := self._tools.revisit(memory):
+            watched.span = Span(operand.address, operand.layout)  # a resize moves the storage
+        return operand
+
+    def _arm(self, watched: _Watched) -> None:
+        def has_changed() -> bool | None:
+            operand = self._read(watched)
+            return self._tools.contents.digest(operand) != watched.digest if operand else None
+
+        if watched.wire:
+            watched.wire.disarm()
+        watched.wire = self._tools.tripwires.arm(has_changed)
+
+    @contained
+    def begin(self, call: Call) -> None:
+        if not is_capturing():
+            with self._lock:
+                self._sweep(None, call.operator.name, at_call("before", call))
+                self._running[call] = None
+
+    @contained
+    def end(self, call: Call) -> None:
+        with self._lock:
+            if call not in self._running:
+                return
+            del self._running[call]
+            self._sweep(call)
+            self._previous = call.operator.name, at_call("after", call)
+            for window in self._windows:
+                self._move(window, call)
+
+    def _finish(self) -> None:
+        with self._lock:
+            self._sweep(None, "the end of the recording")
+        for text in self._unopened.values():
+            caveat = f"The watch window {text} never opened: no operator matched its first name."
+            self._session.note("caveat", {"text": caveat}, site=0)
+
+    def _move(self, window: _Window, call: Call) -> None:
+        if window.watched is not None:
+            if window.last.match(call.operator):
+                for watched in window.watched:
+                    self._drop(watched)
+                window.watched = None
+        elif window.first.match(call.operator) and not call.failed:
+            self._unopened.pop(window, None)
+            outputs, wanted = list(enumerate(call.outputs)), window.output
+            if wanted is not None and wanted < len(outputs):
+                outputs = [outputs[wanted]]
+            name, place = call.operator.name, at_call("watched", call)
+            window.watched = [
+                self._watch_operand(output, f"{name}:{number}", place)
+                for number, output in outputs
+                if output.storage
+            ]
+
+    def _sweep(self, call: Call | None, upcoming: str = "", place: Place | None = None) -> None:
+        """`call` has just ended. Without one, this is the gap before `upcoming`."""
+        for watched in list(self._watched):
+            operand = self._read(watched)
+            if watched.memory.freed:
+                self._drop(watched)
+            elif operand and (digest := self._tools.contents.digest(operand)) != watched.digest:
+                if any(_argument(other.inputs, watched, True) for other in self._running):
+                    continue  # another thread is writing it, and will answer for that
+                watched.digest = digest
+                self._report(watched, call, upcoming, place, self._dump(watched, operand))
+                self._arm(watched)
+
+    def _report(
+        self,
+        watched: _Watched,
+        call: Call | None,
+        upcoming: str,
+        place: Place | None,
+        dump: str | None,
+    ) -> None:
+        layout, line = watched.span.layout, watched.wire.line if watched.wire else None
+        evidence: dict[str, Any] = {
+            "name": watched.name,
+            "shape": list(layout.shape),
+            "dtype": layout.dtype,
+        }
+        if call:
+            op = call.operator.name
+            declared = _argument(call.after, watched, True)
+            given = declared or _argument(call.after, watched, False)
+            evidence["declared"] = declared is not None
+            if given:
+                evidence["argument"] = argument_name(call, given)
+            how = "which declared the write" if declared else "which did not declare the write"
+            text = f"`{watched.name}` was changed by {op}, {how}."
+            cause: tuple[Any, ...] = (op, call.site)
+            places = [at_line("written", line), at_call("called" if line else "written", call)]
+        else:
+            op, (previous, after) = None, self._previous
+            evidence |= {"after": previous, "before": upcoming}
+            text = (
+                f"`{watched.name}` changed outside any operator, between {previous} and {upcoming}."
+            )
+            cause = (repr(after), repr(place))
+            places = [at_line("written", line), after, place]
+        if dump:
+            evidence["dump"] = dump
+        self._tools.journal.report(
+            ("watch", watched.name, *cause),
+            "watch_changed.declared" if evidence.get("declared") else "watch_changed",
+            op,
+            text,
+            [*places, *watched.places],
+            evidence,
+            severity="warning",
+            precise=bool(line or (call and not call.operator.custom)),
+        )
+
+    def _dump(self, watched: _Watched, operand: Operand) -> str | None:
+        """Gives the file's path within the recording. One too large leaves room for smaller ones."""
+        size = operand.layout.numel * operand.layout.itemsize
+        if size > self._dump_budget:
+            return None
+        import numpy as np
+
+        with self._tools.contents.quietly():
+            values = self._tools.source.tensor(operand).cpu()
+            try:
+                array = values.clone().numpy()
+            except TypeError:  # NumPy lacks bfloat16 and the 8-bit floats
+                array = values.to(torch.cfloat if values.is_complex() else torch.float).numpy()
+        if array.nbytes > self._dump_budget:
+            return None
+        self._dump_budget -= array.nbytes
+        folder = self._session.part.folder / "watch"
+        stem = re.sub(r"[^\w.-]+", "_", watched.name)[:100]
+        file = folder / f"{next(self._dumps):06}-{stem}.npy"
+        try:
+            folder.mkdir(exist_ok=True)
+            np.save(file, array)
+        except OSError as error:
+            self._dump_budget = 0
+            self._session.note(
+                "caveat", {"text": f"Watch dumps stopped: {error.strerror}."}, site=0
+            )
+            return None
+        return f"{folder.parent.name}/watch/{file.name}"
+
+
+def _argument(operands: Any, watched: _Watched, written: bool) -> Operand | None:
+    chosen = (o for o in operands if o.storage and (o.role in WRITES) == written)
+    return next((operand for operand in chosen if overlaps(operand, watched.span)), None)
+
+
+_watchers: dict[Session | None, Watcher] = {}
+
+
+def watcher_of(session: Session) -> Watcher:
+    if session not in _watchers:
+        _watchers[session] = Watcher(session)
+        session.cleanup.callback(_watchers.pop, session)
+    return _watchers[session]
