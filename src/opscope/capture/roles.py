@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any, NamedTuple
 
 from opscope._codes import Role
@@ -83,10 +82,14 @@ RULES: dict[str, Rules] = {
     **_each("c10d::barrier c10d::monitored_barrier_", {INPUTS: Role.VIEW}),
 }
 
+_known: dict[Any, tuple[list[int], list[int], int | None]] = {}
+
 
 def argument_roles(schema: Any, values: list[Any]) -> list[int]:
     """The role of each argument of `schema`, in a call with these values in the schema's order."""
-    declared, corrected, only_if = _roles(schema)
+    # A schema with a list for a default cannot be hashed, and a library's can be defined again.
+    key = (schema.name, schema.overload_name) if schema.name.startswith("aten::") else str(schema)
+    declared, corrected, only_if = _known.get(key) or _known.setdefault(key, _roles(schema))
     return declared if only_if is not None and values[only_if] is False else corrected
 
 
@@ -95,7 +98,6 @@ def output_role(schema: Any) -> int:
     return RULES.get(schema.name, Rules({})).roles.get(RETURN, Role.OUTPUT)
 
 
-@cache
 def _roles(schema: Any) -> tuple[list[int], list[int], int | None]:
     roles, only_if = RULES.get(schema.name, Rules({}))
     names = [argument.name for argument in schema.arguments]

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from fnmatch import translate
 
-
 from opscope.capture.engine import Block
 from opscope.capture.hooks.calls import Operand, Operator
 from opscope.capture.hooks.delivery import source_for

@@ -293,9 +293,7 @@ class Watcher(Observer):
         else:
             op, (previous, after) = None, self._previous
             evidence |= {"after": previous, "before": upcoming}
-            text = (
-                f"`{watched.name}` changed outside any operator, between {previous} and {upcoming}."
-            )
+            text = f"`{watched.name}` changed between {previous} and {upcoming}, in no operator."
             cause = (repr(after), repr(place))
             places = [at_line("written", line), after, place]
         if dump:

@@ -23,10 +23,10 @@ _NO_DATA = (Role.VIEW, roles.VIEW_OR_READ)
 # torch runs these while it builds a Parameter or a subclass, and gives the result its class later.
 _CLASS_UNDECIDED = ("detach", "alias", "empty", "to", "lift_fresh", "set_")
 _C10_DTYPES = {
-    **{"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"},
-    **{"Short": "int16", "Char": "int8", "Byte": "uint8", "ComplexHalf": "complex32"},
-    **{"ComplexFloat": "complex64", "ComplexDouble": "complex128"},
-}
+    "Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32",
+    "Short": "int16", "Char": "int8", "Byte": "uint8", "ComplexHalf": "complex32",
+    "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+}  # fmt: skip
 _FLOATING = frozenset(("float16", "bfloat16", "float32", "float64", "complex64", "complex128"))
 
 

@@ -14,7 +14,7 @@ from opscope.capture import engine as engines
 from opscope.capture import lifecycle, roles
 from opscope.capture.fallback.blocks import plain_storage
 from opscope.capture.fallback.dispatch import Interceptor, flatten, schema_values
-from opscope.capture.faults import say_once
+from opscope.capture.faults import contained, say_once
 from opscope.capture.hooks import calls
 from opscope.capture.hooks.calls import Call, Operand, Operator
 
@@ -136,6 +136,7 @@ class _NativeSource(Source):
         return self.native.scalars(call.handle)
 
 
+@contained
 def _find_operator(name: str) -> Operator:
     base_name, _, overload = name.partition(".")
     return calls.operator_of(torch._C._get_schema(base_name, overload))

@@ -139,7 +139,7 @@ inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& f
 
   Delivery delivery(false);
   PyObject* described = python_operator(*op);
-  PyObject* inputs = described ? describe_inputs(*open) : nullptr;
+  PyObject* inputs = described && described != Py_None ? describe_inputs(*open) : nullptr;
   PyObject* outer = open->outer && open->outer->call ? open->outer->call : Py_None;
   if (inputs)
     open->call =

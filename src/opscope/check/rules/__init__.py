@@ -57,3 +57,7 @@ class Rule:
 def cause_of(kind: str, call: Call, *more: object) -> tuple[object, ...]:
     """A custom operator's fault is one cause wherever it is called. Other faults are a line's."""
     return kind, call.operator.name, 0 if call.operator.custom else call.site, *more
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())

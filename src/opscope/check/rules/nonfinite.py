@@ -19,7 +19,7 @@ from opscope.check.contents import Range, is_finite
 from opscope.check.insides import WRITES
 from opscope.check.journal import Place, argument_name, at_call, at_caller, at_site
 from opscope.check.memory import StorageMap
-from opscope.check.rules import Context, Rule, Stages
+from opscope.check.rules import Context, Rule, Stages, names
 
 _TO_PYTHON = ("item", "_local_scalar_dense")
 _EXPORT = "resolve_neg"  # the last operator of `tolist()`, `numpy()` and printing
@@ -28,10 +28,10 @@ _TESTS = ("isnan", "isinf", "isfinite", "isposinf", "isneginf")
 _COMPARISONS = ("gt", "ge", "lt", "le")
 _DIVISORS = {"div": 1, "true_divide": 1, "rsqrt": 0, "reciprocal": 0}  # the argument's position
 # An infinity from these is an overflow of a finite result, and not a pole or a saturated `exp`.
-_ACCUMULATING = frozenset(
-    """mul square pow sum mean var std norm linalg_norm linalg_vector_norm dot mm bmm matmul addmm
-    linear einsum cumsum to to_copy""".split()
-)
+_ACCUMULATING = names("""
+    mul square pow sum mean var std norm linalg_norm linalg_vector_norm dot mm bmm matmul addmm
+    linear einsum cumsum to to_copy
+""")
 _MOST_INPUTS_SHOWN = 6
 
 Scanned = list[tuple[Operand, Range]]
@@ -151,9 +151,9 @@ class Nonfinite(Rule):
         node = torch._C._current_autograd_node()
         output = bad[0][0]
         evidence: dict[str, Any] = {
-            "output": f"{argument_name(call, output)} {list(output.layout.shape)} {output.layout.dtype}",
+            "output": _name(call, output),
             "inputs": [
-                f"{argument_name(call, operand)} {list(operand.layout.shape)} from {low:.6g} to {high:.6g}"
+                f"{_name(call, operand)} from {low:.6g} to {high:.6g}"
                 for operand, (low, high) in inputs[:_MOST_INPUTS_SHOWN]
             ],
             "made_in_step": self.tools.session.step,
@@ -237,6 +237,10 @@ class Nonfinite(Rule):
             source.evidence,
             severity,
         )
+
+
+def _name(call: Call, operand: Operand) -> str:
+    return f"{argument_name(call, operand)} {operand.layout.dtype}{list(operand.layout.shape)}"
 
 
 def _floats(values: list[Any]) -> list[float]:

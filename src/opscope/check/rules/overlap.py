@@ -108,19 +108,19 @@ class Overlap(Rule):
             return
         for target in written:
             if (root := self._broadcast_of(target)) and not _fills_every_copy(call, target, root):
-                return self._report_broadcast(call, target, root)
+                self._report_broadcast(call, target, root)
+                return
         read = [o for o in call.after if o.role == Role.READ and o.storage]
         if len(written) > 1:
             if pair := first_clash(written, _unpaired(call, written, read)):
                 self._report_pair(call, *pair)
-            return None
+            return
         (target,) = written
         for source in read:
             if overlaps(target, source):
                 self._judge(call, target, source)
         if call.operator.short_name == "mul_":
             self._thread.scaled = target.address, target.impl, user_line()
-        return None
 
     def _judge(self, call: Call, target: Operand, source: Operand) -> None:
         name = call.operator.short_name
@@ -133,7 +133,8 @@ class Overlap(Rule):
             self._report_pair(call, target, source)
         elif name == "add_" and source.impl != target.impl:
             # `a.mul_(x).add_(b)` blends two tensors. If they are one, a `clone()` is missing.
-            if getattr(self._thread, "scaled", None) == (target.address, target.impl, user_line()):
+            scaled = getattr(self._thread, "scaled", None)
+            if scaled == (target.address, target.impl, user_line()):
                 self._report_same(call, target, source)
 
     def _check_outputs(self, call: Call) -> None:

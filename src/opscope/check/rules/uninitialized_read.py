@@ -19,28 +19,28 @@ from opscope.capture.hooks.stack import Line, calling_file, user_line
 from opscope.check.insides import WRITES, inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_line, at_site, describe
 from opscope.check.memory import Region, StorageMap
-from opscope.check.rules import Context, Rule, Stages
+from opscope.check.rules import Context, Rule, Stages, names
 from opscope.check.tripwires import Wire
 
 _MOST_BYTES = 1 << 30  # a larger CPU block may be meant to stay untouched, and so unmapped
 
 _CONVERSIONS = frozenset(("to", "_to_copy", "copy_", "type_as", "copy"))
 # These move or pick elements, by name with any underscores at the ends removed.
-_MOVES = frozenset(
-    """to_copy copy clone cat concat concatenate stack hstack vstack dstack column_stack chunk_cat
+_MOVES = names("""
+    to_copy copy clone cat concat concatenate stack hstack vstack dstack column_stack chunk_cat
     foreach_copy index unsafe_index index_select gather take take_along_dim masked_select embedding
     where masked_fill masked_scatter index_put index_put_impl unsafe_index_put index_copy index_fill
     scatter put slice_scatter select_scatter diagonal_scatter as_strided_scatter fill_diagonal tril
     triu diag diag_embed flip fliplr flipud roll rot90 repeat tile repeat_interleave pad
     constant_pad_nd pad_sequence pack_padded_sequence pixel_shuffle pixel_unshuffle channel_shuffle
-    pin_memory lazy_clone fill zero bernoulli uniform normal_functional complex""".split()
-)
+    pin_memory lazy_clone fill zero bernoulli uniform normal_functional complex
+""")
 # These read only a part that their other arguments choose, and mix it into their results.
-_SELECTIVE = frozenset(
-    """embedding_bag embedding_bag_forward_only embedding_renorm scatter_reduce index_reduce
+_SELECTIVE = names("""
+    embedding_bag embedding_bag_forward_only embedding_renorm scatter_reduce index_reduce
     linalg_solve_triangular triangular_solve linalg_cholesky linalg_cholesky_ex cholesky
-    cholesky_solve cholesky_inverse linalg_eigh linalg_eigvalsh trace rrelu_with_noise""".split()
-)
+    cholesky_solve cholesky_inverse linalg_eigh linalg_eigvalsh trace rrelu_with_noise
+""")
 _IGNORE_SELF_AT_BETA_0 = frozenset(
     ("addmm", "addmv", "addr", "addbmm", "baddbmm", "addmm_activation")
 )
