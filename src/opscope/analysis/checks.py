@@ -12,6 +12,7 @@ from opscope.trace.model import Note, Trace
 from opscope.trace.sites import Frame, Site, user_frame
 
 _KINDS = (*CHECK_RULES, "watch_changed")
+_BY_LINE = ("saved_tensor_modified", "uninitialized_read", "nonfinite")
 # By a note's problem, or else by its kind.
 _REMEDIES = {
     "undeclared_write": "Work on a clone, or declare the write: `Tensor(a!)` or `mutates_args`.",
@@ -46,9 +47,9 @@ def find(study: Study, earlier: list[Finding]) -> list[Finding]:
     times: Counter[tuple[Any, ...]] = Counter()
     for (process, cause), note in causes.items():
         if finding := _finding(note):
-            name = str(finding.evidence.get("name")), finding.op
-            subject = name if finding.kind == "watch_changed" or not finding.location else None
-            key = finding.kind, finding.location, subject
+            # A line is one cause for the rules that follow data, whichever operator met the data.
+            op = None if finding.location and finding.kind in _BY_LINE else finding.op
+            key = finding.kind, finding.location, op, str(finding.evidence.get("name"))
             first = findings.setdefault(key, finding)
             first.severity = min(first.severity, finding.severity, key=SEVERITIES.index)
             times[key] += counts.get((process, cause), 1)

@@ -94,7 +94,7 @@ inline PyObject* describe_outputs(const Open& open, const at::RecordFunction& fu
     auto add = [&](const c10::TensorImpl* tensor) {
       if (!list) return;
       auto storage = reinterpret_cast<uint64_t>(operands::addressable_storage(tensor));
-      uint8_t role = storage && given.find(storage) ? kView : open.output_role;
+      uint8_t role = storage && tensor->numel_default() && given.find(storage) ? kView : open.output_role;
       PyObject* operand = operands::describe(tensor, index, role);
       if (!operand || PyList_Append(list, operand)) Py_CLEAR(list);
       Py_XDECREF(operand);

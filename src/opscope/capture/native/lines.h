@@ -75,7 +75,8 @@ inline void raise_kept() {
 
 inline int trace(PyObject*, PyFrameObject* frame, int event, PyObject*) {
   if (t_muted || event == PyTrace_EXCEPTION || event == PyTrace_CALL) return 0;
-  if (t_error) {
+  // A deeper frame may be a finalizer's, whose exceptions are only printed.
+  if (t_error && reinterpret_cast<PyObject*>(frame) == t_stepped_frame) {
     PyObject* error = std::exchange(t_error, nullptr);
     stop_stepping();
     remove_if_idle();

@@ -164,7 +164,11 @@ class Nonfinite(Rule):
         source = self._sources[key] = _Source(
             operator.name,
             value,
-            [at_site("made", call.site), at_site("made", call.site, inside=True), at_caller(call)],
+            [
+                at_site("made", call.site),
+                at_site("backward", call.site, inside=True),
+                at_caller(call),
+            ],
             evidence,
             backward=node is not None,
             half=node is not None and any(o.layout.dtype == "float16" for o, _ in (*bad, *inputs)),

@@ -198,12 +198,13 @@ class OutOfBounds(Rule):
         else:
             whose = "a block of its own"
         line = at_line("written", wire.line if wire else None)
+        allocated = self.tools.allocated(operand) if operand else None
         self.journal.report(
             cause_of(_KIND, call, "zone"),
             f"{_KIND}.block",
             call.operator.name,
             f"{call.operator.name} wrote {_how_far(damage)} of {whose}.",
-            [line, at_call("called", call), at_site("allocated", damage.site)],
+            [line, at_call("called", call), allocated or at_site("allocated", damage.site)],
             evidence,
             precise=line is not None,
         )
@@ -262,8 +263,8 @@ class OutOfBounds(Rule):
 
 def _how_far(damage: _Damage) -> str:
     if damage.first < 0:
-        return f"{-damage.first} bytes before the start"
-    return f"{damage.end - damage.size} bytes past the end"
+        return f"at least {-damage.first} bytes before the start"
+    return f"at least {damage.end - damage.size} bytes past the end"
 
 
 def _evidence(damage: _Damage) -> dict[str, Any]:

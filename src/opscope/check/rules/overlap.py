@@ -67,7 +67,7 @@ class Overlap(Rule):
             return
         parent = self._broadcast_of(given)
         for view in call.outputs:
-            if view.role != Role.VIEW:
+            if view.role != Role.VIEW or not view.storage:
                 continue
             if call.operator.short_name in _ALIASING:
                 self._remember((view.impl, view.storage), call.site)
