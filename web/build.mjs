@@ -16,7 +16,7 @@ const { outputFiles } = await build({
   bundle: true,
   minify: true,
   lineLimit: 500,
-  target: ["chrome110", "firefox115", "safari16.4"],
+  target: ["chrome111", "firefox121", "safari16.4"],
   write: false,
 });
 

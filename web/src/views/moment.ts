@@ -2,6 +2,7 @@
 
 import { card, checkbox, choice, el, fill, note, swatch } from "../dom";
 import { bytes, counted, joined, number, tail } from "../format";
+import { lifeOf } from "../memory";
 import { originOf, tensorOf } from "../names";
 import type { Scene } from "../scene";
 import { lineView } from "./code";
@@ -94,9 +95,9 @@ function blocksTable(scene: Scene, has: (grouping: string) => boolean) {
   const tensor = (row: number) =>
     summed[row] ? `${counted(summed[row], "block")}, summed` : tensorOf(trace, memory, row);
   const since = (row: number) => {
-    const first = memory.blocks.first[row];
     if (summed[row]) return "";
-    return memory.blocks.earlier[row] ? "earlier" : scene.whenAt(first).split(" · ").at(-1);
+    const { begin } = lifeOf(memory, row);
+    return begin === null ? "earlier" : scene.when(begin).split(" · ").at(-1);
   };
   const fields: (Field<number> | false)[] = [
     { title: "Size", value: (row) => size[row], cell: sizeCell, style: "amount" },

@@ -4,7 +4,7 @@ import { bytes, number } from "../format";
 import { amount, label, table } from "./table";
 
 export function ranksView({ ranks, traces }: ReportPage, show: (trace: number) => void) {
-  if (!ranks.length) return [];
+  if (!ranks.length) return null;
   const held = traces.filter((rank) => rank !== null).length;
   const link = ({ rank }: Rank) =>
     traces.includes(rank)
@@ -29,5 +29,5 @@ export function ranksView({ ranks, traces }: ReportPage, show: (trace: number) =
     held > 0 &&
     held < ranks.length &&
     note(`Findings cover every rank that could be read; the page has the details of ${held}.`);
-  return [card("Ranks", null, element, partial)];
+  return card("Ranks", null, element, partial);
 }

@@ -92,8 +92,8 @@ export async function showReport(page: ReportPage) {
     );
   }
 
-  const verdict = el("div", "verdict", verdictView(page, chosen), summary);
-  verdict.append(...ranksView(page, showTrace));
+  const figures = el("div", "figures", ranksView(page, showTrace), summary);
+  const verdict = el("div", "verdict", verdictView(page, chosen), figures);
   document.body.append(
     masthead(page.name, details(page), rankPicker, devicePicker),
     el(

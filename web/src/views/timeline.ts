@@ -73,7 +73,8 @@ function options(scene: Scene, stacking: Stacking): Omit<uPlot.Options, "width">
   const values: uPlot.Axis.Values = (_, ticks, __, ___, gap) =>
     scene.picks.now.axis === "time" ? timeTicks(ticks, gap) : ticks.map(number);
   return {
-    height: 340,
+    // A snapshot with no history has only its first and last moment.
+    height: scene.xs.length > 2 ? 340 : 150,
     padding: [HEADROOM, RIGHT, 0, 0],
     scales: { x: { time: false }, y: { range: (_, __, max) => [0, 1.1 * max || 1] } },
     axes: [

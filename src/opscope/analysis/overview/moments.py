@@ -36,7 +36,8 @@ def every_moment(trace: Trace, device: str, end_ns: int) -> Moments:
     """Each time at which a level changed or a request failed, as far back as detail was kept."""
     used, held = allocated(trace, device), reserved(trace, device)
     failures = trace.ooms.time_ns[trace.ooms.device == trace.strings.find(device)]
-    start = max((process.detail_from_ns for process in trace.processes), default=0) or BEFORE
+    detail_ns = max((process.detail_from_ns for process in trace.processes), default=0)
+    start = min(detail_ns or BEFORE, used.peak_ns)
     parts = [used.times, held.times if held else used.times[:0], failures, [start, end_ns]]
     times = np.sort(np.concatenate(parts), kind="stable")
     times = times[np.append(True, times[1:] != times[:-1]) & (times >= start)]
