@@ -106,18 +106,18 @@ def _remember(name: str, lines: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def _reported(shell: Any, args: argparse.Namespace) -> Iterator[str]:
+def _reported(shell: Any, args: argparse.Namespace) -> Iterator[Path]:
     """Gives the folder to record to. However the body ends, the report of that folder follows."""
     __tracebackhide__ = True
     scratch = None if args.output else tempfile.mkdtemp(prefix="opscope-")
-    path = args.output or str(Path(scratch or "", "cell.opscope"))
-    earlier = set(Path(path).glob("*"))
-    path, trace = str(Path(path).absolute()), None  # the cell may change the working folder
+    # Absolute, as the cell may change the working folder.
+    path = Path(args.output or Path(scratch or "", "cell.opscope")).absolute()
+    earlier, trace = set(path.glob("*")), None
     try:
         yield path
     finally:
         try:
-            if set(Path(path).glob("*")) - earlier:
+            if set(path.glob("*")) - earlier:
                 trace = shell.user_ns[args.var] = Trace(_with_cell_names(load_trace(path), shell))
                 if not args.quiet:
                     display(trace.report())

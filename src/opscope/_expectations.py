@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -72,8 +73,9 @@ def judge(trace: Trace, expected: Expectations, options: Options) -> Verdict:
         found = [finding for finding in report.findings if finding.kind in kinds]
         verdict.problems += [_plain(render_finding(finding, begin_ns)) for finding in found]
         reasons |= {kind: why for kind, why in report.not_analysed.items() if kind in kinds}
-        if "leak" in reasons and expected.repeat == 1:
-            reasons["leak"] += "; loop in the test, or write opscope_no_leaks(repeat=8)"
+        if expected.leaks and not any(finding.kind in _LEAKS for finding in found):
+            reasons |= _too_few_steps(trace, options)
+        reasons |= _unmatched(trace, expected.ops)
     if any(process.dropped for process in trace.processes):
         reasons["the whole test"] = "its log could not be written; is the disk full?"
     for why in dict.fromkeys(reasons.values()):
@@ -125,6 +127,22 @@ def _budget_blind_spots(trace: Trace, expected: Expectations) -> Iterator[tuple[
     for name in sorted(map(str, expected.budgets.keys() - known)):
         used = ", ".join(devices) or "none"
         yield f"the budget for {name}", f"no memory was seen on that device (seen: {used})"
+
+
+def _too_few_steps(trace: Trace, options: Options) -> dict[str, str]:
+    steps, needed = np.bincount(trace.steps.process).max(initial=0), options.leak_min_steps
+    if steps >= needed or options.leak_marks:
+        return {}
+    remedy = f"loop in the test, or write opscope_no_leaks(repeat={2 * needed})"
+    return {"leaks": f"growth shows over {needed} steps or more, and it had {steps}: {remedy}"}
+
+
+def _unmatched(trace: Trace, globs: list[str]) -> dict[str, str]:
+    """A glob may leave out an operator's namespace and its overload."""
+    names = {trace.strings[name] for name in np.unique(trace.ops.name)}
+    names |= {name.partition(".")[0] for name in names}
+    names |= {name.partition("::")[2] for name in names}
+    return {glob: "no such operator ran" for glob in globs if not fnmatch.filter(names, glob)}
 
 
 def _plain(part: RenderableType) -> str:
