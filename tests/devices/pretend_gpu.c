@@ -20,11 +20,11 @@ static __thread int current;
 static _Atomic size_t used[DEVICES], handles = 0x1000;
 
 /* Each of these is declared by CUDA's header with its own arguments, which are ignored. */
-#define RETURNS(name, status) \
+#define RETURNS(name, status)           \
   int stub_##name(void) __asm__(#name); \
   int stub_##name(void) { return status; }
 #define SUCCEEDS(name) RETURNS(name, 0)
-#define GIVES(name, type, value) \
+#define GIVES(name, type, value)             \
   int stub_##name(type* out) __asm__(#name); \
   int stub_##name(type* out) { return *out = (value), 0; }
 #define SYNCHRONISES(name) RETURNS(name, (++pretend_synchronisations, 0))
@@ -76,11 +76,16 @@ int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
 cudaError_t cudaSetDevice(int device) { return pretend_contexts[current = device] = 1, 0; }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
-  *properties = (struct cudaDeviceProp){
-      .name = "pretend", .totalGlobalMem = TOTAL, .major = 9, .multiProcessorCount = 4,
-      .warpSize = 32, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
-      .sharedMemPerBlock = 48 << 10, .maxThreadsDim = {1024, 1024, 64},
-      .maxGridSize = {INT32_MAX, 65535, 65535}};
+  *properties = (struct cudaDeviceProp){.name = "pretend",
+                                        .totalGlobalMem = TOTAL,
+                                        .major = 9,
+                                        .multiProcessorCount = 4,
+                                        .warpSize = 32,
+                                        .maxThreadsPerBlock = 1024,
+                                        .maxThreadsPerMultiProcessor = 2048,
+                                        .sharedMemPerBlock = 48 << 10,
+                                        .maxThreadsDim = {1024, 1024, 64},
+                                        .maxGridSize = {INT32_MAX, 65535, 65535}};
   return 0;
 }
 
@@ -88,7 +93,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   return *least = 0, *greatest = -3, 0;
 }
 
-#define NOT_CAPTURING(name) \
+#define NOT_CAPTURING(name)                                  \
   int stub_##name(void* stream, int* status) __asm__(#name); \
   int stub_##name(void* stream, int* status) { return *status = cudaStreamCaptureStatusNone; }
 NOT_CAPTURING(cudaStreamIsCapturing)
@@ -137,9 +142,10 @@ GIVES(cuDeviceGetAttribute, int, 0)
 
 static int succeed(void) { return 0; }
 
-int find(const char*, void**, unsigned, unsigned long long, int*)
-    __asm__("cudaGetDriverEntryPointByVersion");
-int find(const char* name, void** function, unsigned version, unsigned long long flags, int* found) {
+int find(const char*, void**, unsigned, unsigned long long,
+         int*) __asm__("cudaGetDriverEntryPointByVersion");
+int find(const char* name, void** function, unsigned version, unsigned long long flags,
+         int* found) {
   *function = dlsym(RTLD_DEFAULT, name) ?: (void*)succeed;
   return *found = 0;
 }
@@ -147,5 +153,7 @@ int find(const char* name, void** function, unsigned version, unsigned long long
 /* The cudaMallocAsync backend. */
 SUCCEEDS(cudaDeviceGetDefaultMemPool)
 SUCCEEDS(cudaMemPoolSetAttribute)
-cudaError_t cudaMallocAsync(void** data, size_t size, cudaStream_t _) { return cudaMalloc(data, size); }
+cudaError_t cudaMallocAsync(void** data, size_t size, cudaStream_t _) {
+  return cudaMalloc(data, size);
+}
 cudaError_t cudaFreeAsync(void* data, cudaStream_t _) { return cudaFree(data); }

@@ -183,7 +183,7 @@ class History:
             self._missed = True
             text = (
                 f"Part of the {self._allocator.type} allocator's history was missed: its state was"
-                " caught up with, but the peak may be higher."
+                " caught up with, but the peak may be off."
             )
             self._session.note("caveat", {"text": text}, site=0)
 
