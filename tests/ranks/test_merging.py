@@ -1,5 +1,6 @@
 """The merged report, against the whole trace and against plain sums."""
 
+import gzip
 import io
 import json
 import random
@@ -196,6 +197,12 @@ def test_profiler_ranks_on_one_gpu_peak_together(tmp_path, at_start):
     result, _ = assert_same_as_whole(tmp_path)
     assert result.devices["cuda:0"].peak_allocated_bytes == levels.sum(axis=0).max()
     assert [row.peak_allocated_bytes["cuda:0"] for row in result.ranks] == levels.max(1).tolist()
+    if at_start:
+        (tmp_path / "2.json").unlink()
+        (tmp_path / "2.json.gz").write_bytes(gzip.compress(b"{}")[:10] + b"\xff" * 99)
+        rest = report_path(tmp_path, Options())
+        assert rest.devices["cuda:0"].peak_allocated_bytes == levels[:2].sum(axis=0).max()
+        assert not rest.source.complete and "2.json.gz" in " ".join(rest.caveats)
 
 
 SECOND = 10**9

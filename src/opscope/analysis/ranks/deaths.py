@@ -42,6 +42,8 @@ class Death:
 
 def death_of(trace: Trace) -> Death | None:
     """How the main process of a rank failed, if it did."""
+    if trace.format != "opscope":  # a cut file says nothing of its program
+        return None
     process, status = trace.processes[0], trace.processes[0].exit_status
     notes = {note.kind: note for note in trace.notes if note.process == 0}
     ended = notes.get("ended")

@@ -172,7 +172,7 @@ class Totals:
             yield f"Nothing is here from {describe_ranks(missing)}: figures cover the other ranks."
         if self.problems:
             ranks = {run.rank for run in self.problems if run.rank is not None}
-            who = describe_ranks(ranks) if ranks else "a process"
+            who = describe_ranks(ranks) if ranks else "everything"
             yield f"Could not read {who}: {next(iter(self.problems.values()))}."
         if self._restarted:
             attempts = max(run.attempt for run in self.runs) + 1

@@ -62,7 +62,8 @@ def watch_termination(session: Session) -> None:
     if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return
     file = os.open(session.part.folder / TERMINATED, os.O_WRONLY | os.O_CREAT, 0o666)
-    faulthandler.register(signal.SIGTERM, file, all_threads=True, chain=True)
+    # Reading the frames of other threads while they run could crash.
+    faulthandler.register(signal.SIGTERM, file, all_threads=False, chain=True)
 
     def forget() -> None:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # else the program's would go too

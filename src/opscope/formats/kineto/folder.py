@@ -46,18 +46,19 @@ def _is_trace(file: Path) -> bool:
     return '"traceEvents"' in text or '"deviceProperties"' in text or '"ph"' in text
 
 
-def files_by_rank(path: Path) -> dict[int, list[Path]]:
-    """Each rank's files, if every file in the folder names its rank at its start."""
-    found = defaultdict(list)
+def files_by_rank(path: Path) -> dict[int | None, list[Path]]:
+    """Each rank's files, if all name their rank at their start. None has the unreadable ones."""
+    found: dict[int | None, list[Path]] = defaultdict(list)
     for file in rank_files(path):
         try:
             match = _RANK.search(opening_text(file))
         except OpscopeError:
-            match = None
+            found[None].append(file)
+            continue
         if not match:
             return {}
         found[int(match[1])].append(file)
-    return dict(sorted(found.items()))
+    return dict(sorted(found.items(), key=lambda item: (item[0] is None, item[0])))
 
 
 def empty_file_caveats(path: Path) -> list[str]:
