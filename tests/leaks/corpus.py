@@ -39,7 +39,8 @@ def _read(name):
 
 LEAKY = _read("leaky.txt")
 HEALTHY = {f"healthy_{name}": program for name, program in _read("healthy.txt").items()}
-PROGRAMS = LEAKY | HEALTHY
+LIBRARIES = {f"with_{name}": program for name, program in _read("libraries.txt").items()}
+PROGRAMS = LEAKY | HEALTHY | LIBRARIES
 
 
 def record(folder, name, options):

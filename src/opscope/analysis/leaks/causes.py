@@ -126,7 +126,7 @@ class _Judge:
             # No operator shows what NumPy reads, or what a running program has yet to do.
             running = self._trace.processes[self._process].state == "running"
             blind = holder.in_array or running or not self._sees_uses
-            if blind and holder.via == "reference" and (holder.read or not holder.stores):
+            if blind and holder.via == "reference" and (holder.read or not holder.is_fed_by_user):
                 return True
         if swelling:
             return self._uses.used_elsewhere(pile.rows, pile.site)
@@ -180,9 +180,11 @@ class _Judge:
             return False
         if holder and holder.function == "forward" and holder.via == "reference":
             return False  # a model's own variable, within one call
-        if cause.in_graph and not carried and self._awaits_backward(cause):
+        if cause.in_graph and self._awaits_backward(cause):
             return False
         if not pile.across_steps and not cause.in_graph and not self._is_a_working_loop(cause):
+            return False
+        if self._is_one_calls_result(cause):
             return False
         return not has_levelled_off(trace, self._process, pile)
 
@@ -192,6 +194,19 @@ class _Judge:
         kinds = {strings[blocks.category[pile.rows[0]]] for pile in cause.piles}
         grads = all(holder.path.endswith(".grad") for _, holder in cause.holders)
         return kinds == {"optimizer_state"} or (bool(cause.holders) and grads)
+
+    def _is_one_calls_result(self, cause: Cause) -> bool:
+        """What a library's loop gathers, such as the scores of `generate`, was asked for."""
+        trace, pile, holder = self._trace, cause.piles[0], cause.holder
+        if not holder or holder.is_fed_by_user or holder.via != "reference" or cause.in_graph:
+            return False
+        if pile.across_steps and self._has_real_steps():
+            return False
+        site = trace.sites[pile.site]
+        if not site.library_location:
+            return not pile.across_steps
+        made = allocations_between(trace, self._process, pile.began_ns, pile.peak_ns)
+        return all(site.location in trace.sites[other].stack for other in np.flatnonzero(made))
 
     def _has_real_steps(self) -> bool:
         return self._trace.processes[self._process].step_source != "loop"

@@ -13,6 +13,7 @@ from opscope.trace.model import Trace
 from opscope.trace.sites import Frame, Site
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
+_CLEAR_SCORE = 4
 _STEM = re.compile(r"cycle \(.*\)|.*?(?:\[\*\]| -> lru_cache|(?= -> grad_fn)|$)", re.DOTALL)
 
 
@@ -62,6 +63,11 @@ class Holder(Struct):
     stores: list[Store] = []
     graph: Graph | None = None
     time_ns: int = 0
+
+    @property
+    def is_fed_by_user(self) -> bool:
+        """As opposed to a library's own container, on which the user only calls something."""
+        return any(store.score >= _CLEAR_SCORE for store in self.stores)
 
     @property
     def stem(self) -> str:

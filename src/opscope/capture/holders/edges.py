@@ -96,6 +96,10 @@ def container_items(container: Any) -> list[Any]:
     return gc.get_referents(container)
 
 
+def is_scalar(value: Any) -> bool:
+    return issubclass(type(value), TENSOR) and TENSOR.dim(value) == 0
+
+
 def has_graph(tensor: Any) -> bool:
     return TENSOR._base.__get__(tensor) is not None or TENSOR.grad_fn.__get__(tensor) is not None
 

@@ -16,13 +16,11 @@ _COLLECTS = re.compile(r"add|append|update|log|push|record|store|register|track|
 def source_evidence(path: Path, root: Root, sources: dict[str, Source]) -> dict[str, Any]:
     names = [link.name for link in path.links if link.name]
     containers = _containers(path) or names[-1:]
-    # What is kept of each item, as in `records[*].output`.
-    field = names[-1] if names and names[-1] not in containers else None
     candidates: list[dict[str, Any]] = []
     read = exported = limited = False
     for file, source in sources.items():
         aliases = source.aliases(containers[-1:])
-        read |= bool(aliases & source.read) and (field is None or field in source.loaded)
+        read |= bool(aliases & source.read)
         exported |= bool(source.aliases(containers + names[-1:]) & source.exported)
         limited |= bool(aliases & source.limited)
         for store in source.stores:

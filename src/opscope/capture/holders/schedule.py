@@ -46,7 +46,8 @@ class Schedule:
         self._step_nodes: deque[int] = deque([0, 0], 2)  # the numbers of the next nodes then
         self._steps, self._routine_step = 0, _FIRST_ROUTINE_STEP
         self._first_node = torch._C._autograd._get_sequence_nr()
-        self._large: dict[int, bool] = {}  # by serial: whether a scan has looked at it
+        self._large: set[int] = set()  # serials, at the last check
+        self._checked_for_views: set[int] = set()  # sites
         self._sought_deep: set[int] = set()  # sites
         self._suspects_graph = False
         self._ballast = [CellType() for _ in range(_BALLAST)]
@@ -144,16 +145,10 @@ class Schedule:
     def _targets(self, due: dict[tuple[int, int], int]) -> list[Target]:
         sites = {site for site, signal in due if signal != Signal.DEPTH}
         by_site: dict[int, list[Block]] = defaultdict(list)
-        targets, large = [], {}
+        large = []
         for block in self._live_blocks(sites):
-            if block.site in sites:
-                by_site[block.site].append(block)
-            elif block.site and not block.category:
-                # It is looked at once, when it has outlasted the time between two checks.
-                large[block.serial] = block.serial in self._large
-                if self._large.get(block.serial) is False:
-                    targets.append(Target(block.site, [block], 1, False, False))
-        self._large = large
+            (by_site[block.site] if block.site in sites else large).append(block)
+        targets = [] if due else self._lasting(large)
         for site, blocks in by_site.items():
             blocks.sort(key=lambda block: block.time)
             if (site, Signal.SIZE) in due:
@@ -161,6 +156,14 @@ class Schedule:
             elif target := self._pile(site, blocks):
                 targets.append(target)
         return targets
+
+    def _lasting(self, large: list[Block]) -> list[Target]:
+        """One block a site is checked for views, once it has lasted from one check to the next."""
+        earlier, self._large = self._large, {block.serial for block in large}
+        lasting = {b.site: b for b in large if b.serial in earlier and b.site and not b.category}
+        fresh = lasting.keys() - self._checked_for_views
+        self._checked_for_views |= fresh
+        return [Target(site, [lasting[site]], 1, False, False) for site in fresh]
 
     def _live_blocks(self, sites: set[int]) -> Iterator[Block]:
         if self._native:

@@ -101,7 +101,6 @@ class Source(ast.NodeVisitor):
         self.decorators: dict[int, int] = {}  # from a function's first line to its cache's
         # By function and name: whether a loop reads it before assigning it, and so carries it over.
         self.carried: dict[tuple[str, str], bool] = {}
-        self.loaded: set[str] = set()
         self.read: set[str] = set()  # iterated, indexed or given to a function from elsewhere
         self.exported: set[str] = set()  # saved, or sampled from
         self.limited: set[str] = set()  # its length is tested, and it is made shorter
@@ -179,23 +178,15 @@ class Source(ast.NodeVisitor):
 
     def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Load):
-            self.loaded.add(node.id)
             if self._loop:
                 self._seen_in_loop.add(node.id)
         elif self._loop:
             self.carried.setdefault((self._function, node.id), node.id in self._seen_in_loop)
 
-    def visit_Attribute(self, node: ast.Attribute) -> None:
-        if isinstance(node.ctx, ast.Load):
-            self.loaded.add(node.attr)
-        self.visit(node.value)
-
     def visit_Subscript(self, node: ast.Subscript) -> None:
         names = _names(node)[-1:]
         if isinstance(node.ctx, ast.Del):
             self._shrunk.update(names)
-        elif isinstance(node.ctx, ast.Load) and _is_text(node.slice):
-            self.loaded.update(names)
         elif isinstance(node.ctx, ast.Load) and isinstance(node.slice, ast.Name):
             self.read.update(names)
         self.generic_visit(node)

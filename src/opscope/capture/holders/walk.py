@@ -24,7 +24,7 @@ class Graph:
 
     nodes: int = 0
     spent: int = 0  # nodes whose saved tensors backward has released
-    saving: int = 0  # those that still have some
+    saving: int = 0  # those that still have some, other than scalars
     oldest: int = _LAST_NUMBER
     newest: int = -1
 
@@ -128,7 +128,7 @@ class Walk:
             if 0 <= number < _LAST_NUMBER:
                 graph.nodes += 1
                 graph.spent += spent
-                graph.saving += bool(saved)
+                graph.saving += not all(map(edges.is_scalar, saved))
                 graph.oldest, graph.newest = min(graph.oldest, number), max(graph.newest, number)
             for node in before:
                 if id(node) not in under:
