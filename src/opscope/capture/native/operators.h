@@ -71,6 +71,7 @@ inline void end_operator(Thread& thread, const at::RecordFunction& function) {
   uint32_t site = open.site;
   thread.op = {};
   if (built_graph) growth::on_graph_built(thread, function, site);
+  growth::after_operator();
 }
 
 inline std::unique_ptr<at::ObserverContext> on_operator_begin(const at::RecordFunction& function) {
