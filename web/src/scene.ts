@@ -116,6 +116,7 @@ export class Scene {
   }
 
   colourOf(block: number): string {
+    if (this.highlighted.includes(block)) return "finding";
     return this.currentBands[this.bandOf[this.memory.blocks.origin[block]]].colour;
   }
 

@@ -26,23 +26,28 @@ export function blockView(scene: Scene) {
   const { picks, signal } = scene;
   const panel = el("div", { class: "inspector", tabindex: -1 });
   let opener: Element | null = null;
+  function render() {
+    const { block } = picks.now;
+    panel.hidden = block === null;
+    fill(panel, block !== null && details(scene, block, close));
+  }
   function close() {
     const inside = panel.contains(document.activeElement);
     picks.set({ block: null });
     if (inside && opener instanceof HTMLElement) opener.focus({ preventScroll: true });
   }
-  picks.show(["block"], () => {
-    const { block } = picks.now;
-    panel.hidden = block === null;
-    fill(panel, block !== null && details(scene, block, close));
+  picks.on(["grouping", "finding"], render);
+  picks.on(["block"], () => {
+    render();
     panel.scrollTop = 0;
     // Picked from a table, perhaps by keyboard: its details are far away in the order of tabs.
-    if (block !== null && document.activeElement?.closest("table")) {
+    if (!panel.hidden && document.activeElement?.closest("table")) {
       opener = document.activeElement;
       panel.focus({ preventScroll: true });
     }
   });
   addEventListener("keydown", ({ key }) => key === "Escape" && close(), { signal });
+  render();
   return panel;
 }
 

@@ -2,7 +2,6 @@
 
 import type { Excerpt, Line } from "../data";
 import { type Child, el } from "../dom";
-import { tail } from "../format";
 
 const KEYWORDS =
   "and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|" +
@@ -18,7 +17,7 @@ export function code(text: string) {
 
 /** With no source at hand, the function's name stands in for it. */
 export function lineView({ place, code: text, name }: Line & { name?: string }, remark = "") {
-  const shown = text ? tail(place, 24) : place;
+  const shown = text && place.length > 24 ? place.slice(place.lastIndexOf("/") + 1) : place;
   const parts = [
     el("span", "place", shown),
     remark && ` (${remark})`,
@@ -32,6 +31,11 @@ export function excerptView({ place, line, first, lines }: Excerpt) {
     el("div", first + i === line ? "at" : "", el("span", "number", `${first + i}`), code(text)),
   );
   return el("figure", "excerpt", el("figcaption", "place", place), rows);
+}
+
+export function relatedView({ role, place, code: text }: Line & { role: string }) {
+  const caption = el("figcaption", "", el("span", "note", `${role} `), el("span", "place", place));
+  return el("figure", "excerpt related", caption, text && code(text));
 }
 
 /** A sentence in which `backticks` mark code. */

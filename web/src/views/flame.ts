@@ -125,16 +125,16 @@ function trunkOf(branch: Branch): Branch[] {
 /** Tinted by its largest band, over a stripe that shows all of them. */
 function drawBox(scene: Scene, pen: Pen, { branch, depth, x, width, name }: Box) {
   const [y, inner] = [depth * ROW, Math.max(width - 1, 1)];
-  const bands = scene.currentBands;
+  const paints = [...scene.currentBands.map((band) => band.colour), "finding"];
   const sizes = branch.byBand;
   const largest = highestRow(sizes);
   const mixed = sizes[largest] < 0.6 * branch.size || !branch.size;
-  pen.fillStyle = mixed ? colour("track") : colour(bands[largest].colour, 0.3);
+  pen.fillStyle = mixed ? colour("track") : colour(paints[largest], 0.26);
   pen.fillRect(x, y, inner, ROW - 2);
   let left = x;
-  for (const [band, size] of sizes.entries()) {
+  for (const [band, size] of [...sizes.entries()].sort(([, a], [, b]) => b - a)) {
     if (!size) continue;
-    pen.fillStyle = colour(bands[band].colour);
+    pen.fillStyle = colour(paints[band]);
     pen.fillRect(left, y + ROW - 5, (inner * size) / branch.size, 3);
     left += (inner * size) / branch.size;
   }

@@ -26,7 +26,7 @@ export function legendView({ picks }: Scene, stacking: Stacking) {
   picks.show(["grouping", "finding"], () => {
     figures = stacking.layers.map(() => el("b"));
     const [finding, ...bands] = stacking.used.map((used, layer) => used && item(layer));
-    fill(list, finding && [finding, el("li", "note", "and besides:")], bands);
+    fill(list, finding && [finding, el("li", "note", "besides:")], bands);
   });
   picks.show(["grouping", "finding", "moment"], () => {
     const sizes = stacking.sizesAt(Int32Array.of(picks.now.moment));

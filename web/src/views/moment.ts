@@ -58,7 +58,7 @@ export function momentView(scene: Scene) {
     flame.show(root, nesting === "calls");
   }
   showTable(0);
-  picks.show(["moment", "grouping"], refresh);
+  picks.show(["moment", "grouping", "finding"], refresh);
 
   function nestBy(index: number) {
     byModule = index === 1;

@@ -10,6 +10,7 @@ export interface Branch {
   detail: string;
   size: number;
   blocks: number;
+  /** The last is for the chosen finding's blocks, which the others leave out. */
   byBand: number[];
   /** The origins of the blocks that end here. */
   origins: number[];
@@ -51,18 +52,25 @@ export class Tree {
 
   /** Sums the blocks that are live at the picked moment. */
   fill(): Branch {
-    const { bandOf, currentBands } = this.scene;
+    const { bandOf, currentBands, highlighted, memory, picks } = this.scene;
     const sums = sumByOrigin(this.scene, this.scene.live());
     const leaves = sums.map(({ origin }) => this.leafOf(origin));
     for (const each of this.parentsFirst) {
       each.size = each.blocks = 0;
-      each.byBand.length = currentBands.length;
+      each.byBand.length = currentBands.length + 1;
       each.byBand.fill(0);
     }
     for (const [i, { origin, size, blocks }] of sums.entries()) {
       leaves[i].size += size;
       leaves[i].blocks += blocks;
       leaves[i].byBand[bandOf[origin]] += size;
+    }
+    const { first, length, origin, size } = memory.blocks;
+    for (const row of highlighted) {
+      if (picks.now.moment < first[row] || picks.now.moment >= first[row] + length[row]) continue;
+      const { byBand } = this.leafOf(origin[row]);
+      byBand[bandOf[origin[row]]] -= size[row];
+      byBand[currentBands.length] += size[row];
     }
     for (const { parent, size, blocks, byBand } of this.parentsFirst.toReversed()) {
       if (!parent || !blocks) continue;

@@ -2,7 +2,7 @@ import type { Finding, ReportPage } from "../data";
 import { button, type Child, el, facts, note } from "../dom";
 import { bytes, capital, counted, joined } from "../format";
 import type { Store } from "../store";
-import { excerptView, lineView, prose } from "./code";
+import { excerptView, prose, relatedView } from "./code";
 
 export interface Chosen {
   finding: number | null;
@@ -58,9 +58,10 @@ function evidenceView({ location, holder, related, evidence, remedy }: Finding):
   const links = holder?.split(" -> ").map((link) => el("li", "", el("code", "", link)));
   return [
     location && excerptView(location),
+    related.map(relatedView),
     facts([
       ["held by", links && el("ol", "holder", links)],
-      ...related.map((line): [string, Child] => [line.role, lineView(line)]),
+
       ...evidence,
     ]),
     remedy && el("p", "remedy", el("b", "", "Fix"), el("span", "", prose(remedy))),

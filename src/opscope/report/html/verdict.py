@@ -91,6 +91,8 @@ def line_data(file: str, line: int, begin_ns: int) -> dict[str, Any]:
 def _excerpt(file: str, line: int, begin_ns: int) -> dict[str, Any]:
     first = max(line - _CONTEXT, 1)
     lines = source_lines(file, begin_ns)[first - 1 : max(line + _CONTEXT, 0)]
+    while lines and first < line and not lines[0].strip():
+        first, lines = first + 1, lines[1:]
     text = textwrap.dedent("".join(lines).expandtabs(4)).rstrip()
     return {
         "place": short_place(file, line),

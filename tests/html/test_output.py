@@ -1,0 +1,44 @@
+"""Where `--html` will and will not write."""
+
+import json
+
+import pytest
+from support import cli
+
+
+@pytest.fixture
+def profile(tmp_path):
+    event = {"ph": "X", "cat": "cpu_op", "name": "aten::add", "pid": 1, "tid": 1, "ts": 5, "dur": 2}
+    file = tmp_path / "traces" / "trace.json"
+    file.parent.mkdir()
+    file.write_text(json.dumps({"schemaVersion": 1, "traceEvents": [event]}))
+    (tmp_path / "link.html").symlink_to(file)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("command", "output", "why"),
+    [
+        ("report traces/trace.json", "traces/trace.json", "is the input"),
+        ("report traces/trace.json", "link.html", "is the input"),
+        ("report traces", "link.html", "is part of the input"),
+        ("report traces", "traces", "is a folder"),
+        ("report traces", "missing/page.html", "is not a folder"),
+        ("report traces", "x" * 300, "too long"),
+        ("diff traces/trace.json traces/trace.json", "link.html", "is the input"),
+    ],
+)
+def test_a_bad_output_is_one_line_and_spares_the_input(profile, tmp_path, command, output, why):
+    before = profile.read_bytes()
+    done = cli(*command.split(), "--html", output, status=2, cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert why in line
+    assert profile.read_bytes() == before
+
+
+def test_a_page_can_be_written_again_beside_its_input_and_with_json(profile):
+    page = profile.parent / "report.html"
+    page.write_text("old")
+    done = cli("report", profile.parent, "--html", page, "--json")
+    assert json.loads(done.stdout)["counts"]["ops"] == 1
+    assert page.read_text().startswith("<!doctype html>")

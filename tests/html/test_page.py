@@ -1,0 +1,311 @@
+"""Drive the pages in Chromium. Every test also checks for console errors and requests."""
+
+import http.server
+import os
+import re
+import threading
+
+import pytest
+from support import SHARED, cli, line_of, needs_shared, report, run_program, write_program
+
+from opscope._units import format_bytes
+from opscope.analysis.options import Options
+from opscope.analysis.results import Finding, Place, Related
+from opscope.analysis.summary import summarise
+from opscope.cli.pages import write_report_page
+from opscope.report.html import render_page, render_ranks_page
+from opscope.trace import model
+from opscope.trace.sites import Frame, Site
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+LEAK = """
+    import torch, opscope
+
+    weight = torch.ones(256, 256)
+    history = []
+    opscope.mark("ready")
+    for step in range(12):
+        scores = torch.mm(torch.ones(1024, 256), weight)
+        scores.mul_(2)
+        print(scores.sum().item())
+        history.append(scores)
+        opscope.step()
+"""
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    return run_program(tmp_path_factory.mktemp("leak"), LEAK)[0]
+
+
+@pytest.fixture(scope="module")
+def leak_page(recording):
+    page = recording.with_name("report.html")
+    cli("report", recording, "--html", page, cwd=recording.parent)
+    return page
+
+
+def written(tmp_path, page):
+    file = tmp_path / "page.html"
+    file.write_text(page, "utf-8")
+    return file
+
+
+def test_it_opens_on_the_finding_whose_blocks_are_highlighted(show, leak_page, recording):
+    view = show(leak_page)
+    (leak,) = [f for f in report(recording)["findings"] if f["kind"] == "leak"]
+    finding = view.page.locator(".finding").first
+    source = LEAK.splitlines()[leak["location"]["line"]].strip()
+    expect(finding.locator(".excerpt .at")).to_contain_text(source)
+    expect(finding.locator(".holder")).to_contain_text("history")
+    expect(finding.locator(".remedy")).to_contain_text(leak["remedy"].replace("`", ""))
+    assert view.legend()["Leak"] == format_bytes(len(leak["blocks"]) * MIB)
+    highlighted = view.pixels("Memory", "finding")
+    assert highlighted > 20_000
+
+    finding.get_by_role("button").click()
+    assert view.pixels("Memory", "finding") == 0
+    view.page.keyboard.press("Enter")
+    assert view.pixels("Memory", "finding") == highlighted
+    view.card("Memory").get_by_role("button", name="Leak").click()
+    assert view.pixels("Memory", "finding") == 0
+
+    light = view.page.evaluate("getComputedStyle(document.body).backgroundColor")
+    view.card("Memory").get_by_role("button", name="Leak").click()
+    view.page.get_by_label("Switch between light and dark").click()
+    assert view.page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+    assert view.pixels("Memory", "finding") > 20_000
+
+
+def test_zoom_and_pick_a_moment_and_a_block_with_the_pointer(show, leak_page):
+    view = show(leak_page)
+    mouse, memory = view.page.mouse, view.card("Memory")
+    view.press("Memory", "Events")
+    whole = view.pixels("Memory", "finding")
+    box = memory.locator(".u-over").bounding_box()
+    low = box["y"] + box["height"] - 5
+    mouse.move(box["x"] + 0.7 * box["width"], low)
+    mouse.down()
+    mouse.move(box["x"] + 0.9 * box["width"], low, steps=3)
+    mouse.up()
+    expect(memory).to_contain_text("events in view")
+    assert view.pixels("Memory", "finding") > 1.4 * whole  # a staircase has become its top steps
+    expect(view.card("Block")).to_be_hidden()
+
+    mouse.click(box["x"] + 0.5 * box["width"], low)
+    expect(view.card("Live at this moment")).to_contain_text(re.compile("step (8|9|10) "))
+    block = view.card("Block")
+    expect(block).to_contain_text("float32 [1024, 256]")
+    expect(block.locator(".stack").first).to_contain_text(f"program.py:{line_of(LEAK, 'torch.mm')}")
+    assert block.locator(".what > span").all_inner_texts()[:4] == [
+        *("allocated by aten::mm", "written by aten::mm"),
+        *("updated by aten::mul_.Tensor", "read by aten::sum"),
+    ]
+
+    mouse.dblclick(box["x"] + 0.5 * box["width"], low)
+    expect(memory).not_to_contain_text("in view")
+
+
+def test_the_keyboard_alone_reaches_a_moment_a_branch_and_a_block(show, leak_page):
+    view = show(leak_page)
+    page, keys = view.page, view.page.keyboard
+
+    def tab_to(selector):
+        for _ in range(60):
+            keys.press("Tab")
+            if page.evaluate("wanted => document.activeElement.matches(wanted)", selector):
+                return
+        pytest.fail(f"Tab never reached {selector}")
+
+    tab_to("[role=slider]")
+    slider = page.get_by_role("slider")
+    keys.press("Home")
+    assert slider.get_attribute("aria-valuetext").startswith("0 B")
+    keys.press("ArrowRight")
+    assert slider.get_attribute("aria-valuenow") != "0"
+    keys.press("p")
+    # Twelve results, the last one's input, and the weight.
+    assert slider.get_attribute("aria-valuetext").startswith("13.2 MiB")
+    keys.press("+")
+    expect(view.card("Memory")).to_contain_text("in view")
+
+    tab_to(".flame canvas")
+    for key in ("ArrowDown", "ArrowRight", "Enter"):
+        keys.press(key)
+    assert [row[:2] for row in view.rows("Live blocks")] == [["256.0 KiB", "float32 [256, 256]"]]
+    tab_to("td button")
+    keys.press("Enter")
+    expect(view.card("Block")).to_contain_text("weight = torch.ones(256, 256)")
+    keys.press("Escape")
+    expect(view.card("Block")).to_be_hidden()
+    expect(page.locator("td button")).to_be_focused()
+
+
+def test_tables_sort_and_search(show, leak_page):
+    view = show(leak_page)
+    view.press("Operators", "Calls")
+    assert view.rows("Operators")[0][:2] == ["aten::ones", "13"]
+    view.press("Operators", "Operator")
+    names = [row[0] for row in view.rows("Operators")]
+    assert len(names) > 3
+    assert names == sorted(names)
+    view.page.get_by_label("Search operators").fill("MM")
+    ((name, calls, *_, allocated),) = view.rows("Operators")
+    assert (name, calls, allocated) == ("aten::mm", "12", "12.0 MiB")
+    view.press("Live at this moment", "Lines")
+    assert [row[0] for row in view.rows("Live lines")] == ["13.0 MiB", "256.0 KiB"]
+
+
+def test_a_comparison_names_the_line_that_grew(show, recording, tmp_path):
+    cli("diff", recording, "--steps", "2,7", "--html", tmp_path / "diff.html")
+    view = show(tmp_path / "diff.html")
+    line, a, b, change, _ = view.rows("Changes")[0]
+    assert f"program.py:{line_of(LEAK, 'torch.mm')}" in line
+    assert (a, b, change) == ("3.0 MiB", "8.0 MiB", "+5.0 MiB")
+    assert view.pixels("Memory", "c1") > 500
+    expect(view.card("Aligned operators")).to_contain_text("0 only in A")
+
+
+def test_a_finding_leads_to_its_rank(show, tmp_path):
+    program = LEAK.replace("history.append(scores)", "rank and history.append(scores)").replace(
+        "import torch, opscope", "import os, torch, opscope; rank = int(os.environ['RANK'])"
+    )
+    script = write_program(tmp_path, program, "rank.py")
+    launcher = f"""
+        import os, subprocess, sys
+        for rank in "01":
+            environment = dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")
+            subprocess.run([sys.executable, {str(script)!r}], env=environment)
+    """
+    cli("report", run_program(tmp_path, launcher)[0], "--html", tmp_path / "page.html")
+    view = show(tmp_path / "page.html")
+    picker, peak = (
+        view.page.get_by_role("combobox", name="Rank"),
+        view.page.locator(".tile b").first,
+    )
+    expect(picker).to_have_value("1")
+    expect(peak).to_have_text("13.2 MiB")
+    assert view.pixels("Memory", "finding") > 20_000
+    picker.select_option("0")
+    expect(peak).to_have_text("3.2 MiB")
+    assert view.pixels("Memory", "finding") == 0
+
+
+def test_a_page_that_leaves_blocks_out_says_so_and_still_adds_up(show, random_trace, tmp_path):
+    trace = random_trace(1, 30_000)
+    result = summarise(trace, Options())
+    view = show(written(tmp_path, render_ranks_page(result, [(0, trace, result)], count=40)))
+    expect(view.card("Memory")).to_contain_text("3,000 of 30,000 blocks are listed")
+    blocks = trace.blocks
+    view.page.get_by_role("slider").press("End")
+    left = blocks.free_ns == model.NEVER
+    assert view.legend() == {
+        name: format_bytes(blocks.size[left & (blocks.category == trace.strings.find(name))].sum())
+        for name in ("parameter", "activation", "cache")
+    }
+    expect(view.card("Live at this moment")).to_contain_text(f"in {left.sum():,} blocks")
+
+
+def test_names_stay_text(show, tmp_path):
+    name = "</script><img src=x onerror=console.error(1)><!--&amp;\udc80\u202e`<b>`"
+    shown = name.replace("\udc80\u202e", r"\udc80\u202e")
+    trace = model.Trace(name, path=name.replace("/", ""), caveats=[name], features={"accesses"})
+    text, frames = trace.strings.add(name), (Frame(name + ".py", 3, name),)
+    site = trace.sites.add(Site(frames, name, name, name, frames))
+    begin = 2**61 + 1
+    trace.ops = model.Ops([begin], [begin + 9], text, site)
+    trace.blocks = model.Blocks(
+        [64], text, 2**64 - 255, begin + 1, begin + 4, site, site, 0, category=text, module=text
+    )
+    layout = trace.layouts.add(model.Layout(name, (2**62 + 1,), None))
+    trace.accesses = model.Accesses([0], 0, 3, layout)
+    trace.kernels = model.Kernels([begin], [begin + 5], text, device=text)
+    trace.marks = model.Marks([begin + 2], text)
+    result = summarise(trace, Options())
+    result.findings = [
+        Finding(
+            **dict.fromkeys(("kind", "message", "holder", "remedy"), name),
+            severity="error",
+            location=Place(name, 1),
+            related=[Related(name, name, 2)],
+            evidence={name: [name, float("nan")]},
+            blocks=[0],
+        )
+    ]
+    view = show(written(tmp_path, render_page(trace, result)))
+    view.page.locator("td button").first.click()
+    block = view.card("Block")
+    for exact in (f"{shown} [{2**62 + 1}]", "0xffffffffffffff01", "3 ns"):
+        expect(block).to_contain_text(exact)
+    expect(view.page.locator(".holder")).to_have_text(shown)
+    assert view.rows("Operators")[0][0] == view.rows("Kernels")[0][0] == shown
+    assert view.page.title() == f"{shown.replace('/', '')} - opscope"
+    assert view.page.locator("img").count() == 0
+
+
+def test_the_policy_stops_a_request_that_a_script_tries(show, tmp_path):
+    trace, asked = model.Trace("empty"), []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    view = show(written(tmp_path, render_page(trace, summarise(trace, Options()))))
+    expect(view.card("Nothing to draw")).to_be_visible()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/"
+        view.page.evaluate("url => fetch(url, {mode: 'no-cors'}).catch(() => {})", url)
+        server.shutdown()
+    view.settle()
+    assert not asked
+    assert "Content Security Policy" in view.complaints[0]
+    view.complaints.clear()
+
+
+def test_a_failed_request_is_where_the_page_opens(show, tmp_path):
+    trace = model.Trace("test", timed=False, features={"allocations", "segments"})
+    device = trace.strings.add("cuda:0")
+    trace.segments = model.Segments([8 * MIB], device, 8 * MIB, 1)
+    trace.blocks = model.Blocks([6 * MIB, 2 * MIB], device, [8 * MIB, 14 * MIB], [2, 3], [4, 9])
+    trace.ooms = model.Ooms([6], 7 * MIB, device)
+    view = show(written(tmp_path, render_page(trace, summarise(trace, Options()))))
+    assert view.pixels("Memory", "error") > 500
+    title = "Segments at this moment"
+    expect(view.card(title)).to_contain_text("8.0 MiB in 1 segment · 6.0 MiB free")
+    used = view.pixels(title, "c0") + view.pixels(title, "finding")
+    assert view.pixels(title, "free") / used == pytest.approx(3, rel=0.02)
+    canvas = view.card(title).locator("canvas")
+    canvas.click(position={"x": 50, "y": canvas.bounding_box()["height"] - 12})
+    expect(view.card("Block")).to_contain_text("at 0xe00000")
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "cards"),
+    [
+        ("torch-snapshot/cuda_windows_training.pickle", ["Memory", "Segments at this moment"]),
+        ("torch-snapshot/npu_two_devices.pkl", ["Memory", "Segments at this moment"]),
+        ("ascend/text_level1_rank0_ascend_pt", ["Memory", "Device time", "Kernels", "Operators"]),
+        ("ascend/lone_op_summary", ["Device time", "Kernels"]),
+        ("kineto/h100_bert_memory.json.gz", ["Memory", "Kernels", "Operators"]),
+        ("kineto/two_ranks", ["Ranks", "Kernels"]),
+        ("memscope/leaks.csv", ["Memory"]),
+    ],
+)
+def test_other_tools_files_show_the_peaks_of_their_reports(show, tmp_path, name, cards):
+    file = tmp_path / "page.html"
+    result = write_report_page(os.fspath(SHARED / "corpus" / name), Options(), str(file), None)
+    view = show(file)
+    for title in cards:
+        expect(view.card(title)).to_be_visible()
+    picker = view.page.get_by_role("combobox", name="Device")
+    for device, memory in result.devices.items():
+        peak = format_bytes(memory.peak_allocated_bytes)
+        if picker.count():
+            picker.select_option(f"{device} · {peak}")
+        view.page.get_by_role("slider").press("p")
+        assert view.page.get_by_role("slider").get_attribute("aria-valuetext").startswith(peak)
