@@ -130,10 +130,11 @@ def _budget_blind_spots(trace: Trace, expected: Expectations) -> Iterator[tuple[
 
 
 def _too_few_steps(trace: Trace, options: Options) -> dict[str, str]:
-    steps, needed = np.bincount(trace.steps.process).max(initial=0), options.leak_min_steps
+    steps = np.bincount(trace.steps.process).max(initial=0)
+    needed = options.leak_min_steps + 1  # the first is taken for warm-up
     if steps >= needed or options.leak_marks:
         return {}
-    remedy = f"loop in the test, or write opscope_no_leaks(repeat={2 * needed})"
+    remedy = f"loop in the test, or write opscope_no_leaks(repeat={needed + 3})"
     return {"leaks": f"growth shows over {needed} steps or more, and it had {steps}: {remedy}"}
 
 

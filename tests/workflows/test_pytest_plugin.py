@@ -7,6 +7,8 @@ from support import line_of, report
 
 pytest_plugins = ["pytester"]
 
+HOME = str(Path.home())  # pytester moves it, and the native engine would be built again
+
 SUITE = """
     import unittest, opscope, pytest, torch
 
@@ -90,7 +92,11 @@ SUITE = """
     def test_no_loop():
         torch.ones(3)
 
-    @no_leaks(repeat=8)
+    @no_leaks(repeat=4)
+    def test_too_few_runs():
+        history.append(torch.ones(MIB) + 1)
+
+    @no_leaks(repeat=5)
     @pytest.mark.parametrize("keep", [False, True])
     def test_repeated(keep):
         result = torch.ones(MIB) + 1
@@ -119,6 +125,7 @@ def run(pytester, *options):
     """The plugin is named, so this works whether or not its entry point is installed."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        patch.setenv("HOME", HOME)
         plugin = ["-p", "opscope._pytest_plugin", "--strict-markers"]
         return pytester.runpytest_subprocess(*plugin, *options, timeout=240)
 
@@ -141,6 +148,7 @@ def test_markers_pass_and_fail_tests(pytester):
         "test_bad_rule": "unknown rule 'typo'",
         "test_leaks": "warning: leak.*held by +[^\n]*history",
         "test_no_loop": "could not check leak.*repeat=",
+        "test_too_few_runs": "could not check leak.*it had 4",
         "test_repeated[True]": r"warning: leak.*1\.0 MiB",
         "test_nan": f"nonfinite.*test_suite.py:{line_of(SUITE, '# makes NaN')}",
         "test_unknown_operator": "could not check aten::lgo: no such operator ran",
