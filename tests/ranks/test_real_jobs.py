@@ -20,7 +20,7 @@ def serious(result):
 @pytest.mark.parametrize("case", ["healthy", "check"])
 def test_healthy_jobs_are_quiet(recorded, strategy, case):
     result = opscope.load(recorded / f"{strategy}-{case}").report()
-    assert result.source.complete and not serious(result) and not result.caveats
+    assert result.source.complete and not result.findings and not result.caveats
     assert "leak" not in result.not_analysed
     assert case != "check" or "undeclared_write" not in result.not_analysed
     rows = [(r.rank, r.state, r.steps, r.outlier_bytes, r.failure) for r in result.ranks]
@@ -35,7 +35,7 @@ def test_a_leak_on_rank_1_is_reported_for_it_alone(recorded, strategy):
     assert (leak.kind, leak.rank, leak.ranks, leak.location.line) == ("leak", 1, [1], line)
     assert leak.bytes_per_step == size and "history" in leak.holder
     blocks = trace._trace.blocks.take(leak.blocks)
-    assert set(blocks.size) == {size}
+    assert (blocks.size == size).sum() == 12
     assert {trace._trace.processes[process].rank for process in blocks.process} == {1}
     usual, outlier = result.ranks
     assert not usual.outlier_lines
