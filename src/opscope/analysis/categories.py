@@ -84,14 +84,17 @@ def _backward_passes(trace: Trace, from_backward: Column) -> tuple[Column, Colum
 
 
 def _awaits_backward(trace: Trace, in_graph: Column, pass_begins: Column) -> Column:
-    """Blocks in a graph that no backward pass reached, as when memory ran out on the way."""
+    """Blocks in a graph that no backward pass reached: memory ran out first, or it never runs."""
     blocks, ops = trace.blocks, trace.ops
     rows = np.flatnonzero(in_graph & (blocks.op >= 0))
     next_pass = np.append(pass_begins, NEVER)[np.searchsorted(pass_begins, blocks.alloc_ns[rows])]
     # A value that nothing saved goes when the operator after it has used it.
     soon = ops.end_ns[np.minimum(blocks.op[rows] + 2, len(ops) - 1)]
+    reached = {site.forward for site in trace.sites}
+    untouched = np.array([site.stack not in reached for site in trace.sites])[blocks.site[rows]]
+    unused = (next_pass == NEVER) | (untouched & (blocks.free_ns[rows] > next_pass))
     awaits = np.zeros(len(blocks), bool)
-    awaits[rows] = (next_pass == NEVER) & (blocks.free_ns[rows] >= soon)
+    awaits[rows] = unused & (blocks.free_ns[rows] >= soon)
     return awaits
 
 

@@ -12,6 +12,7 @@ from itertools import zip_longest
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from opscope._settings import CHECK_RULES
 from opscope._units import format_bytes, format_duration
 from opscope.analysis.breakdown import NO_SCOPE
 from opscope.analysis.results import Device, DeviceTime, Report
@@ -97,8 +98,9 @@ def _findings(report: Report, full: bool) -> Iterator[RenderableType]:
     for kind, reason in report.not_analysed.items():
         reasons[reason].append(kind)
     for reason, kinds in reasons.items():
-        listed = ", ".join(kinds) if full or len(kinds) < 5 else f"{kinds[0]} and the like"
-        yield text(f"Not analysed: {listed} ({reason})", "dim")
+        if set(CHECK_RULES) <= set(kinds):
+            kinds = [kind for kind in kinds if kind not in CHECK_RULES] + ["wrong results"]
+        yield text(f"Not analysed: {', '.join(kinds)} ({reason})", "dim")
 
 
 def _peak_heading(name: str, device: Device) -> Text:
