@@ -14,12 +14,19 @@ function tenths(value: number): string {
   return (value % 1 === 0.25 ? value - 0.05 : value).toFixed(1);
 }
 
+const sizePower = (size: number) =>
+  Math.min(Math.floor(Math.log2(Math.max(Math.abs(size), 1)) / 10), SIZES.length - 1);
+
 export function bytes(size: number): string {
-  const power = Math.min(Math.floor(Math.log2(Math.abs(size) || 1) / 10), SIZES.length - 1);
+  const power = sizePower(size);
   return power > 0 ? `${tenths(size / 1024 ** power)} ${SIZES[power]}` : `${size} B`;
 }
 
-export const roundBytes = (size: number) => bytes(size).replace(".0 ", " ");
+/** For an axis, whose ticks are multiples of a power of two. */
+export function roundBytes(size: number): string {
+  const power = sizePower(size);
+  return `${Number((size / 1024 ** power).toFixed(3))} ${SIZES[power]}`;
+}
 
 function timeUnit(ns: number): [string, number] {
   return TIMES.find(([, scale]) => Math.abs(ns) >= scale) ?? ["ns", 1];
