@@ -299,12 +299,15 @@ LATE_FREE = {
             batch.repeat(12, 1).sum()
     """,
     "every_hidden_state": """
-        layers, x, states = [nn.Linear(64, 64) for _ in range(6)], torch.ones(2048, 64), []
-        with torch.no_grad():
+        layers = [nn.Linear(64, 64).requires_grad_(False) for _ in range(6)]
+        def encode(x):
+            states = []
             for layer in layers:
                 x = layer(x).relu()  # at
                 states.append(x)  #-
-        x.mean()
+            return x.mean()
+        for step in range(3):
+            encode(torch.ones(2048, 64)).item()
     """,
     "predictions_returned_by_each_step": """
         model = nn.Linear(16, 2000)

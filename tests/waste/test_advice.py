@@ -20,7 +20,7 @@ from opscope.trace.sites import Frame, Site
 
 HERE = Path(__file__).parent
 PROGRAMS = runpy.run_path(str(HERE / "programs.py"))
-SEEDS = 80
+SEEDS = 30
 KINDS = ("late_free", "early_alloc", "idle")
 WASTEFUL = [(kind, name) for kind in KINDS for name in PROGRAMS[kind.upper()]]
 

@@ -6,8 +6,9 @@ import random
 
 import numpy as np
 import pytest
-from support import SHARED, cli, line_of, needs_shared, python, report, write_program
+from support import SHARED, cli, line_of, needs_shared, python, write_program
 
+import opscope
 from opscope.analysis.diff.align import align
 
 BEFORE = """
@@ -53,6 +54,10 @@ def runs(tmp_path_factory):
         write_program(folder / part, source, name)
     python(write_program(folder, RECORD), cwd=folder)
     return folder
+
+
+def report(path):
+    return opscope.load(path).report()
 
 
 def diff(*args):
@@ -122,7 +127,8 @@ def test_two_steps_of_one_run(runs):
 
 
 def test_the_terminal_view(runs):
-    shown = cli("diff", "a", "b", cwd=runs).stdout
+    shown = cli("diff", "a", "b", "--html", "diff.html", cwd=runs).stdout
+    assert (runs / "diff.html").read_text().startswith("<!doctype html>")
     moved = (
         f"renamed.py:{line_of(AFTER, 'history.append')} (was {line_of(BEFORE, 'history.append')})"
     )

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import reduce
-from importlib import import_module
-from importlib.util import find_spec
 from operator import add
 
 import numpy as np
 
+from opscope.analysis.leaks import explained_blocks
 from opscope.analysis.results import Finding
 from opscope.analysis.study import Study
 from opscope.analysis.timeline import live_blocks
@@ -54,19 +53,13 @@ def find(study: Study, earlier: list[Finding]) -> list[Finding]:
     sight = Sight(trace)
     if sight.replays_graphs:
         return []
-    stacks, explained = Stacks(trace), _explained(study)
+    stacks, explained = Stacks(trace), explained_blocks(study)
     found = [f for device in study.timelines for f in _on(study, device, sight, stacks, explained)]
     by_cause: dict[object, Finding] = {}
     for finding in sorted(found, key=lambda finding: -finding.bytes):
         worst = by_cause.setdefault((finding.kind, finding.location or finding.message), finding)
         worst.ranks = sorted({*worst.ranks, *finding.ranks})
     return list(by_cause.values())
-
-
-def _explained(study: Study) -> Column:
-    if not find_spec("opscope.analysis.leaks"):
-        return np.zeros(len(study.trace.blocks), bool)
-    return import_module("opscope.analysis.leaks").explained_blocks(study)
 
 
 def _on(

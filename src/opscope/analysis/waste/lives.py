@@ -132,7 +132,7 @@ class Lives:
         # A loop inside a call is not the caller's to change.
         trace, stacks = self.program.trace, self.program.stacks
         direct = np.zeros(len(trace.sites), bool)
-        for site in np.flatnonzero(np.bincount(self.site[older])):
+        for site in np.flatnonzero(np.bincount(self.site[older])).tolist():
             direct[site] = stacks.at(site)[-1:] == (self.holder.line,)
             direct[site] &= not inside_library(trace, site)
         turn_over = self.free_ns[newer] == NEVER
