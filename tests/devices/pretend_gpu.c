@@ -50,6 +50,7 @@ SUCCEEDS(cudaEventRecordWithFlags)
 SUCCEEDS(cudaEventDestroy)
 SUCCEEDS(cudaStreamWaitEvent)
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+SUCCEEDS(cudaFreeHost)
 SUCCEEDS(cudaMemsetAsync)
 SUCCEEDS(cudaLaunchKernel)
 SUCCEEDS(__cudaLaunchKernel)
@@ -132,6 +133,10 @@ cudaError_t cudaMalloc(void** data, size_t size) {
 cudaError_t cudaFree(void* data) {
   if (data) used[((size_t*)data)[-2]] -= ((size_t*)data)[-1];
   return 0;
+}
+
+cudaError_t cudaHostAlloc(void** data, size_t size, unsigned flags) {
+  return *data = addresses(size), 0;
 }
 
 /* Expandable segments. A handle is its size. */

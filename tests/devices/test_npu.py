@@ -19,7 +19,8 @@ class Scene:
         self.rows = np.flatnonzero(on_device)[np.argsort(self.trace.blocks.alloc_ns[on_device])]
         self.blocks = self.trace.blocks.take(self.rows)
         self.new = self.blocks.take(self.blocks.alloc_ns != BEFORE)
-        self.device = summarise(self.trace, Options()).devices["npu:0"]
+        report = summarise(self.trace, Options())
+        self.device, self.findings = report.devices["npu:0"], report.findings
 
     def lines(self, sites):
         return [self.trace.sites[site].location.line for site in sites]
@@ -120,3 +121,10 @@ def test_after_a_kill_the_unread_tail_is_approximate(scenes):
     assert new.origin.tolist() == [Origin.ALLOCATED, Origin.ALLOCATED, Origin.OBSERVED]
     assert (new.free_ns == NEVER).tolist() == [True, False, True]
     assert scenes["killed"].device.approximate
+
+
+def test_a_leaks_holder_is_found_and_training_is_quiet(scenes):
+    (leak,) = scenes["leak"].findings
+    assert (leak.kind, leak.bytes_per_step) == ("leak", 2**19)
+    assert "results" in leak.holder
+    assert [finding.kind for finding in scenes["training"].findings] == ["oom"]

@@ -65,6 +65,13 @@ def training():
         return {"initialised_by_import": initialised}
 
 
+def leak():
+    results = []
+    for _ in range(20):
+        results.append(block(2**19))
+        opscope.step()
+
+
 def memory_level():
     first = block(1001)
     del first
@@ -115,6 +122,7 @@ scene(memory_level, level="memory")
 history.IDLE_SECONDS = 600
 scene(many_operators, max_size="1MiB")
 scene(own_history)
+scene(leak)
 history.MAX_ENTRIES, usual = 16, history.MAX_ENTRIES
 scene(overflow)
 history.MAX_ENTRIES, history.IDLE_SECONDS = usual, 0.3
