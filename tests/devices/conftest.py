@@ -74,14 +74,10 @@ def pretend_gpu(request, tmp_path_factory):
     return Machine(LD_PRELOAD=str(driver), LD_LIBRARY_PATH=str(folder))
 
 
-@pytest.fixture(
-    scope="session", params=[pytest.param("hardware", marks=pytest.mark.cuda), "pretend"]
-)
-def gpu(request):
+@pytest.fixture(scope="session")
+def real_gpu():
     import torch
 
-    if request.param == "pretend":
-        return request.getfixturevalue("pretend_gpu")
     if not (torch.version.cuda and torch.cuda.is_available()):
         pytest.skip("there is no NVIDIA GPU")
     return Machine()
