@@ -79,7 +79,7 @@ def test_steps_come_from_the_loop_without_an_optimizer(record, loop, level):
 
 def test_straight_line_code_has_no_steps(record):
     with record() as run:
-        nn.Sequential(*(nn.Linear(4, 4) for _ in range(5)))(torch.ones(4))
+        nn.Sequential(*(nn.Linear(4, 4) for _ in range(5))).double()(torch.ones(4).double())
     assert steps_of(run) == (0, "")
 
 

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 import numpy as np
 
 from opscope._codes import Origin
+from opscope._paths import Owner, owner
 from opscope.trace.model import NEVER, Steps, Trace
 from opscope.trace.table import Column
 
 _MIN_ITERATIONS = 3
+_SAMPLE = 100_000  # events
 _SAME_LOOP = 0.7  # of the longest loop's share of the run
-_SETUP = {"__init__", "reset_parameters", "load_state_dict", "from_pretrained", "__deepcopy__"}
+# Loops under these functions go over a model's parts.
+_SETUP = {
+    *("__init__", "reset_parameters", "load_state_dict", "from_pretrained", "__deepcopy__"),
+    *("_apply", "persistent_load"),
+}
 
 
 def infer_steps(trace: Trace) -> None:
     """Add the iterations of each process's main loop, where it has no steps."""
     parts = [trace.steps]
-    setup = np.array([any(f.function in _SETUP for f in site.stack) for site in trace.sites])
-    setup[0] = True
+    setup = np.array(
+        [not site.stack or any(f.function in _SETUP for f in site.stack) for site in trace.sites]
+    )
     for number, process in enumerate(trace.processes):
         if (trace.steps.process == number).any():
             continue
         sites, names, begins, ends = _events(trace, number)
         starts, last = _iterations(sites, names, setup)
-        if len(starts) >= _MIN_ITERATIONS:
+        if len(starts) >= _MIN_ITERATIONS and not _over_layers(
+            trace, sites[starts[0] : starts[-1]]
+        ):
             process.step_source = "loop"
             end = int(ends[last] if ends[last] != NEVER else begins[last]) + 1
             edges = np.append(begins[starts], end)
@@ -33,12 +44,22 @@ def infer_steps(trace: Trace) -> None:
     trace.steps = Steps.concatenate(parts)
 
 
+def _over_layers(trace: Trace, sites: Column) -> bool:
+    """Without module paths a model's layers share their sites, and so look like iterations."""
+    inside = [trace.sites[site] for site in np.unique(sites[:_SAMPLE])]
+    if any(site.module for site in inside):
+        return False
+    outer_frames = zip(*(reversed(site.stack) for site in inside if site.stack), strict=False)
+    shared = takewhile(lambda frames: len(set(frames)) == 1, outer_frames)
+    return any(f.function == "forward" and owner(f.file) != Owner.RUNTIME for f, *_ in shared)
+
+
 def _events(trace: Trace, process: int) -> tuple[Column, Column, Column, Column]:
     """The sites, names and times of the busiest thread's operators, or else of the allocations."""
     ops, blocks = trace.ops, trace.blocks
     own = ops.process == process
     if own.any():
-        sample = np.flatnonzero(own[:: len(ops) // 100_000 + 1]) * (len(ops) // 100_000 + 1)
+        sample = np.flatnonzero(own[:: len(ops) // _SAMPLE + 1]) * (len(ops) // _SAMPLE + 1)
         threads, counts = np.unique(ops.thread[sample if len(sample) else own], return_counts=True)
         own &= ops.thread == threads[counts.argmax()]
         rows = slice(None) if own.all() else own
