@@ -115,8 +115,9 @@ def test_a_cluster_that_cannot_be_used_gives_one_line(job, tmp_path):
     lacking = cli("report", job, "--scheduler", address, status=2, cwd=tmp_path).stderr
     assert lacking == "opscope: --scheduler needs Dask: pip install 'opscope[dask]'\n"
     pytest.importorskip("distributed")
-    (line,) = cli("report", job, "--scheduler", address, status=2).stderr.splitlines()
-    assert f"cannot reach a Dask scheduler at {address}" in line
+    for wrong in (address, "127.0.0.1:port"):
+        (line,) = cli("report", job, "--scheduler", wrong, status=2).stderr.splitlines()
+        assert f"cannot reach a Dask scheduler at {wrong}" in line
 
 
 def test_merge_joins_the_hosts_folders(job, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -24,7 +25,7 @@ _VERSION = (
 
 @contextlib.contextmanager
 def cluster_runner(address: str, shares: Sequence[Share]) -> Iterator[Runner]:
-    with _connect(address) as client:
+    with _quiet_client(), _connect(address) as client:
         _check_workers(client, address, str(shares[0].paths[0].parent))
         ahead = 2 * sum(client.nthreads().values())
 
@@ -49,9 +50,25 @@ def _distributed() -> Any:
     return distributed
 
 
+@contextlib.contextmanager
+def _quiet_client() -> Iterator[None]:
+    """Dask logs a traceback for each failure that is given one line here."""
+    loggers = [logging.getLogger(f"distributed.{name}") for name in ("client", "utils")]
+    before = [each.disabled for each in loggers]
+    for each in loggers:
+        each.disabled = True
+    try:
+        yield
+    finally:
+        for each, disabled in zip(loggers, before, strict=True):
+            each.disabled = disabled
+
+
 def _connect(address: str) -> Any:
     distributed = _distributed()
     try:
+        # A client that fails on the form of its address hangs as it is collected.
+        distributed.comm.get_address_host_port(address)
         return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise OpscopeError(
