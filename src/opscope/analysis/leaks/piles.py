@@ -156,8 +156,10 @@ def _grow(
     members = rows[held]
     rounds = np.arange(len(members)) if remade else np.unique(first[held], return_inverse=True)[1]
     # The last addition may be cut short, or swollen by what is only passing through.
+    # The first ones may include a warm-up.
     until = ticks[records[-2 if len(records) > 3 else -1]]
-    rate = (level(until) - level(ticks[bottom])) / (until - ticks[bottom])
+    since = ticks[records[len(records) // 3 if len(records) > 15 else 0]]
+    rate = (level(until) - level(since)) / (until - since)
     high = 2 * live > live[top]
     falls = np.flatnonzero(~high[top:])
     # The site's level stays high while what it frees is replaced.

@@ -8,7 +8,6 @@ import types
 import weakref
 from collections import deque
 from enum import Enum, auto
-from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -136,39 +135,3 @@ def _is_plain_dict(value: Any) -> bool:
 
 def array_field(array: Any, name: str) -> Any:
     return getattr(sys.modules["numpy"].ndarray, name).__get__(array)
-
-
-@cache
-def _node_fields(cls: type) -> tuple[Any, tuple[Any, ...], Any]:
-    """The descriptors of a C++ node, or those that every custom Function's node has."""
-    fields = class_dict(cls)
-    saved = tuple(field for name, field in fields.items() if name.startswith("_raw_saved_"))
-    return fields["next_functions"], saved, fields["_sequence_nr"]
-
-
-def node_parts(node: Any) -> tuple[list[Any], list[Any], bool, int]:
-    """The nodes before it, what it saved, whether backward has released that, and its number.
-
-    `_raw_saved_*` gives what a pack hook made without running the unpack hook.
-    """
-    custom = issubclass(type(node), torch._C._FunctionBase)
-    cls: Any = torch._C._FunctionBase if custom else type(node)
-    inputs, fields, number = _node_fields(cls)
-    saved, released = [], False
-    for field in fields:
-        try:
-            value = field.__get__(node)
-            for item in value if type(value) is tuple else (value,):
-                if (data := item.data) is None:
-                    released = True
-                else:
-                    saved.append(data)
-        except RuntimeError:  # a list of tensors that backward has released
-            released = True
-        except (AttributeError, TypeError):  # a torch that does not show them, or hooks in C++
-            pass
-    try:
-        before = [edge[0] for edge in inputs.__get__(node) if edge[0] is not None]
-        return before, saved, released and not saved, number(node)
-    except RuntimeError:  # a custom Function's context that has outlived its node
-        return [], saved, False, -1

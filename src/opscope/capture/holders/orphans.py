@@ -30,8 +30,14 @@ def cycles(
         kind = walk.kind(value)
         parts = list(walk.parts(value, kind))
         if kind is Kind.NODE:
-            before, saved, _, _ = edges.node_parts(value)
-            parts += before + saved
+            before, saved, _, _ = walk.nodes.parts(value)
+            parts += before
+            # A saved output points back at its node only when unpacked: that is no cycle.
+            for item in saved:
+                if walk.kind(item) is Kind.TENSOR and is_wanted(item):
+                    holders[id(item)].append(id(value))
+                    objects[id(item)] = item
+                    wanted.append(id(item))
         elif kind is Kind.TENSOR and is_wanted(value):
             wanted.append(id(value))
         for part in parts:

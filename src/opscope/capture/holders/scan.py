@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from opscope.capture.holders import edges, orphans, roots
 from opscope.capture.holders.edges import TENSOR, Kind
 from opscope.capture.holders.edits import source_evidence
 from opscope.capture.holders.heap import Heap
+from opscope.capture.holders.nodes import Nodes
 from opscope.capture.holders.paths import Describer, Link, Path
 from opscope.capture.holders.roots import Root
 from opscope.capture.holders.source import Sources
@@ -45,22 +45,18 @@ class _Holder:
 
 
 class Scan:
-    def __init__(
-        self,
-        block_of: Callable[[Any], tuple[int, ...] | None],
-        node_site: Callable[[int], int],
-        sources: Sources,
-        targets: list[Target],
-    ) -> None:
-        self._block_of, self._node_site, self._sources = block_of, node_site, sources
-        self._targets = targets
+    def __init__(self, engine: Any, sources: Sources, targets: list[Target]) -> None:
+        self._block_of, self._sources, self._targets = engine.block_of, sources, targets
+        # Only the native engine has these.
+        self._node_site = getattr(engine, "node_site", lambda number: 0)
+        self._nodes = Nodes(getattr(engine, "has_unpack_hook", None))
         self._serials = {block.serial for target in targets for block in target.blocks}
         self._tensors: dict[int, list[int]] = defaultdict(list)  # their addresses, by serial
         self._cycles: dict[int, list[Any]] = {}  # by their first object
         self.went_deep = False
 
     def run(self, may_go_deep: bool) -> list[dict[str, Any]]:
-        self._walk = Walk(self._on_tensor, SECONDS)
+        self._walk = Walk(self._nodes, self._on_tensor, SECONDS)
         try:
             self._search(may_go_deep)
             return self._notes()
@@ -191,16 +187,26 @@ class Scan:
             each = [holder_of(self._tensors[block.serial][0]) for block in sample]
             usual = Counter(map(id, each)).most_common(1)[0][0]
             blocks = [block for block, one in zip(sample, each, strict=True) if id(one) == usual]
-            pile = {"site": target.site, "live": target.live, "serials": [b.serial for b in blocks]}
-            pile["viewed"] = [self._viewed(block) for block in blocks]
-            next(one for one in each if id(one) == usual).piles.append(pile)
+            next(one for one in each if id(one) == usual).piles.append(self._pile(target, blocks))
         for head, graph in walk.graphs.items():
             if graph.nodes and not walk.out_of_time():
                 holder = holder_of(head)
                 holder.path.in_graph = True
                 holder.graphs.append(graph)
-        notes = (self._note(holder) for holder in list(holders.values()))
-        return [note for note in notes if note][:_MAX_NOTES]
+        notes = [note for note in map(self._note, list(holders.values())) if note]
+        graphs = [note for note in notes if "graph" in note and not note["transient"]]
+        if graphs and not self._nodes.sees_saved:  # then the largest graph is the likely holder
+            largest = max(graphs, key=lambda note: note["graph"]["nodes"])
+            largest["piles"] += [self._pile(t, t.blocks[:_SAMPLE]) for t in self._missing()]
+        return notes[:_MAX_NOTES]
+
+    def _pile(self, target: Target, blocks: list[Block]) -> dict[str, Any]:
+        return {
+            "site": target.site,
+            "live": target.live,
+            "serials": [block.serial for block in blocks],
+            "viewed": [self._viewed(block) for block in blocks],
+        }
 
     def _describe(self, describer: Describer, root: Root, chain: list[Any]) -> Path:
         cycle = self._cycles.get(id(chain[0]))
@@ -217,7 +223,7 @@ class Scan:
     def _viewed(self, block: Block) -> int:
         """How many of the block's bytes the tensors and arrays that were found can reach."""
         walk, total = self._walk, 0
-        for key in self._tensors[block.serial]:
+        for key in self._tensors.get(block.serial, ()):
             view = walk.objects[key]
             parent = walk.objects.get(walk.parents.get(key, 0))
             if walk.kind(parent) is Kind.ARRAY:

@@ -49,6 +49,7 @@ class Schedule:
         self._large: set[int] = set()  # serials, at the last check
         self._checked_for_views: set[int] = set()  # sites
         self._sought_deep: set[int] = set()  # sites
+        self._in_graphs: set[int] = set()  # sites
         self._suspects_graph = False
         self._ballast = [CellType() for _ in range(_BALLAST)]
 
@@ -110,7 +111,7 @@ class Schedule:
         session, began = self._session, time.thread_time()
         # Walking every object would copy the pages of a forked child's parent.
         may_go_deep = self._deep_scans < MAX_DEEP_SCANS and not session.forked
-        scan = Scan(session.engine.block_of, self._node_site, self._sources, targets)
+        scan = Scan(session.engine, self._sources, targets)
         with session.muted():
             notes = scan.run(may_go_deep)
         if scan.went_deep:
@@ -123,10 +124,8 @@ class Schedule:
             min(oldest) < self._step_nodes[0] or not self._steps
         )
         for note in notes:
+            self._in_graphs.update(pile["site"] for pile in note["piles"] if note["in_graph"])
             session.note("holder", note, site=0)
-
-    def _node_site(self, sequence: int) -> int:
-        return self._native.node_site(sequence) or 0 if self._native else 0
 
     def _builds_graphs(self) -> bool:
         return torch._C._autograd._get_sequence_nr() != self._first_node
@@ -188,7 +187,9 @@ class Schedule:
             return None
         # The newest are still in the hands of the code that made them.
         older = blocks[: (len(blocks) + 1) // 2]
-        serious = size >= 2 * _SMALL_PILE and (spans_steps or len(blocks) >= 7)
+        # A graph is out of sight for a moment while a function returns it.
+        tall = len(blocks) >= 7 and site not in self._in_graphs
+        serious = size >= 2 * _SMALL_PILE and (spans_steps or tall)
         return Target(
             site, older, len(blocks), spans_steps, serious and site not in self._sought_deep
         )

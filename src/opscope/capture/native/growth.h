@@ -7,6 +7,7 @@
 #else
 #include <torch/csrc/autograd/function.h>
 #endif
+#include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "sites.h"
@@ -145,6 +146,14 @@ inline PyObject* node_site(Thread&, PyObject* args) {
   return PyLong_FromLong(forward_site(at::RecordFunction::currentThreadId(), sequence));
 }
 
+// For a torch whose `SavedTensor` tells Python nothing. pybind11 keeps the address of the C++
+// object right after the header of the Python one.
+inline PyObject* has_unpack_hook(PyObject*, PyObject* saved) {
+  if (!std::string_view(Py_TYPE(saved)->tp_name).ends_with("_autograd.SavedTensor")) Py_RETURN_TRUE;
+  return PyBool_FromLong(
+      (*reinterpret_cast<torch::autograd::SavedVariable**>(saved + 1))->has_hooks());
+}
+
 // The live blocks of the given sites, and those of at least the given size.
 inline PyObject* growing_blocks(Thread& thread, PyObject* args) {
   PyObject* wanted;
@@ -170,6 +179,7 @@ inline PyMethodDef g_methods[] = {
     {"take_growth", while_recording<take_growth>, METH_NOARGS},
     {"node_site", while_recording<node_site>, METH_VARARGS},
     {"growing_blocks", while_recording<growing_blocks>, METH_VARARGS},
+    {"has_unpack_hook", has_unpack_hook, METH_O},
     {},
 };
 
