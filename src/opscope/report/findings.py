@@ -35,13 +35,13 @@ def render_finding(finding: Finding, begin_ns: int, brief: bool = False) -> Rend
         details = {"held by": finding.holder, **finding.evidence, "fix": finding.remedy}
         for key, value in details.items():
             if value not in (None, "", [], {}):
-                table.add_row(text(f"  {key.replace('_', ' ')}", "dim"), text(_plain(value)))
+                table.add_row(text(f"  {key.replace('_', ' ')}", "dim"), text(plain(value)))
     return Group(heading, table)
 
 
-def _plain(value: object) -> str:
+def plain(value: object) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {_plain(item)}" for key, item in value.items())
+        return ", ".join(f"{key} {plain(item)}" for key, item in value.items())
     if isinstance(value, list) and not all(isinstance(item, (int, float)) for item in value):
-        return "; ".join(map(_plain, value))
+        return "; ".join(map(plain, value))
     return str(value)

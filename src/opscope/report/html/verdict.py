@@ -12,7 +12,7 @@ from msgspec import to_builtins
 from opscope._units import format_bytes
 from opscope.analysis.ranks.wording import describe_ranks
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, Report
-from opscope.report.findings import _plain
+from opscope.report.findings import plain
 from opscope.report.source import short_place, source_line, source_lines
 
 _CONTEXT = 2  # lines on each side of a finding's own
@@ -81,7 +81,7 @@ def finding_data(finding: Finding, begin_ns: int) -> dict[str, Any]:
 
 
 def _evidence(key: str, value: object) -> str:
-    return format_bytes(value) if isinstance(value, int) and "bytes" in key else _plain(value)
+    return format_bytes(value) if isinstance(value, int) and "bytes" in key else plain(value)
 
 
 def line_data(file: str, line: int, begin_ns: int) -> dict[str, Any]:
