@@ -15,6 +15,10 @@ STEPS = "steps"
 EVENTS = "events"
 LIVE = "live"
 
+# Of the size limit, each volume of events, the step summary and the definitions get one share.
+SHARES = 16
+KEPT_VOLUMES = 14
+
 STATE_ROW = struct.Struct("<QQQQ")  # dropped, closed at, bytes of the last volume, of definitions
 STEP_ROW = struct.Struct("<qqqqqII")  # time, step, allocated, peak, driver, device, source
 LIVE_ROW = struct.Struct("<QQQQIIIBBH")

@@ -54,6 +54,23 @@ def test_old_detail_goes_and_the_live_set_stays_exact(tmp_path, engine, steps):
         assert allocated == 4000 + 12000 * (step < steps // 2) + 28 * (step // 10 + 1)
 
 
+@pytest.mark.parametrize("engine", ["native", "python"])
+def test_default_budget_stops_growing_on_a_disk_that_others_fill(tmp_path, engine):
+    source = """
+        import sys, opscope, torch
+        from opscope.capture import session
+
+        session.disk_budget = lambda *_: (2**20, 2**62)  # as if the free space had shrunk
+        x = torch.ones(1)
+        with opscope.record("run", engine=sys.argv[1]):
+            for _ in range(6000):
+                x.neg()
+    """
+    python(write_program(tmp_path, source), engine, cwd=tmp_path)
+    assert len(list(tmp_path.glob("run/*/events.*"))) == 2
+    assert opscope.load(tmp_path / "run").report().source.complete
+
+
 FLAT = """
     import json, os, opscope, torch
     from torch import nn

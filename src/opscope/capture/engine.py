@@ -48,7 +48,7 @@ class Engine(Protocol):
         self,
         folder: bytes,
         volume_bytes: int,
-        kept_volumes: int,
+        spare_bytes: int,
         clock_offset: int,
         inherited: list[int] | None,
         serve: Callable[[str], None],

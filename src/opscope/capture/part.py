@@ -15,22 +15,24 @@ from pathlib import Path
 from typing import Any
 
 from opscope import _log
+from opscope._settings import MIN_SIZE
 
-DEFAULT_MAX_SIZE = 2 * 2**30
+_DEFAULT_MAX_SIZE = 2 * 2**30
 _SHARE_OF_FREE_DISK = 0.05
-# Of the budget, 14 sixteenths go to events, and one each to the step summary and to definitions.
-KEPT_VOLUMES = 14
-_SHARES = 16
 
 
-def default_max_size(folder: str) -> int:
-    share = int(shutil.disk_usage(folder).free * _SHARE_OF_FREE_DISK)
-    return max(min(DEFAULT_MAX_SIZE, share), 2**20)
+def disk_budget(folder: str, max_size: int | None) -> tuple[int, int]:
+    """The size limit, and the free space below which the log stops growing before that limit."""
+    if max_size:
+        return max_size, 0
+    free = shutil.disk_usage(folder).free
+    # Every process of a job takes its own share, so the shares alone could fill the disk.
+    return max(min(_DEFAULT_MAX_SIZE, int(free * _SHARE_OF_FREE_DISK)), MIN_SIZE), free // 2
 
 
 class Part:
     def __init__(self, recording: str, max_size: int, fail: Callable[[int], None]) -> None:
-        self.volume_bytes = max_size // _SHARES
+        self.volume_bytes = max_size // _log.SHARES
         self.clock_offset = time.time_ns() - time.monotonic_ns()
         self.folder = _new_folder(Path(recording))
         self._fail = fail

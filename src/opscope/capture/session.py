@@ -17,7 +17,7 @@ from opscope._paths import Owner, owner
 from opscope._settings import Settings, parse_steps
 from opscope.capture import engine as engines
 from opscope.capture.faults import contained
-from opscope.capture.part import KEPT_VOLUMES, Part, default_max_size
+from opscope.capture.part import Part, disk_budget
 from opscope.capture.tensors import tensors_in
 
 
@@ -41,12 +41,12 @@ class Session:
         self._step_source: str | None = None
         self._detailed = parse_steps(settings.steps) if settings.steps else None
         self._scopes = threading.local()
-        self._max_size = settings.max_size or default_max_size(settings.path)
+        self._max_size, spare_bytes = disk_budget(settings.path, settings.max_size)
         self.part = Part(settings.path, self._max_size, self.engine.fail)
         self.write_meta()
         folder, part = os.fsencode(self.part.folder), self.part
         self.engine.start(
-            folder, part.volume_bytes, KEPT_VOLUMES, part.clock_offset, inherited, self._serve
+            folder, part.volume_bytes, spare_bytes, part.clock_offset, inherited, self._serve
         )
         self._choose_detail()
 

@@ -30,14 +30,14 @@ class PythonEngine:
         self,
         folder: bytes,
         volume_bytes: int,
-        kept_volumes: int,
+        spare_bytes: int,
         clock_offset: int,
         inherited: list[int] | None,
         serve: Callable[[str], None],
     ) -> None:
         path = Path(os.fsdecode(folder))
         self._forked = inherited is not None
-        self._log = Log(path, volume_bytes, kept_volumes, clock_offset, self._all_live)
+        self._log = Log(path, volume_bytes, spare_bytes, clock_offset, self._all_live)
         self._sites = Sites(self._log, lambda: serve("modules"))
         self._blocks = DeviceBlocks(self._log, self._sites, lambda: serve("devices"))
         self._operators = Operators(self._log, self._sites, self._blocks, self.thread, self._forked)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import struct
 import threading
 import time
@@ -33,11 +34,12 @@ class Log:
         self,
         folder: Path,
         volume_bytes: int,
-        kept_volumes: int,
+        spare_bytes: int,
         clock_offset: int,
         live: Callable[[], Iterable[Block]],
     ) -> None:
-        self._folder, self._volume_bytes, self._kept = folder, volume_bytes, kept_volumes
+        self._folder, self._volume_bytes, self._spare_bytes = folder, volume_bytes, spare_bytes
+        self._oldest = 1
         self._clock_offset, self._live = clock_offset, live
         self._lock = threading.RLock()  # the collector can free a tensor in the middle of an event
         self._numbers: dict[str, dict[tuple[Any, ...], int]] = {}
@@ -156,5 +158,8 @@ class Log:
         draft = self._folder / f"{_log.LIVE}.new"
         draft.write_bytes(live)
         draft.replace(self._folder / f"{_log.LIVE}.{self._volume}")
-        for stem in (_log.EVENTS, _log.LIVE):
-            (self._folder / f"{stem}.{self._volume - self._kept}").unlink(missing_ok=True)
+        disk_is_low = shutil.disk_usage(self._folder).free < self._spare_bytes
+        if self._volume - self._oldest >= (2 if disk_is_low else _log.KEPT_VOLUMES):
+            for stem in (_log.EVENTS, _log.LIVE):
+                (self._folder / f"{stem}.{self._oldest}").unlink(missing_ok=True)
+            self._oldest += 1

@@ -42,12 +42,12 @@ PyObject* add_role_rule(PyObject*, PyObject* args) {
 PyObject* start(PyObject*, PyObject* args) {
   const char* folder;
   unsigned long long volume_bytes, clock_offset;
-  unsigned kept_volumes;
+  unsigned long long spare_bytes;
   PyObject *inherited, *serve;
-  if (!PyArg_ParseTuple(args, "yKIKOO", &folder, &volume_bytes, &kept_volumes, &clock_offset,
+  if (!PyArg_ParseTuple(args, "yKKKOO", &folder, &volume_bytes, &spare_bytes, &clock_offset,
                         &inherited, &serve))
     return nullptr;
-  auto* recording = new Recording(folder, volume_bytes, kept_volumes);
+  auto* recording = new Recording(folder, volume_bytes, spare_bytes);
   recording->clock_offset = clock_offset;
   recording->forked = PyList_Check(inherited);
   for (Py_ssize_t i = 0; recording->forked && i < PyList_GET_SIZE(inherited); ++i)

@@ -34,6 +34,7 @@ enum Origin : uint8_t {
 };
 
 constexpr uint64_t kLow40 = (1ull << 40) - 1;
+constexpr uint32_t kKeptVolumes = 14;
 constexpr uint32_t kMaxSite = (1u << 24) - 1;
 constexpr uint32_t kMaxOperator = (1u << 16) - 1;
 

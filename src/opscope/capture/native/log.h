@@ -4,7 +4,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -36,9 +36,13 @@ class Log {
  public:
   using LiveBlocks = std::function<std::vector<Block>()>;
 
-  // Events go to numbered volumes of `volume_bytes`, of which the last `kept_volumes` are kept.
-  Log(std::string folder, uint64_t volume_bytes, uint32_t kept_volumes, LiveBlocks live)
-      : folder_(std::move(folder)), volume_bytes_(volume_bytes), kept_(kept_volumes), live_(live) {
+  // Events go to numbered volumes of `volume_bytes`, of which the last few are kept. While the disk
+  // has less than `spare_bytes` free, no more are kept than now.
+  Log(std::string folder, uint64_t volume_bytes, uint64_t spare_bytes, LiveBlocks live)
+      : folder_(std::move(folder)),
+        volume_bytes_(volume_bytes),
+        spare_bytes_(spare_bytes),
+        live_(live) {
     int state = open_file("state", O_RDWR);
     void* mapped = mmap(nullptr, sizeof(State), PROT_READ | PROT_WRITE, MAP_SHARED, state, 0);
     if (mapped != MAP_FAILED) state_ = static_cast<State*>(mapped);
@@ -152,7 +156,12 @@ class Log {
     used_ = 0;
     // The list counts against the volume's size.
     room_ = volume_bytes_ - std::min(live.size() * sizeof(Block), volume_bytes_ / 2);
-    if (next > kept_) drop_volume(next - kept_);
+    if (next - oldest_ >= (disk_is_low() ? 2 : kKeptVolumes)) drop_volume(oldest_++);
+  }
+
+  bool disk_is_low() const {
+    struct statvfs disk;
+    return !fstatvfs(events_, &disk) && uint64_t{disk.f_bavail} * disk.f_frsize < spare_bytes_;
   }
 
   void drop_volume(uint32_t number) {
@@ -168,7 +177,7 @@ class Log {
 
   const std::string folder_;
   const size_t volume_bytes_;
-  const uint32_t kept_;
+  const uint64_t spare_bytes_;
   const LiveBlocks live_;
   const size_t page_ = sysconf(_SC_PAGESIZE);
   std::atomic<uint32_t> volume_{1};
@@ -176,6 +185,7 @@ class Log {
   State unmapped_state_{};
   State* state_ = &unmapped_state_;
   std::mutex mutex_;
+  uint32_t oldest_ = 1;
   int events_ = -1, definitions_ = -1;
   uint64_t used_ = 0, room_ = volume_bytes_;
 };

@@ -31,8 +31,8 @@ struct Level {
 
 // Never deleted: a thread may be in the middle of an event when the recording stops.
 struct Recording {
-  Recording(const char* folder, uint64_t volume_bytes, uint32_t kept_volumes)
-      : log(folder, volume_bytes, kept_volumes, [this] { return live(); }) {}
+  Recording(const char* folder, uint64_t volume_bytes, uint64_t spare_bytes)
+      : log(folder, volume_bytes, spare_bytes, [this] { return live(); }) {}
 
   std::vector<Block> live() {
     std::vector<Block> all = blocks.values(), placed = devices.placed.values();

@@ -150,11 +150,11 @@ def _describe(trace: Trace, meta: files.Meta, intact: bool) -> None:
     if len(trace.segments):
         trace.features.add("segments")
     if process.engine == "python":
-        trace.caveats.append("The Python engine does not see workspaces: the peak may be higher.")
+        trace.caveats.append("The Python engine does not see CPU workspaces: that peak may be higher.")
     if process.detail_from_ns:
         trace.caveats.append(
-            f"The log reached its limit of {format_bytes(meta.max_size)} (--max-size): the peak and"
-            " the counts cover its latest part, with the older blocks that were still live."
+            f"Old detail was dropped to keep the log within {format_bytes(meta.max_size)}"
+            " (--max-size): the peak and the counts cover its latest part, and what was live then."
         )
     if process.dropped:
         trace.caveats.append("The log could not be written to its end: later events were dropped.")
