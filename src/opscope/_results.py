@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import os
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from opscope._config import load_options
@@ -39,7 +38,9 @@ class Report(dict[str, Any]):
         return stream.getvalue()
 
     def _repr_html_(self) -> str:
-        return import_module("opscope._notebook").report_html(self._trace, self._report)
+        from opscope._notebook import report_html
+
+        return report_html(self._trace, self._report)
 
 
 class _Fields(dict[str, Any]):

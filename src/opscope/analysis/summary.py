@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from importlib.util import find_spec
-
 import numpy as np
 
 from opscope._codes import Origin
+from opscope.analysis import checks, fragmentation, leaks, postmortem, waste
 from opscope.analysis.device_time import device_time
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.options import Options
@@ -19,18 +17,16 @@ from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
 
 # Each has `find(study, earlier_findings) -> list[Finding]`, worst first,
 # and `blind_spots(study) -> dict[kind, why it cannot be looked for]`.
-_PASSES = ("postmortem", "checks", "leaks", "waste", "fragmentation")
+_PASSES = (postmortem, checks, leaks, waste, fragmentation)
 
 
 def summarise(trace: Trace, options: Options) -> Report:
     study = Study(trace, options)
     findings: list[Finding] = []
     not_analysed: dict[str, str] = {}
-    for name in _PASSES:
-        if find_spec(f"opscope.analysis.{name}"):
-            analysis = import_module(f"opscope.analysis.{name}")
-            findings += analysis.find(study, findings)
-            not_analysed |= analysis.blind_spots(study)
+    for analysis in _PASSES:
+        findings += analysis.find(study, findings)
+        not_analysed |= analysis.blind_spots(study)
     kept = unsuppressed(findings, options.suppress)
     begin, end = trace.span()
     return Report(

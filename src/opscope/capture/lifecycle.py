@@ -8,7 +8,6 @@ import os
 import sys
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import NoReturn
 
 from opscope._settings import VARIABLE, Settings
@@ -46,8 +45,7 @@ def start(settings: Settings, automatic: bool = False, inherited: list[int] | No
         return
     checked = settings.check or settings.watch
     for name in (*_COMPANIONS, *([_CHECKER] if checked else [])):
-        if find_spec(name):
-            _attach(name, session)
+        _attach(name, session)
 
 
 def start_from_environment() -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from opscope._errors import OpscopeError
@@ -22,8 +21,6 @@ def read(path: str | os.PathLike[str]) -> Trace:
     if not (path.is_dir() or path.is_file()):
         raise OpscopeError(f"{path} is not a regular file or a folder: save it to a file first")
     for name in _READERS:
-        if not find_spec(f"opscope.formats.{name}"):
-            continue
         reader = import_module(f"opscope.formats.{name}")
         if reader.detect(path):
             trace: Trace = reader.read(path)

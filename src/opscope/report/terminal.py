@@ -5,8 +5,6 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import zip_longest
 
 from rich.console import Console, RenderableType
@@ -18,6 +16,7 @@ from opscope.analysis.breakdown import NO_SCOPE
 from opscope.analysis.results import Device, DeviceTime, Report
 from opscope.report.console import columns, cut, text
 from opscope.report.findings import render_finding
+from opscope.report.ranks import render_ranks
 from opscope.report.source import short_place, source_line
 
 _ROWS = 5
@@ -33,8 +32,8 @@ def print_report(
     rows = None if full else _ROWS
     largest = max(report.devices.values(), key=lambda d: d.peak_allocated_bytes, default=None)
     sections = [list(_heading(report)), list(_findings(report, full))]
-    if report.ranks and find_spec("opscope.report.ranks"):
-        sections.append([import_module("opscope.report.ranks").render_ranks(report, full)])
+    if report.ranks:
+        sections.append([render_ranks(report, full)])
     devices = sorted(report.devices.items(), key=lambda item: -item[1].peak_allocated_bytes)
     for name, device in devices[: None if full else 8]:
         if full or device is largest:

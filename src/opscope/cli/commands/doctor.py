@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import platform
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -29,12 +28,10 @@ def run(args: argparse.Namespace) -> int:
     if find_spec("torch"):
         import torch
 
-        from opscope.capture import engine
+        from opscope.capture import devices, engine
 
         loaded = engine.load()
-        features = list(loaded.features)
-        if find_spec("opscope.capture.devices"):
-            features += import_module("opscope.capture.devices").features()
+        features = loaded.features + devices.features()
         result |= {"torch": str(torch.__version__), "engine": loaded.name, "features": features}
     if args.json:
         print(to_json(result))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from importlib import import_module
 
 from opscope._errors import OpscopeError
 from opscope._text import printable
@@ -32,8 +31,9 @@ def run(args: argparse.Namespace) -> int:
     failing, options = _failing(args.fail_on), options_from(args)
     with progress(f"Analysing {args.path}"):
         if args.html:
-            pages = import_module("opscope.cli.pages")
-            report = pages.write_report_page(args.path, options, args.html, args.scheduler)
+            from opscope.cli.pages import write_report_page
+
+            report = write_report_page(args.path, options, args.html, args.scheduler)
         else:
             report = report_path(args.path, options, args.scheduler)
     if args.json:
