@@ -108,7 +108,7 @@ class Operators:
                 str(tensor.dtype).removeprefix("torch."),
                 tensor.dtype.itemsize,
                 str(tensor.device),
-                tuple(tensor.shape) if sized else (),
+                tuple(tensor.size()) if sized else (),
                 None if storage is None else tensor.stride(),
             )
             if storage is None:
