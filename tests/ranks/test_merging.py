@@ -113,7 +113,7 @@ def test_a_cluster_that_cannot_be_used_gives_one_line(job, tmp_path):
     address = f"tcp://127.0.0.1:{free_port()}"
     (tmp_path / "distributed.py").write_text("raise ImportError")
     lacking = cli("report", job, "--scheduler", address, status=2, cwd=tmp_path).stderr
-    assert lacking == "opscope: --scheduler needs Dask: pip install 'opscope[dask]'\n"
+    assert lacking == "opscope: --scheduler needs Dask: pip install 'dask[distributed]'\n"
     pytest.importorskip("distributed")
     for wrong in (address, "127.0.0.1:port"):
         (line,) = cli("report", job, "--scheduler", wrong, status=2).stderr.splitlines()

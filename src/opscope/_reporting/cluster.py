@@ -46,7 +46,7 @@ def _distributed() -> Any:
     try:
         import distributed
     except ImportError:
-        raise OpscopeError("--scheduler needs Dask: pip install 'opscope[dask]'") from None
+        raise OpscopeError("--scheduler needs Dask: pip install 'dask[distributed]'") from None
     return distributed
 
 
