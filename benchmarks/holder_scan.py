@@ -19,7 +19,7 @@ import opscope
 from opscope.analysis import leaks
 from opscope.analysis.options import Options
 from opscope.analysis.study import Study
-from opscope.capture.holders.schedule import Schedule
+from opscope.capture import lifecycle
 from opscope.trace.model import NEVER, Accesses, Blocks, Ops, Process, Steps, Trace
 from opscope.trace.sites import Frame, Site
 
@@ -73,22 +73,14 @@ def leaking():
 
 
 def scan_share(build, level):
-    spent, consider = [], Schedule._consider
-
-    def timed(self, routine):
-        began = time.thread_time()
-        consider(self, routine)
-        spent.append(time.thread_time() - began)
-
-    Schedule._consider = timed
-    try:
-        with tempfile.TemporaryDirectory() as folder, opscope.record(Path(folder, "run"), level):
-            began, step = time.thread_time(), build()
-            while time.thread_time() - began < SECONDS:
-                step()
-    finally:
-        Schedule._consider = consider
-    return f"{1000 * sum(spent):5.0f} ms ({sum(spent) / SECONDS:5.1%}) in {len(spent):2} checks"
+    """The schedule keeps its own account, which leaves out only a first walk of the whole heap."""
+    with tempfile.TemporaryDirectory() as folder, opscope.record(Path(folder, "run"), level):
+        schedule = lifecycle.current.requests["holders"].__self__
+        began, step = time.thread_time(), build()
+        while time.thread_time() - began < SECONDS:
+            step()
+    spent = schedule._spent
+    return f"{1000 * spent:4.0f} ms ({spent / SECONDS:5.1%}) in {schedule._scans:2} scans"
 
 
 def long_trace(count):

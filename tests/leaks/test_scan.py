@@ -91,7 +91,7 @@ def scans(recording):
 @pytest.mark.parametrize("engine", ["native", "python"])
 def test_three_causes_are_found_without_running_the_programs_code(folder, engine):
     lines = {finding.location.line for finding in leaks(folder / engine)}
-    texts = ("total = total +", "items.append", "cycle.append")
+    texts = ("total = total +", "items.append", "cycle = [")
     assert lines == {line_of(PROGRAM, text) for text in texts}
 
 

@@ -14,7 +14,7 @@ _FIRST_SCAN, _SWELLINGS, _FIRST_LOOP = 4, 6, 5
 class Signal(IntEnum):
     """What rises at a site. A scan is due each time that it passes a further threshold."""
 
-    PILE = 0  # how many of its blocks are live
+    PILE = 0  # its live blocks; the native engine counts how often they set a record
     DEPTH = 1  # how often it made a deeper autograd graph than before; Python cannot see this
     SIZE = 2  # how often it made its largest block so far, beside an older one
 

@@ -7,7 +7,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from opscope._paths import Owner, owner
@@ -53,11 +53,12 @@ def running_frames() -> list[list[FrameType]]:
     return stacks
 
 
-def in_users_code() -> bool:
+def calling_code() -> CodeType | None:
+    """That which called the last operator, past the frames of a dispatch mode."""
     for frame in _callers(sys._getframe(1)):
         if "dispatch" not in frame.f_code.co_name and "_dynamo" not in frame.f_code.co_filename:
-            return is_users(frame.f_code.co_filename)
-    return False
+            return frame.f_code
+    return None
 
 
 def is_gathering(frame: FrameType) -> bool:

@@ -16,7 +16,7 @@ import torch
 from opscope._codes import Origin
 from opscope.capture.engine import Block
 from opscope.capture.fallback.growth import Signal, growth
-from opscope.capture.holders.roots import in_users_code
+from opscope.capture.holders.roots import calling_code, is_users
 from opscope.capture.holders.scan import Scan, Target
 from opscope.capture.holders.source import Sources
 from opscope.capture.session import Session
@@ -30,6 +30,7 @@ _ROUTINE_SHARE = 0.002  # for those that no sign of growth asked for
 _SMALL_PILE = 2048  # bytes: less matters only for the graph that it may hold
 _LARGE_BLOCK = 1 << 20  # one that is worth checking for views by itself
 _FIRST_ROUTINE_STEP = 4
+_FIRST_COUNT, _OFTEN_COUNT = 4, 19
 _BALLAST = 4096
 
 
@@ -50,6 +51,7 @@ class Schedule:
         self._checked_for_views: set[int] = set()  # sites
         self._sought_deep: set[int] = set()  # sites
         self._in_graphs: set[int] = set()  # sites
+        self._graph_step = -1  # that of the last scan to see a graph
         self._suspects_graph = False
         self._ballast = [CellType() for _ in range(_BALLAST)]
 
@@ -79,14 +81,26 @@ class Schedule:
         began = time.thread_time()
         try:
             with self._collector_undisturbed():
-                for site, signal, count in (self._native or growth).take_growth() or ():
-                    if signal != Signal.SIZE or in_users_code():  # a library's is a KV cache
-                        self._due[site, signal] = count
+                self._take_growth()
                 if self._affordable():
                     self._scan(routine)
         finally:
             self._spent += time.thread_time() - began
             self._busy.release()
+
+    def _take_growth(self) -> None:
+        rows = (self._native or growth).take_growth()
+        code = calling_code() if rows else None
+        if not rows or (code and code.co_name == "_init_group"):
+            return  # an optimizer is making its state
+        for site, signal, count in rows:
+            if signal == Signal.SIZE and not (code and is_users(code.co_filename)):
+                continue  # a library's KV cache
+            # Within a step, a graph that awaits backward need not be looked at so often.
+            again = self._graph_step == self._steps and not self._suspects_graph
+            known = signal == Signal.DEPTH or site in self._in_graphs
+            if not (again and known and _FIRST_COUNT < count < _OFTEN_COUNT):
+                self._due[site, signal] = count
 
     @contextlib.contextmanager
     def _collector_undisturbed(self) -> Iterator[None]:
@@ -119,13 +133,17 @@ class Schedule:
             self._sought_deep.update(target.site for target in targets)
             if self._deep_scans == 1:  # it must not leave the scans after it with no time
                 self._spent -= time.thread_time() - began
-        oldest = [n["graph"]["oldest"] for n in notes if "graph" in n and not n["transient"]]
-        self._suspects_graph = bool(oldest) and (
-            min(oldest) < self._step_nodes[0] or not self._steps
-        )
+        graphs = [note["graph"] for note in notes if "graph" in note and not note["transient"]]
+        self._suspects_graph = any(map(self._is_suspect, graphs))
+        self._graph_step = self._steps if graphs else self._graph_step
         for note in notes:
             self._in_graphs.update(pile["site"] for pile in note["piles"] if note["in_graph"])
             session.note("holder", note, site=0)
+
+    def _is_suspect(self, graph: dict[str, int]) -> bool:
+        """Whether it is old, and has nothing to wait for. Further scans show how it grows."""
+        old = graph["oldest"] < self._step_nodes[0] or not self._steps
+        return old and bool(graph["spent"] or not graph["saving"])
 
     def _builds_graphs(self) -> bool:
         return torch._C._autograd._get_sequence_nr() != self._first_node

@@ -12,6 +12,11 @@
 
 #include "sites.h"
 
+// Its own header would add seconds to the build.
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();
+}
+
 namespace opscope::growth {
 
 enum Signal { kPile, kDepth, kSize, kLoop, kSignals };
@@ -27,12 +32,15 @@ struct Track {
   Count site;  // the latest to raise a signal: sites share a track once there are very many
   Count counts[kSignals];
   Count scanned[kSize];  // the counts at the last scan
+  Count live;
+  Count run;      // the latest run of the site
+  Count tallest;  // the most blocks that were live when one began
   Count deepest;
   Count largest;
 };
 
 constexpr uint32_t kTracks = 1 << 16;
-constexpr uint32_t kFirstScan = 4, kSwellings = 6, kFirstLoop = 5;
+constexpr uint32_t kFirstScan = 4, kSwellings = 6, kFirstLoop = 5, kLongRun = 25;
 
 inline Track g_tracks[kTracks];
 inline Count g_tracks_used, g_loop_due;
@@ -69,21 +77,36 @@ inline void on_start(Recording&) {
   g_wanted = false;
 }
 
-inline void on_allocation(Thread&, const Block& block, Context) {
+// One operator, or one backward pass, makes several blocks at a site with no pile in sight.
+inline uint32_t run_of(Thread& thread, uint32_t site, uint32_t live) {
+  if (thread.backward.node) return torch::autograd::get_current_graph_task_id() + 1;
+  if (thread.op.function) return thread.op.began;
+  static thread_local uint32_t last_site, runs;
+  return runs += std::exchange(last_site, site) != site || live >= kLongRun;
+}
+
+inline void on_allocation(Thread& thread, const Block& block, Context) {
   if (!block.site || block.origin >= kSegment) return;
   Track& track = track_of(block.site);
-  raise(track, kPile);
+  uint32_t live = track.live.set(track.live.get() + 1);
+  if (uint32_t run = run_of(thread, block.site, live); run != track.run.get()) {
+    track.run.set(run);
+    if (live > track.tallest.get()) {
+      track.tallest.set(live);
+      raise(track, kPile);
+    }
+  }
   if (uint32_t size = block.size >> 6; size > track.largest.get()) {
     track.largest.set(size);
-    if (track.counts[kPile].get() > 1) raise(track, kSize);
+    if (live > 1) raise(track, kSize);
   }
 }
 
 inline void on_free(Thread&, const Block& block) {
   Track& track = g_tracks[block.site % kTracks];
-  uint32_t live = track.counts[kPile].get();
+  uint32_t live = track.live.get();
   if (!live || block.origin >= kSegment) return;
-  track.counts[kPile].set(live - 1);
+  track.live.set(live - 1);
   if (track.counts[kLoop].set(track.counts[kLoop].get() + 1) == g_loop_due.get()) {
     g_loop_due.set(2 * g_loop_due.get());
     want_scan();
