@@ -37,6 +37,15 @@ def train():
     return step
 
 
+class SchemaCheck(SchemaCheckMode):
+    """It fails on the profiler's markers, which every optimizer emits."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "profiler":
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 @contextmanager
 def checked():
     with tempfile.TemporaryDirectory() as folder, opscope.record(Path(folder, "run"), check=True):
@@ -61,7 +70,7 @@ def main(rounds=5):
     contenders = {
         "opscope --check": checked,
         "detect_anomaly": torch.autograd.detect_anomaly,
-        "SchemaCheckMode": SchemaCheckMode,
+        "SchemaCheckMode": SchemaCheck,
     }
     print(f"plain: {seconds(nullcontext, step) / STEPS * 1e3:.1f} ms a step")
     for name, context in contenders.items():

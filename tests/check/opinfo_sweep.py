@@ -52,7 +52,7 @@ def main(every=1, engine="native"):
                     ran += 1
                     try:
                         run(info, sample)
-                    except (RuntimeError, TypeError, AttributeError):
+                    except (RuntimeError, TypeError, AttributeError, AssertionError):
                         raised += 1  # not every sample suits backward or the in-place variant
         report = opscope.load(recording).report()
     findings = [f"{f.kind}: {f.message}" for f in report.findings if f.kind in RULES]

@@ -1,0 +1,174 @@
+"""The checker on whole programs: each fault is named at its line, and healthy code is quiet."""
+
+import ast
+import os
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from support import python, report, run_program
+
+import opscope
+
+HERE = Path(__file__).parent
+
+
+def programs(module):
+    """Each program's name, with the findings that it must get as (kind, line)."""
+    source = (HERE / module).read_text()
+    lines = source.splitlines()
+    return {
+        function.name: {
+            (kind, number)
+            for number in range(function.lineno, function.end_lineno + 1)
+            if (marked := re.search(r"# fault: (.*)", lines[number - 1]))
+            for kind in marked[1].split()
+        }
+        for function in ast.parse(source).body
+        if isinstance(function, ast.FunctionDef) and not function.name.startswith("_")
+    }
+
+
+def build_planted(folder):
+    root, library = Path(torch.__file__).parent, folder / "planted.so"
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    flags = ["-std=c++20", "-shared", "-fPIC", "-w", abi, f"-I{root}/include", f"-L{root}/lib"]
+    command = ["c++", HERE / "planted.cpp", *flags, "-lc10", "-ltorch_cpu", "-o", library]
+    subprocess.run(command, check=True)
+    return str(library)
+
+
+@pytest.fixture(scope="module")
+def alarms(tmp_path_factory):
+    @cache
+    def record(module, engine):
+        folder = tmp_path_factory.mktemp("programs")
+        environment = {**os.environ, "OPSCOPE_DEBUG": "1"}
+        if module == "compiled.py":
+            environment["PLANTED_LIBRARY"] = build_planted(folder)
+        done = python(HERE / "programs.py", HERE / module, folder, engine, env=environment)
+        assert "Traceback" not in done.stderr, done.stderr
+        return folder
+
+    def find(module, name, engine="native"):
+        result = opscope.load(record(module, engine) / name).report()
+        assert result.counts.ops and "nonfinite" not in result.not_analysed
+        return [finding for finding in result.findings if finding.severity != "advice"]
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (module, name)
+        for module in ("faulty.py", "healthy.py", "compiled.py", "models.py")
+        for name in programs(module)
+    ],
+)
+def test_exactly_the_planted_faults_are_found(alarms, module, name):
+    findings = alarms(module, name)
+    assert sorted((f.kind, f.location.line) for f in findings) == sorted(programs(module)[name])
+    assert all(f.location.file == str(HERE / module) and f.remedy and f.evidence for f in findings)
+
+
+# These need red zones, or to see inside a custom operator.
+NATIVE_ONLY = {
+    *("a_fresh_output_is_overrun", "a_copy_overruns_both_blocks", "a_negative_bin_is_counted"),
+    *("a_workspace_is_overrun_and_freed", "plain_code_overruns_a_tensor"),
+    "a_kernel_leaves_its_tail",
+}
+
+
+def test_the_python_engine_finds_the_same_kinds_with_torch_operators(alarms):
+    """Its hashes and scans are those that accelerators use."""
+    wanted = {n: {kind for kind, _ in faults} for n, faults in programs("faulty.py").items()}
+    for name in wanted.keys() - NATIVE_ONLY:
+        assert {f.kind for f in alarms("faulty.py", name, "python")} == wanted[name], name
+
+
+def test_the_python_engine_is_quiet_on_healthy_programs(alarms):
+    assert {n: f for n in programs("healthy.py") if (f := alarms("healthy.py", n, "python"))} == {}
+
+
+def test_findings_show_their_evidence(alarms):
+    (overrun,) = alarms("faulty.py", "a_copy_overruns_both_blocks")
+    assert overrun.evidence.argument == "out"
+    assert overrun.evidence.changed_bytes == "36 to 40"
+    assert [place.role for place in overrun.related] == ["called", "allocated"]
+
+    (shift,) = alarms("faulty.py", "columns_shift_in_place")
+    assert (shift.op, shift.evidence.distance) == ("aten::copy_", "-4 bytes")
+    assert shift.evidence.written == {
+        **{"name": "self", "shape": [6, 8], "strides": [9, 1]},
+        **{"offset": 1, "dtype": "float32"},
+    }
+
+    (skipped,) = alarms("faulty.py", "a_loop_skips_the_first_column")
+    assert skipped.evidence.unwritten_elements == 5
+    assert [place.role for place in skipped.related] == ["allocated", "read", "last written"]
+
+    (update,) = alarms("faulty.py", "an_update_divides_by_zero")
+    assert update.evidence.inputs[:2] == [
+        "self float32[3] from 1 to 1",
+        "tensor1 float32[3] from 0 to 2",
+    ]
+
+    (pointer,) = alarms("faulty.py", "a_raw_pointer_clears_an_input")
+    assert (pointer.evidence.saved_as, pointer.evidence.times) == ("mat1", 3)
+
+
+def test_a_slice_of_the_opinfo_database_is_clean():
+    done = python(HERE / "opinfo_sweep.py", 40, env={**os.environ, "OPSCOPE_DEBUG": "1"})
+    assert int(re.search(r'"samples": (\d+)', done.stdout)[1]) > 100
+
+
+DISTRIBUTED = """
+    import torch
+    import torch.distributed as dist
+    from torch import nn
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def train(model):
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            loss = model(torch.randn(4, 7)).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            gathered = torch.empty(2)
+            dist.all_gather(list(gathered.unbind()), loss.detach(), async_op=True).wait()
+            gathered.mean().item()
+
+    def model():
+        return nn.Sequential(nn.Linear(7, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Linear(9, 3))
+
+    def work(rank):
+        store = dist.FileStore(__file__ + ".store", 2)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        train(nn.parallel.DistributedDataParallel(model(), gradient_as_bucket_view=True))
+        sharded, mesh = model(), init_device_mesh("cpu", (2,))
+        fully_shard(sharded[3], mesh=mesh)
+        train(fully_shard(sharded, mesh=mesh))
+        dist.barrier()
+        if rank == 1:
+            torch.empty(3).sum()
+        dist.destroy_process_group()
+
+    torch.optim.SGD([torch.zeros(1)])  # its imports are slow, so they are done once
+    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+"""
+
+
+def test_ddp_and_fsdp_are_quiet_and_a_fault_names_its_rank(tmp_path):
+    environment = {**os.environ, "OPSCOPE_DEBUG": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    recording, _ = run_program(tmp_path, DISTRIBUTED, "--check", env=environment)
+    findings = [f for f in report(recording)["findings"] if f["severity"] != "advice"]
+    assert [(f["kind"], f["op"], f["rank"]) for f in findings] == [
+        ("uninitialized_read", "aten::sum", 1)
+    ]
