@@ -377,3 +377,28 @@ def an_update_divides_by_zero():
     weight, grad = nn.Parameter(torch.ones(3)), torch.tensor([1.0, 0.0, 2.0])
     with torch.no_grad():
         weight.addcdiv_(grad, grad.abs(), value=-0.1)  # fault: nonfinite
+
+
+def a_half_gradient_reaches_the_weights_through_data():
+    weight = nn.Parameter(torch.ones(2).half())
+    for _ in range(2):
+        hidden = weight * 300  # fault: nonfinite
+        hidden.backward(torch.full((2,), 300.0).half())
+        weight.data -= 0.001 * weight.grad
+
+
+def one_row_of_many_is_nan():
+    rows = torch.tensor([[1.0, 2.0], [0.0, 0.0]])
+    unit = rows / rows.norm(dim=1, keepdim=True)  # fault: nonfinite
+    [(row * 2).argmax().item() for row in unit]
+
+
+def unwritten_results_become_a_list():
+    labels = torch.empty(6, dtype=torch.long)  # fault: uninitialized_read
+    labels[:4] = 1
+    labels.tolist()
+
+
+def an_unwritten_mask_selects():
+    keep = torch.empty(64, dtype=torch.bool)  # fault: uninitialized_read
+    torch.where(keep, 1.0, 0.0)

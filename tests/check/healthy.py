@@ -167,6 +167,7 @@ def empty_buffers_used_with_care():
     torch.baddbmm(torch.empty(2, 3, 3), torch.ones(2, 3, 4), torch.ones(2, 4, 3), beta=0).sum()
     shuffled = torch.empty(16, dtype=torch.long).scatter_(0, torch.randperm(16), torch.arange(16))
     shuffled.sum()
+    replay[:10].tolist(), replay.numpy()[:10].sum()
     x = torch.randn(9)
     sign = torch.empty_like(x)
     sign[x > 0], sign[x <= 0] = 1, -1
@@ -191,7 +192,7 @@ def weights_arrive_after_construction():
         model = _mlp()
     model = copy.deepcopy(model.to_empty(device="cpu")).double()
     model.load_state_dict(torch.load(stream))
-    lazy = nn.LazyLinear(3).double()
+    lazy = nn.LazyLinear(3, dtype=torch.double)
     for initialise in (nn.init.orthogonal_, nn.init.trunc_normal_, nn.init.eye_):
         initialise(torch.empty(4, 4)).sum()
     _train(model, lambda: lazy(model(torch.randn(2, 8).double())).sum())
@@ -210,6 +211,10 @@ def masks_of_every_kind():
     distances = torch.cdist(scores.detach(), scores.detach()).fill_diagonal_(math.inf)
     distances.min(1).values.mean().item()
     torch.tensor(math.inf).item()
+    prior = nn.Parameter(torch.zeros(6))
+    with torch.no_grad():
+        prior.copy_(keep.float().log())
+    (scores + prior).softmax(1).square().sum().item()
 
 
 def attention_with_padding():

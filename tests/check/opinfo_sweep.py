@@ -54,8 +54,11 @@ def main(every=1, engine="native"):
                         run(info, sample)
                     except (RuntimeError, TypeError, AttributeError, AssertionError):
                         raised += 1  # not every sample suits backward or the in-place variant
+            canary = torch.ones(3, 3)  # shows that the checker was still at work at the end
+            canary[:, 1:].add_(canary[:, :-1])
         report = opscope.load(recording).report()
-    findings = [f"{f.kind}: {f.message}" for f in report.findings if f.kind in RULES]
+    *findings, canary = [f"{f.kind}: {f.message}" for f in report.findings if f.kind in RULES]
+    assert canary.startswith("overlap: aten::add_")
     summary = {"operators": len(infos), "samples": ran, "raised": raised, "findings": findings}
     print(json.dumps({**summary, "caveats": report.caveats}, indent=1))
     return 1 if findings else 0

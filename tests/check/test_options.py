@@ -104,7 +104,8 @@ def train():
     return state, alive, [parameter._version for parameter in model.parameters()]
 
 
-def test_checking_changes_no_result_random_state_or_lifetime(tmp_path):
+def test_checking_changes_no_result_random_state_or_lifetime(tmp_path, monkeypatch):
+    monkeypatch.setattr("opscope.capture.lifecycle._COMPANIONS", ())  # the checker alone
     gc.disable()
     try:
         plain = train()

@@ -14,6 +14,12 @@ from support import python, report, run_program
 import opscope
 
 HERE = Path(__file__).parent
+# These need red zones, or to see inside a custom operator.
+NATIVE_ONLY = {
+    *("a_fresh_output_is_overrun", "a_copy_overruns_both_blocks", "a_negative_bin_is_counted"),
+    *("a_workspace_is_overrun_and_freed", "plain_code_overruns_a_tensor"),
+    "a_kernel_leaves_its_tail",
+}
 
 
 def programs(module):
@@ -49,7 +55,9 @@ def alarms(tmp_path_factory):
         environment = {**os.environ, "OPSCOPE_DEBUG": "1"}
         if module == "compiled.py":
             environment["PLANTED_LIBRARY"] = build_planted(folder)
-        done = python(HERE / "programs.py", HERE / module, folder, engine, env=environment)
+        # Without red zones an overrun would corrupt the heap.
+        names = programs(module).keys() - (NATIVE_ONLY if engine == "python" else set())
+        done = python(HERE / "programs.py", HERE / module, folder, engine, *names, env=environment)
         assert "Traceback" not in done.stderr, done.stderr
         return folder
 
@@ -75,14 +83,6 @@ def test_exactly_the_planted_faults_are_found(alarms, module, name):
     assert all(f.location.file == str(HERE / module) and f.remedy and f.evidence for f in findings)
 
 
-# These need red zones, or to see inside a custom operator.
-NATIVE_ONLY = {
-    *("a_fresh_output_is_overrun", "a_copy_overruns_both_blocks", "a_negative_bin_is_counted"),
-    *("a_workspace_is_overrun_and_freed", "plain_code_overruns_a_tensor"),
-    "a_kernel_leaves_its_tail",
-}
-
-
 def test_the_python_engine_finds_the_same_kinds_with_torch_operators(alarms):
     """Its hashes and scans are those that accelerators use."""
     wanted = {n: {kind for kind, _ in faults} for n, faults in programs("faulty.py").items()}
@@ -103,8 +103,11 @@ def test_findings_show_their_evidence(alarms):
     (shift,) = alarms("faulty.py", "columns_shift_in_place")
     assert (shift.op, shift.evidence.distance) == ("aten::copy_", "-4 bytes")
     assert shift.evidence.written == {
-        **{"name": "self", "shape": [6, 8], "strides": [9, 1]},
-        **{"offset": 1, "dtype": "float32"},
+        "name": "self",
+        "shape": [6, 8],
+        "strides": [9, 1],
+        "offset": 1,
+        "dtype": "float32",
     }
 
     (skipped,) = alarms("faulty.py", "a_loop_skips_the_first_column")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
-import itertools
-import re
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,20 +12,18 @@ import torch
 from opscope._errors import OpscopeError
 from opscope._settings import parse_window
 from opscope.capture import lifecycle
-from opscope.capture.engine import Block
 from opscope.capture.faults import contained
 from opscope.capture.hooks.calls import Call, Operand
 from opscope.capture.hooks.delivery import Observer
-from opscope.capture.hooks.stack import Line, user_line
+from opscope.capture.hooks.stack import user_line
 from opscope.capture.session import Session
 from opscope.capture.tensors import tensors_in
 from opscope.check.contents import is_capturing
-from opscope.check.geometry import Span, byte_span, overlaps
+from opscope.check.geometry import overlaps
 from opscope.check.insides import WRITES
-from opscope.check.journal import Place, argument_name, at_call, at_line, at_site
-from opscope.check.memory import Region
-from opscope.check.tools import Globs, Tools, tools_of
-from opscope.check.tripwires import Wire
+from opscope.check.journal import Place, argument_name, at_call, at_line
+from opscope.check.tools import Globs, tools_of
+from opscope.check.watched import Dumps, Watched, at_address, of_operand
 
 
 def watch(
@@ -52,43 +48,18 @@ def unwatch(target: torch.Tensor | int | str) -> None:
         _watchers[lifecycle.current].unwatch(target)
 
 
-class _BlockBytes:
-    """Part of a CPU block that no Python tensor reaches, such as a kernel's own workspace."""
-
-    freed = False
-
-    def __init__(self, block: Block, address: int, length: int) -> None:
-        self._where = block.address, block.serial, address - block.address, length
-
-    def operand(self, tools: Tools) -> Operand | None:
-        copy = tools.source.native.read_block(*self._where)
-        self.freed = copy is None
-        with tools.contents.quietly():
-            return copy and tools.source.describe(torch.frombuffer(copy, dtype=torch.uint8))
-
-
-@dataclass(eq=False)
-class _Watched:
-    name: str
-    memory: Region | _BlockBytes
-    span: Span
-    places: list[Place | None]
-    digest: int = 0
-    wire: Wire | None = None
-
-
 @dataclass(eq=False)
 class _Window:
     first: Globs
     output: int | None
     last: Globs
-    watched: list[_Watched] | None = field(default=None)  # None while it is closed
+    watched: list[Watched] | None = None  # None while it is closed
 
 
 class Watcher(Observer):
     def __init__(self, session: Session) -> None:
         self._session, self._tools = session, tools_of(session)
-        self._watched: list[_Watched] = []
+        self._watched: list[Watched] = []
         self._windows = [
             _Window(Globs([first]), output, Globs([last]))
             for first, output, last in map(parse_window, session.settings.watch)
@@ -96,10 +67,9 @@ class Watcher(Observer):
         self._lock = threading.RLock()
         self._running: dict[Call, None] = {}
         self._previous: tuple[str, Place | None] = "the start of the watch", None
-        self._dump_budget, self._dumps = session.settings.watch_dump, itertools.count()
+        self._dumps = Dumps(self._tools)
         self._unopened = dict(zip(self._windows, session.settings.watch, strict=True))
         self._active = False
-        session.note("watch", {}, site=0)
         session.on_stop.insert(0, self._finish)
         session.cleanup.callback(self._activate, False)
         self._activate(bool(self._windows))
@@ -111,9 +81,9 @@ class Watcher(Observer):
 
     def watch(self, target: torch.Tensor | int, length: int, name: str | None) -> None:
         with self._lock, self._tools.contents.quietly():
-            here = user_line()
+            here = at_line("watched", user_line())
             if isinstance(target, int):
-                self._watch_address(target, length, name or f"{target:#x}", here)
+                self._add(at_address(self._tools, target, length, name or f"{target:#x}", here))
             else:
                 operands = self._operands(target)
                 if not operands and target.numel():
@@ -122,8 +92,8 @@ class Watcher(Observer):
                         " such as `values()`"
                     )
                 for operand in operands:
-                    self._watch_operand(
-                        operand, name or f"{operand.address:#x}", at_line("watched", here)
+                    self._add(
+                        of_operand(self._tools, operand, name or f"{operand.address:#x}", here)
                     )
             self._activate(bool(self._watched or self._windows))
 
@@ -142,36 +112,7 @@ class Watcher(Observer):
     def _operands(self, tensor: torch.Tensor) -> list[Operand]:
         return [o for o in map(self._tools.source.describe, tensors_in(tensor)) if o.storage]
 
-    def _watch_operand(self, operand: Operand, name: str, place: Place | None) -> _Watched:
-        region = Region.of(operand, self._tools.contents)
-        span = Span(operand.address, operand.layout)
-        return self._add(_Watched(name, region, span, [place, self._tools.allocated(operand)]))
-
-    def _watch_address(self, address: int, length: int, name: str, here: Line | None) -> None:
-        place = at_line("watched", here)
-        for value in gc.get_objects():
-            if issubclass(type(value), torch.Tensor):
-                operand = self._tools.source.describe(value)
-                if operand.storage and 0 <= address - operand.base <= operand.nbytes - length:
-                    span = byte_span(address, length, operand.layout.device)
-                    storage = self._tools.contents.storage(operand)
-                    region = Region(storage, address - operand.base, span.layout)
-                    self._add(_Watched(name, region, span, [place, self._tools.allocated(operand)]))
-                    return
-        blocks = self._session.engine.live_blocks() if self._tools.source.native else []
-        for block in (Block(*fields) for fields in blocks):
-            memory = _BlockBytes(block, address, length)
-            inside = not block.device and 0 <= address - block.address <= block.size - length
-            if inside and memory.operand(self._tools):
-                places = [place, at_site("allocated", block.site)]
-                self._add(_Watched(name, memory, byte_span(address, length, "cpu"), places))
-                return
-        raise OpscopeError(
-            f"{length} bytes at {address:#x} are not inside one live block: check the address and"
-            " the length, or pass the tensor"
-        )
-
-    def _add(self, watched: _Watched) -> _Watched:
+    def _add(self, watched: Watched) -> Watched:
         for other in self._watched:
             same = other.span.address == watched.span.address and not other.memory.freed
             if same and (other.name, other.span.layout.key) == (
@@ -179,30 +120,22 @@ class Watcher(Observer):
                 watched.span.layout.key,
             ):
                 return other
-        if operand := self._read(watched):
+        if operand := watched.read(self._tools):
             watched.digest = self._tools.contents.digest(operand)
-            self._dump(watched, operand)
+            self._dumps.save(watched.name, operand)
         self._watched.append(watched)
         self._arm(watched)
         return watched
 
-    def _drop(self, watched: _Watched) -> None:
+    def _drop(self, watched: Watched) -> None:
         if watched.wire:
             watched.wire.disarm()
         if watched in self._watched:
             self._watched.remove(watched)
 
-    def _read(self, watched: _Watched) -> Operand | None:
-        memory = watched.memory
-        if isinstance(memory, _BlockBytes):
-            return memory.operand(self._tools)
-        if operand := self._tools.revisit(memory):
-            watched.span = Span(operand.address, operand.layout)  # a resize moves the storage
-        return operand
-
-    def _arm(self, watched: _Watched) -> None:
+    def _arm(self, watched: Watched) -> None:
         def has_changed() -> bool | None:
-            operand = self._read(watched)
+            operand = watched.read(self._tools)
             return self._tools.contents.digest(operand) != watched.digest if operand else None
 
         if watched.wire:
@@ -247,7 +180,7 @@ class Watcher(Observer):
                 outputs = [outputs[wanted]]
             name, place = call.operator.name, at_call("watched", call)
             window.watched = [
-                self._watch_operand(output, f"{name}:{number}", place)
+                self._add(of_operand(self._tools, output, f"{name}:{number}", place))
                 for number, output in outputs
                 if output.storage
             ]
@@ -255,19 +188,21 @@ class Watcher(Observer):
     def _sweep(self, call: Call | None, upcoming: str = "", place: Place | None = None) -> None:
         """`call` has just ended. Without one, this is the gap before `upcoming`."""
         for watched in list(self._watched):
-            operand = self._read(watched)
+            operand = watched.read(self._tools)
             if watched.memory.freed:
                 self._drop(watched)
             elif operand and (digest := self._tools.contents.digest(operand)) != watched.digest:
                 if any(_argument(other.inputs, watched, True) for other in self._running):
                     continue  # another thread is writing it, and will answer for that
                 watched.digest = digest
-                self._report(watched, call, upcoming, place, self._dump(watched, operand))
+                self._report(
+                    watched, call, upcoming, place, self._dumps.save(watched.name, operand)
+                )
                 self._arm(watched)
 
     def _report(
         self,
-        watched: _Watched,
+        watched: Watched,
         call: Call | None,
         upcoming: str,
         place: Place | None,
@@ -309,38 +244,8 @@ class Watcher(Observer):
             precise=bool(line or (call and not call.operator.custom)),
         )
 
-    def _dump(self, watched: _Watched, operand: Operand) -> str | None:
-        """Gives the file's path within the recording. One too large leaves room for smaller ones."""
-        size = operand.layout.numel * operand.layout.itemsize
-        if size > self._dump_budget:
-            return None
-        import numpy as np
 
-        with self._tools.contents.quietly():
-            values = self._tools.source.tensor(operand).cpu()
-            try:
-                array = values.clone().numpy()
-            except TypeError:  # NumPy lacks bfloat16 and the 8-bit floats
-                array = values.to(torch.cfloat if values.is_complex() else torch.float).numpy()
-        if array.nbytes > self._dump_budget:
-            return None
-        self._dump_budget -= array.nbytes
-        folder = self._session.part.folder / "watch"
-        stem = re.sub(r"[^\w.-]+", "_", watched.name)[:100]
-        file = folder / f"{next(self._dumps):06}-{stem}.npy"
-        try:
-            folder.mkdir(exist_ok=True)
-            np.save(file, array)
-        except OSError as error:
-            self._dump_budget = 0
-            self._session.note(
-                "caveat", {"text": f"Watch dumps stopped: {error.strerror}."}, site=0
-            )
-            return None
-        return f"{folder.parent.name}/watch/{file.name}"
-
-
-def _argument(operands: Any, watched: _Watched, written: bool) -> Operand | None:
+def _argument(operands: Sequence[Operand], watched: Watched, written: bool) -> Operand | None:
     chosen = (o for o in operands if o.storage and (o.role in WRITES) == written)
     return next((operand for operand in chosen if overlaps(operand, watched.span)), None)
 

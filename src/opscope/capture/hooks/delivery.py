@@ -214,7 +214,7 @@ def _describe(tensor: torch.Tensor, position: int, role: int) -> Operand:
         if storage is not None and tensor.numel():
             size, dtype = tensor.element_size(), str(tensor.dtype).removeprefix("torch.")
             layout = calls.layout_of(
-                dtype, size, str(tensor.device), tuple(tensor.shape), tensor.stride()
+                dtype, size, str(tensor.device), tuple(tensor.size()), tensor.stride()
             )
             base, offset = storage.data_ptr(), int(tensor.storage_offset()) * size
             if offset + layout.extent <= nbytes:

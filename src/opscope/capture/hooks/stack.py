@@ -32,12 +32,12 @@ def user_line(frame: FrameType | None = None) -> Line | None:
     return (found.f_code.co_filename, found.f_lineno or 0) if found else None
 
 
-def calling_file() -> str:
-    """The file of the code that called the operator, be it torch's own."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
+def calling_frame() -> FrameType:
+    """That of the code that called the operator, be it torch's own."""
+    frame = sys._getframe(1)
+    while frame.f_back:
         file = frame.f_code.co_filename
         if not file.startswith(_OPSCOPE) and not file.endswith(_DISPATCH):
-            return file
+            break
         frame = frame.f_back
-    return ""
+    return frame

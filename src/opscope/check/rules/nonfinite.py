@@ -14,7 +14,9 @@ from typing import Any
 import torch
 
 from opscope._codes import Role
+from opscope._paths import Owner, owner
 from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.capture.hooks.stack import calling_frame
 from opscope.check.contents import Range, is_finite
 from opscope.check.insides import WRITES
 from opscope.check.journal import Place, argument_name, at_call, at_caller, at_site
@@ -26,6 +28,7 @@ _EXPORT = "resolve_neg"  # the last operator of `tolist()`, `numpy()` and printi
 _LOSS_SCALING = "_amp_foreach_non_finite_check_and_unscale_"
 _TESTS = ("isnan", "isinf", "isfinite", "isposinf", "isneginf")
 _COMPARISONS = ("gt", "ge", "lt", "le")
+_CHOICES = ("argmax", "argmin")
 _DIVISORS = {"div": 1, "true_divide": 1, "rsqrt": 0, "reciprocal": 0}  # the argument's position
 # An infinity from these is an overflow of a finite result, and not a pole or a saturated `exp`.
 _ACCUMULATING = names("""
@@ -137,9 +140,14 @@ class Nonfinite(Rule):
             return
         for operand, _ in bad:
             self._storages.put(operand, source)
-            if source and operand.role in WRITES and self._is_parameter(operand):
-                self._report(source, "it reached a parameter", at_call("reached", call))
         if source:
+            # A write through `.data` shows only when the parameter is next used.
+            spoiled = [o for o, _ in bad if o.role in WRITES] + (
+                with_inf if source.backward else []
+            )
+            is_mask = source.value == "-inf" and not (nan or source.backward)
+            if not is_mask and any(map(self._is_parameter, spoiled)):
+                self._report(source, "it reached a parameter", at_call("reached", call))
             self._raise_early(call, source, nan)
 
     def _source(self, call: Call, bad: Scanned, inputs: Scanned, nan: bool, first: bool) -> _Source:
@@ -206,7 +214,9 @@ class Nonfinite(Rule):
                 if not source.backward:
                     how = "dividing by it turned real values into zeros"
                     self._report(source, how, at_call("divided", call))
-            elif gave_floats or not nan or name in _COMPARISONS:
+            elif nan and name in _CHOICES:
+                self._report(source, "it decided an index", at_call("read", call))
+            elif gave_floats or not nan or (name in _COMPARISONS and not _is_validation()):
                 source.handled = True
 
     def _raise_early(self, call: Call, source: _Source, nan: bool) -> None:
@@ -241,6 +251,11 @@ class Nonfinite(Rule):
             source.evidence,
             severity,
         )
+
+
+def _is_validation() -> bool:
+    """torch's own comparisons check arguments, and are about to raise."""
+    return owner(calling_frame().f_code.co_filename) == Owner.RUNTIME
 
 
 def _name(call: Call, operand: Operand) -> str:

@@ -7,15 +7,18 @@ NumPy or a raw kernel. Moving unwritten elements is no fault, and the copy is fo
 from __future__ import annotations
 
 import ast
+import dis
 import linecache
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from types import CodeType
 
 import torch
 
 from opscope._codes import Role
 from opscope.capture.hooks.calls import Call, Operand, Operator
-from opscope.capture.hooks.stack import Line, calling_file, user_line
+from opscope.capture.hooks.stack import Line, calling_frame, user_line
 from opscope.check.insides import WRITES, inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_line, at_site, describe
 from opscope.check.memory import Region, StorageMap
@@ -41,6 +44,7 @@ _SELECTIVE = names("""
     linalg_solve_triangular triangular_solve linalg_cholesky linalg_cholesky_ex cholesky
     cholesky_solve cholesky_inverse linalg_eigh linalg_eigvalsh trace rrelu_with_noise
 """)
+_DECIDING = names("index indices mask condition accumulate")  # what a move itself must read
 _IGNORE_SELF_AT_BETA_0 = frozenset(
     ("addmm", "addmv", "addr", "addbmm", "baddbmm", "addmm_activation")
 )
@@ -71,7 +75,15 @@ class UninitializedRead(Rule):
         if operator.output_role == Role.EMPTY:
             return None, self._poison
         if operator.views or name in _MOVES or name.endswith("_copy"):
-            return self._begin_move if "accumulate" in operator.arguments else None, self._move
+            decides = not _DECIDING.isdisjoint(operator.arguments)
+            begin = (
+                self._begin_export
+                if name == "resolve_neg"
+                else self._begin_move
+                if decides
+                else None
+            )
+            return begin, self._move
         checks = name not in _SELECTIVE and not name.endswith("_backward")
         return self._read if checks else None, self._note_writes if operator.writes else None
 
@@ -108,8 +120,17 @@ class UninitializedRead(Rule):
                     unwritten.last_write = line
 
     def _begin_move(self, call: Call) -> None:
-        if self._unwritten and self._argument(call, "accumulate"):
-            self._read(call)
+        if self._unwritten:
+            arguments = call.operator.arguments
+            adds = "accumulate" in arguments and self._argument(call, "accumulate")
+            self._check(
+                call, [o for o in call.inputs if adds or arguments[o.position] in _DECIDING]
+            )
+
+    def _begin_export(self, call: Call) -> None:
+        """`tolist()` reads every element. `numpy()` runs this operator too, and reads none."""
+        if call.inputs[0].storage in self._unwritten and _called_method() == "tolist":
+            self._check(call, call.inputs)
 
     def _move(self, call: Call) -> None:
         if not self._unwritten or call.failed:
@@ -143,7 +164,11 @@ class UninitializedRead(Rule):
                 self._storages.put(target, _Unwritten(**vars(unwritten)))
 
     def _read(self, call: Call) -> None:
-        for operand in call.inputs if self._unwritten else ():
+        if self._unwritten:
+            self._check(call, call.inputs)
+
+    def _check(self, call: Call, operands: Sequence[Operand]) -> None:
+        for operand in operands:
             if (unwritten := self._unwritten.get(operand.storage)) and self._is_read(call, operand):
                 count = self.contents.unwritten(operand)
                 if count and self.context.chosen(call):
@@ -163,7 +188,8 @@ class UninitializedRead(Rule):
         return self.tools.source.scalars(call)[call.operator.arguments.index(name)]
 
     def _report(self, call: Call, operand: Operand, unwritten: _Unwritten, count: int) -> None:
-        name, op = argument_name(call, operand), call.operator.name
+        name = argument_name(call, operand)
+        op = "tolist" if call.operator.short_name == "resolve_neg" else call.operator.name
         raw_write = unwritten.wire.line if unwritten.wire else None
         write = unwritten.last_write or raw_write
         # A loop that fills a buffer piece by piece and leaves a gap has the wrong bounds.
@@ -192,7 +218,19 @@ def _may_poison(output: Operand) -> bool:
     if torch.are_deterministic_algorithms_enabled():  # torch promises its own fill, of NaNs
         return not torch._C._get_deterministic_fill_uninitialized_memory()
     # Its buffers have padding that is reduced and scaled along with the rest, then dropped.
-    return "/torch/distributed/" not in calling_file()
+    return "/torch/distributed/" not in calling_frame().f_code.co_filename
+
+
+def _called_method() -> str | None:
+    frame = calling_frame()
+    return _name_before(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def _name_before(code: CodeType, offset: int) -> str | None:
+    earlier = (step for step in dis.get_instructions(code) if step.offset < offset)
+    loaded = [step.argval for step in earlier if step.opname.startswith("LOAD_")]
+    return loaded[-1] if loaded else None
 
 
 @lru_cache(maxsize=64)
