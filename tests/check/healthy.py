@@ -192,10 +192,11 @@ def weights_arrive_after_construction():
         model = _mlp()
     model = copy.deepcopy(model.to_empty(device="cpu")).double()
     model.load_state_dict(torch.load(stream))
-    lazy = nn.LazyLinear(3, dtype=torch.double)
+    head = nn.utils.skip_init(nn.Linear, 4, 3, dtype=torch.double)
+    head.reset_parameters()
     for initialise in (nn.init.orthogonal_, nn.init.trunc_normal_, nn.init.eye_):
         initialise(torch.empty(4, 4)).sum()
-    _train(model, lambda: lazy(model(torch.randn(2, 8).double())).sum())
+    _train(model, lambda: head(model(torch.randn(2, 8).double())).sum())
 
 
 def masks_of_every_kind():

@@ -57,8 +57,8 @@ def test_an_addition_makes_five_calls_and_the_hooks_own_operators_none():
 
 def test_optionals_and_ragged_lists_are_flattened_in_order():
     with torch.library._scoped_library("hooked", "DEF") as library:
-        schema = "f(Tensor? a, Tensor? b, Tensor[][] rows, Tensor?[] c, Tensor(a!) d) -> (Tensor[], Tensor)"
-        library.define(schema)
+        arguments = "Tensor? a, Tensor? b, Tensor[][] rows, Tensor?[] c, Tensor(a!) d"
+        library.define(f"f({arguments}) -> (Tensor[], Tensor)")
         library.impl("f", lambda a, b, rows, c, d: ([b * 10, b * 20], b * 30), "CPU")
         t = [torch.tensor(number) for number in range(8)]
         with Log() as log:

@@ -14,11 +14,12 @@ from support import python, report, run_program
 import opscope
 
 HERE = Path(__file__).parent
-# These need red zones, or to see inside a custom operator.
+# These need red zones, or operators that a dispatch mode does not see.
 NATIVE_ONLY = {
     *("a_fresh_output_is_overrun", "a_copy_overruns_both_blocks", "a_negative_bin_is_counted"),
     *("a_workspace_is_overrun_and_freed", "plain_code_overruns_a_tensor"),
     "a_kernel_leaves_its_tail",
+    "unwritten_results_become_a_list",
 }
 
 
@@ -99,6 +100,8 @@ def test_findings_show_their_evidence(alarms):
     assert overrun.evidence.argument == "out"
     assert overrun.evidence.changed_bytes == "36 to 40"
     assert [place.role for place in overrun.related] == ["called", "allocated"]
+
+    assert len(overrun.blocks) == 1
 
     (shift,) = alarms("faulty.py", "columns_shift_in_place")
     assert (shift.op, shift.evidence.distance) == ("aten::copy_", "-4 bytes")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from opscope._settings import CHECK_RULES
 from opscope.analysis.results import SEVERITIES, Finding, place, related
 from opscope.analysis.study import Study
@@ -46,7 +48,7 @@ def find(study: Study, earlier: list[Finding]) -> list[Finding]:
     findings: dict[tuple[Any, ...], Finding] = {}
     times: Counter[tuple[Any, ...]] = Counter()
     for (process, cause), note in causes.items():
-        if finding := _finding(note):
+        if finding := _finding(trace, note):
             # A line is one cause for the rules that follow data, whichever operator met the data.
             op = None if finding.location and finding.kind in _BY_LINE else finding.op
             key = finding.kind, finding.location, op, str(finding.evidence.get("name"))
@@ -84,7 +86,7 @@ def _counts(trace: Trace) -> dict[tuple[int, int], int]:
     }
 
 
-def _finding(note: Note) -> Finding | None:
+def _finding(trace: Trace, note: Note) -> Finding | None:
     data = note.data
     problem = _typed(data.get("problem"), str)
     kind = problem.partition(".")[0]
@@ -108,7 +110,18 @@ def _finding(note: Note) -> Finding | None:
         op=_typed(data.get("op"), str) or None,
         remedy=_REMEDIES.get(problem, _REMEDIES[kind]),
         evidence=evidence,
+        blocks=_blocks(trace, note.process, entries),
     )
+
+
+def _blocks(trace: Trace, process: int, entries: list[dict[str, Any]]) -> list[int]:
+    serials = [
+        serial for entry in entries if 0 < (serial := _typed(entry.get("serial"), int)) < 2**62
+    ]
+    if not serials:
+        return []
+    blocks = trace.blocks
+    return np.flatnonzero((blocks.serial == serials[0]) & (blocks.process == process)).tolist()
 
 
 def _frame(entry: dict[str, Any]) -> Frame | None:

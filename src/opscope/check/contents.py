@@ -50,13 +50,13 @@ class Contents:
         """Keep the operators in the body from the program's modes, transforms and JIT trace."""
         tracing = torch._C._get_tracing_state()
         if tracing:
-            torch._C._set_tracing_state(None)  # type: ignore[arg-type]
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
         try:
             with self._session.muted(), torch._C._DisableFuncTorch():
                 yield
         finally:
             if tracing:
-                torch._C._set_tracing_state(tracing)
+                torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
     def storage(self, operand: Operand) -> torch.UntypedStorage:
         with torch._C.DisableTorchFunction():

@@ -40,7 +40,7 @@ class StorageMap(Generic[T]):
     def is_at(self, key: int, address: int) -> bool:
         """Whether the storage is alive, and its data has not moved from this address."""
         reference = self._references.get(key)
-        storage = reference and torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+        storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata) if reference else None
         return storage is not None and storage.data_ptr() == address
 
 

@@ -11,7 +11,7 @@ from opscope.capture.hooks.calls import Operand, Operator
 from opscope.capture.hooks.delivery import source_for
 from opscope.capture.session import Session
 from opscope.check.contents import Contents
-from opscope.check.journal import Journal, Place, at_site
+from opscope.check.journal import Journal, Place
 from opscope.check.memory import Region
 from opscope.check.tripwires import Tripwires
 
@@ -31,7 +31,7 @@ class Tools:
 
     def allocated(self, operand: Operand) -> Place | None:
         block = self.block(operand)
-        return at_site("allocated", block.site) if block else None
+        return {"role": "allocated", "site": block.site, "serial": block.serial} if block else None
 
     def revisit(self, region: Region) -> Operand | None:
         return region.operand(self.contents, self.source)

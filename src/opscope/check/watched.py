@@ -84,7 +84,7 @@ class Dumps:
         self._numbers = itertools.count()
 
     def save(self, name: str, operand: Operand) -> str | None:
-        """Gives the file's path within the recording. One too large leaves room for smaller ones."""
+        """Gives its path within the recording. One too large leaves room for smaller ones."""
         size = operand.layout.numel * operand.layout.itemsize
         if size > self._budget:
             return None

@@ -33,7 +33,9 @@ class Op:
         operator = call.operator
         self.name: str = operator.name
         self.schema: torch.FunctionSchema = operator.schema
-        self.file, self.line = user_line() or (None, None)
+        here = user_line()
+        self.file: str | None = here[0] if here else None
+        self.line: int | None = here[1] if here else None
         self.stream = _stream(call.inputs)
         self.inputs: list[Argument] = [
             Argument(

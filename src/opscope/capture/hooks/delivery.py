@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -126,7 +125,7 @@ class _NativeSource(Source):
 
     def describe(self, tensor: torch.Tensor) -> Operand:
         with torch._C.DisableTorchFunction():
-            return Operand(*self.native.describe(tensor._cdata)[:-1], tensor)
+            return Operand._make((*self.native.describe(tensor._cdata)[:-1], tensor))
 
     def tensor(self, operand: Operand, stand_in: bool = True) -> torch.Tensor:
         held = operand.held
@@ -237,9 +236,13 @@ def _describe_outputs(operator: Operator, inputs: list[Operand], result: Any) ->
     return [o._replace(role=Role.VIEW) if o.storage in given else o for o in outputs]
 
 
-@cache
+_sources: dict[Any, Source] = {}
+
+
 def source_for(name: str, engine: Any) -> Source:
-    return _NativeSource(engine) if name == "native" else _PythonSource(engine)
+    if engine not in _sources:
+        _sources[engine] = _NativeSource(engine) if name == "native" else _PythonSource(engine)
+    return _sources[engine]
 
 
 def current_source() -> Source:

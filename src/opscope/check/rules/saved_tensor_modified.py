@@ -10,8 +10,7 @@ import itertools
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +18,7 @@ from torch.autograd.function import FunctionCtx
 
 from opscope.capture.hooks.calls import Call, Operand, Operator
 from opscope.check.geometry import Span, overlaps
+from opscope.check.graph import SHOWS_DATA, nodes_since, saved_names, saved_tensors
 from opscope.check.insides import WRITES
 from opscope.check.journal import at_line, at_site, describe
 from opscope.check.memory import Region
@@ -27,8 +27,6 @@ from opscope.check.tripwires import Wire
 
 _KIND = "saved_tensor_modified"
 _KEY = "opscope_saved"
-_PREFIX = "_raw_saved_"
-_UNUSED = ("running_mean", "running_var")  # every forward pass updates them, by design
 _FOLLOWED_TIMES = 32  # for each line that saves memory which NumPy can reach
 _MOST_FOLLOWED_BYTES = 1 << 24
 
@@ -49,18 +47,6 @@ class _History:
 
 
 class _Saved:
-    __slots__ = (
-        "__weakref__",
-        "digest",
-        "history",
-        "op",
-        "site",
-        "span",
-        "time",
-        "version",
-        "wire",
-    )
-
     def __init__(self, operand: Operand, digest: int, version: int, site: int, op: str) -> None:
         self.span = Span(operand.address, operand.layout)
         self.digest, self.version, self.site, self.op = digest, version, site, op
@@ -91,6 +77,8 @@ class SavedTensorModified(Rule):
         self._suspects: set[int] = set()  # sites whose saved tensors changed at an unknown line
         self._save_for_backward = FunctionCtx.save_for_backward
         self.node_begins = self._verify
+        if not (SHOWS_DATA or self._source.native):
+            context.caveat("With this torch, saved tensors are checked only by the native engine.")
 
     def activate(self, on: bool) -> None:
         """No operator shows that a `torch.autograd.Function` has saved something."""
@@ -157,11 +145,12 @@ class SavedTensorModified(Rule):
 
     def _settle(self, call: Call | None) -> None:
         thread = self._thread
-        if not thread.pending or (
-            call and call.operator.short_name == "detach" and not self._source.native
-        ):
+        if not thread.pending:
             return
-        pending, thread.pending = thread.pending, []
+        pending = thread.pending
+        # Under a dispatch mode, autograd detaches an output while it is still saving it.
+        again = call and call.operator.short_name == "detach"
+        thread.pending = [entry for entry in pending if again and entry[1] >= 0]
         for entry in pending:
             reference, first, site, name = entry
             if isinstance(value := reference(), torch.Tensor):
@@ -174,25 +163,17 @@ class SavedTensorModified(Rule):
 
     def _walk(self, tensor: torch.Tensor, first: int, site: int, op: str) -> None:
         with torch._C.DisableTorchFunction():
-            nodes: list[Any] = [tensor.grad_fn]
-            seen = set()
-            while nodes:
-                node = nodes.pop()
-                if (
-                    node is not None
-                    and (number := node._sequence_nr()) >= first
-                    and number not in seen
-                ):
-                    seen.add(number)
-                    if not isinstance(node, torch._C._FunctionBase):
-                        self._record(node, site, op)
-                    nodes += [edge for edge, _ in node.next_functions]
+            for node in nodes_since(tensor, first):
+                if not isinstance(node, torch._C._FunctionBase):
+                    self._record(node, site, op)
 
     def _record(self, node: Any, site: int, op: str) -> None:
-        if not _saved_names(type(node)) or _KEY in node.metadata:
+        if not saved_names(type(node)):
             return
-        records = node.metadata[_KEY] = {}
-        for name, tensor in _saved_tensors(node):
+        records = node.metadata.setdefault(_KEY, {})
+        for name, tensor in saved_tensors(node, self._source.native):
+            if name in records:
+                continue
             operand = self._source.describe(tensor)
             if not operand.storage or (operand.layout.dtype == "uint8" and "result" in name):
                 continue  # bytes that an operator returns are a workspace, which backward may use
@@ -227,10 +208,10 @@ class SavedTensorModified(Rule):
     def _verify(self) -> None:
         self._settle(None)
         node = torch._C._current_autograd_node()
-        if node is None or not _saved_names(type(node)) or not (records := node.metadata.get(_KEY)):
+        if node is None or not saved_names(type(node)) or not (records := node.metadata.get(_KEY)):
             return
         with torch._C.DisableTorchFunction():
-            for name, tensor in _saved_tensors(node):
+            for name, tensor in saved_tensors(node, self._source.native):
                 if not (saved := records.get(name)):
                     continue
                 operand = self._source.describe(tensor)
@@ -283,27 +264,3 @@ class SavedTensorModified(Rule):
             precise=bool(line or write),
         )
         (self._suspects.discard if self.journal.is_precise(key) else self._suspects.add)(saved.site)
-
-
-@cache
-def _saved_names(node_type: type) -> tuple[str, ...]:
-    if node_type.__name__ == "CompiledFunctionBackward":  # it reuses what it saved, by design
-        return ()
-    names = (name.removeprefix(_PREFIX) for name in dir(node_type) if name.startswith(_PREFIX))
-    return tuple(name for name in names if name not in _UNUSED)
-
-
-def _saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Without unpacking, which would run the hooks of checkpointing or offloading."""
-    for name in _saved_names(type(node)):
-        try:
-            raw = getattr(node, _PREFIX + name)
-        except RuntimeError:  # a backward pass has freed them
-            return
-        for number, entry in enumerate(raw) if isinstance(raw, tuple) else ((None, raw),):
-            if (
-                entry is not None
-                and entry.unpack_hook is None
-                and (tensor := entry.data) is not None
-            ):
-                yield name if number is None else f"{name}[{number}]", tensor

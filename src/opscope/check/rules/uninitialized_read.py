@@ -207,6 +207,7 @@ class UninitializedRead(Rule):
                 at_call("read", call),
                 at_line("last written", write),
                 at_caller(call),
+                self.tools.allocated(operand),
             ],
             {"argument": name, "tensor": describe(operand), "unwritten_elements": count},
         )
