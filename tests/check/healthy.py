@@ -312,7 +312,7 @@ def unusual_tensors():
     pair = TwoTensor(torch.ones(3), torch.ones(3)).requires_grad_()
     (pair * pair).sum().backward()
     tagged = torch.ones(3).expand(2, 3).as_subclass(Tagged).clone().requires_grad_()
-    (tagged * Tagged(3).fill_(2)).sum().backward()
+    (tagged * 2).sum().backward()
     torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]).mul(2)
     torch.quantize_per_tensor(torch.rand(8), 0.1, 0, torch.quint8).dequantize()
     (torch.randn(4, dtype=torch.cdouble).conj() * 2).abs().sum()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-SHOWS_DATA = hasattr(torch._C._autograd.SavedTensor, "data")  # from torch 2.9
+SHOWS_DATA = hasattr(torch._C._autograd.SavedTensor, "data")  # torch 2.8 does not
 
 _PREFIX = "_raw_saved_"
 _UNUSED = ("running_mean", "running_var")  # every forward pass updates them, by design
@@ -26,8 +26,13 @@ def nodes_since(tensor: torch.Tensor, first: int) -> Iterator[Any]:
             nodes += [edge for edge, _ in node.next_functions]
 
 
+def saved_names(node: Any) -> tuple[str, ...]:
+    node_type: Any = type(node)
+    return _saved_names(node_type)
+
+
 @cache
-def saved_names(node_type: type) -> tuple[str, ...]:
+def _saved_names(node_type: type) -> tuple[str, ...]:
     if node_type.__name__ == "CompiledFunctionBackward":  # it reuses what it saved, by design
         return ()
     names = (name.removeprefix(_PREFIX) for name in dir(node_type) if name.startswith(_PREFIX))
@@ -36,7 +41,7 @@ def saved_names(node_type: type) -> tuple[str, ...]:
 
 def saved_tensors(node: Any, native: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """Those that checkpointing or offloading has packed are left out."""
-    for name in saved_names(type(node)):
+    for name in saved_names(node):
         try:
             raw = getattr(node, _PREFIX + name)
             entries = raw if isinstance(raw, tuple) else (raw,)

@@ -168,7 +168,7 @@ class SavedTensorModified(Rule):
                     self._record(node, site, op)
 
     def _record(self, node: Any, site: int, op: str) -> None:
-        if not saved_names(type(node)):
+        if not saved_names(node):
             return
         records = node.metadata.setdefault(_KEY, {})
         for name, tensor in saved_tensors(node, self._source.native):
@@ -207,8 +207,8 @@ class SavedTensorModified(Rule):
 
     def _verify(self) -> None:
         self._settle(None)
-        node = torch._C._current_autograd_node()
-        if node is None or not saved_names(type(node)) or not (records := node.metadata.get(_KEY)):
+        node: Any = torch._C._current_autograd_node()
+        if node is None or not saved_names(node) or not (records := node.metadata.get(_KEY)):
             return
         with torch._C.DisableTorchFunction():
             for name, tensor in saved_tensors(node, self._source.native):

@@ -62,7 +62,7 @@ class UndeclaredAlias(Rule):
         # By address, as `from_numpy` and `from_blob` make new storages over old memory.
         inputs = sorted((o for o in call.after if o.storage), key=lambda operand: operand.base)
         bases = [operand.base for operand in inputs]
-        furthest = list(accumulate(inputs, lambda a, b: max(a, b, key=_storage_end)))
+        furthest: list[Operand] = list(accumulate(inputs, lambda a, b: max(a, b, key=_storage_end)))
         outputs = fresh_outputs(call)
         for output in outputs:
             below = bisect_left(bases, output.address + output.layout.extent)
