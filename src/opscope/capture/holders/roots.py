@@ -53,6 +53,12 @@ def running_frames() -> list[list[FrameType]]:
     return stacks
 
 
+def is_setting_up() -> bool:
+    """Whether an optimizer is making its state, or a model is cloning its layers."""
+    names = {frame.f_code.co_name for frame in _callers(sys._getframe(1))}
+    return "_init_group" in names or {"__init__", "deepcopy"} <= names
+
+
 def calling_code() -> CodeType | None:
     """That which called the last operator, past the frames of a dispatch mode."""
     for frame in _callers(sys._getframe(1)):

@@ -16,7 +16,7 @@ import torch
 from opscope._codes import Origin
 from opscope.capture.engine import Block
 from opscope.capture.fallback.growth import Signal, growth
-from opscope.capture.holders.roots import calling_code, is_users
+from opscope.capture.holders.roots import calling_code, is_setting_up, is_users
 from opscope.capture.holders.scan import Scan, Target
 from opscope.capture.holders.source import Sources
 from opscope.capture.session import Session
@@ -25,7 +25,8 @@ MAX_SCANS = 200
 MAX_DEEP_SCANS = 3
 # All scans together may take so many seconds of CPU, and this share of the run.
 _FREE_SECONDS, _SHARE = 0.5, 0.01
-_ROUTINE_SHARE = 0.002  # for those that no sign of growth asked for
+_ROUTINE_SHARE = 0.003  # for those that no sign of growth asked for
+_USUAL_SECONDS = 0.01
 
 _SMALL_PILE = 2048  # bytes: less matters only for the graph that it may hold
 _LARGE_BLOCK = 1 << 20  # one that is worth checking for views by itself
@@ -41,7 +42,7 @@ class Schedule:
         self._sources = Sources()
         self._busy = threading.Lock()
         self._began, self._spent = time.monotonic(), 0.0
-        self._scans = self._deep_scans = self._routine_scans = 0
+        self._scans = self._deep_scans = 0
         self._due: dict[tuple[int, int], int] = {}  # counts by site and signal, yet to be scanned
         self._step_ends: deque[int] = deque([0, 0], 2)
         self._step_nodes: deque[int] = deque([0, 0], 2)  # the numbers of the next nodes then
@@ -90,9 +91,9 @@ class Schedule:
 
     def _take_growth(self) -> None:
         rows = (self._native or growth).take_growth()
-        code = calling_code() if rows else None
-        if not rows or (code and code.co_name == "_init_group"):
-            return  # an optimizer is making its state
+        if not rows or (self._steps < 2 and is_setting_up()):
+            return
+        code = calling_code()
         for site, signal, count in rows:
             if signal == Signal.SIZE and not (code and is_users(code.co_filename)):
                 continue  # a library's KV cache
@@ -154,10 +155,16 @@ class Schedule:
         signalled = self._native and settings.level == "ops" and not settings.steps
         if not self._builds_graphs():
             return False
-        cheap = self._spent < _ROUTINE_SHARE * (time.monotonic() - self._began)
-        wanted = self._suspects_graph or (not signalled and (cheap or not self._routine_scans))
-        self._routine_scans += wanted
-        return bool(wanted)
+        if self._suspects_graph or signalled:
+            return self._suspects_graph
+        if self._steps == _FIRST_ROUTINE_STEP:
+            return not self._native or self._carries_a_tensor()
+        return self._spent + _USUAL_SECONDS < _ROUTINE_SHARE * (time.monotonic() - self._began)
+
+    def _carries_a_tensor(self) -> bool:
+        """Whether one that was made here has outlasted a step, and is no part of a model."""
+        blocks = map(Block._make, self._session.engine.live_blocks() or ())
+        return any(b.site and not b.category and b.time < self._step_ends[0] for b in blocks)
 
     def _targets(self, due: dict[tuple[int, int], int]) -> list[Target]:
         sites = {site for site, signal in due if signal != Signal.DEPTH}
