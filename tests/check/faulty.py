@@ -402,3 +402,27 @@ def unwritten_results_become_a_list():
 def an_unwritten_mask_selects():
     keep = torch.empty(64, dtype=torch.bool)  # fault: uninitialized_read
     torch.where(keep, 1.0, 0.0)
+
+
+def data_is_assigned_before_backward():
+    weight = nn.Parameter(torch.randn(4))
+    loss = (weight * torch.randn(4, requires_grad=True)).sum()
+    weight.data = weight.data * 0.5  # fault: saved_tensor_modified
+    loss.backward()
+
+
+def a_written_gradient_divides_by_zero():
+    class Abs(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.abs()
+
+        @staticmethod
+        def backward(ctx, grad):
+            (x,) = ctx.saved_tensors
+            return grad * x / x.abs()  # fault: nonfinite
+
+    weight = nn.Parameter(torch.zeros(2))
+    Abs.apply(weight).sum().backward()
+    torch.optim.SGD([weight]).step()

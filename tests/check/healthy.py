@@ -69,6 +69,9 @@ def honest_custom_operators():
     for _ in range(40):
         through_numpy(x).add_(1)
     define("hide(Tensor x) -> Tensor", lambda x: x.masked_fill(x < 0, math.nan))(x).nansum().item()
+    missing = torch.tensor(math.nan)
+    for fill in (lambda: missing, lambda: torch.tensor(math.nan)):
+        define("hide(Tensor x) -> Tensor", lambda x, fill=fill: x.where(x > 0, fill()))(x).tolist()
 
 
 def a_custom_operator_with_a_gradient():
@@ -327,6 +330,10 @@ def function_transforms():
     torch.vmap(torch.func.grad(loss), (None, 0))(weight, x).sum().item()
     torch.func.hessian(loss)(weight, x)
     torch.autograd.gradgradcheck(loss, (weight.double().requires_grad_(), x.double()))
+
+
+def jit_tracing():
+    x = torch.randn(5, 3)
     torch.jit.trace(lambda y: torch.empty_like(y).copy_(y) * 2, x)(x)
 
 

@@ -160,7 +160,13 @@ class _PythonSource(Source):
 
     def _observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         compiling = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-        if self._engine.thread.muted or compiling or func.namespace in ("prim", "profiler"):
+        tracing = torch._C._get_tracing_state()  # it would put our questions in the graph
+        if (
+            self._engine.thread.muted
+            or compiling
+            or tracing
+            or func.namespace in ("prim", "profiler")
+        ):
             return func(*args, **kwargs)
         schema = func._schema
         operator = self._operators.get(func) or calls.operator_of(schema)

@@ -18,7 +18,7 @@ from opscope._paths import Owner, owner
 from opscope.capture.hooks.calls import Call, Operand, Operator
 from opscope.capture.hooks.stack import calling_frame
 from opscope.check.contents import Range, is_finite
-from opscope.check.insides import WRITES
+from opscope.check.insides import WRITES, Inside, inside_of
 from opscope.check.journal import Place, argument_name, at_call, at_caller, at_site
 from opscope.check.memory import StorageMap
 from opscope.check.rules import Context, Rule, Stages, names
@@ -73,6 +73,8 @@ class Nonfinite(Rule):
             operator.custom or operator.namespace == "aten"
         ):
             return None, None
+        if operator.base_name == "aten::lift_fresh":  # the end of `torch.tensor(...)`
+            return None, self._note_literal
         return self._begin if Role.UPDATE in operator.roles else None, self._end
 
     def finish(self) -> None:
@@ -125,8 +127,8 @@ class Nonfinite(Rule):
         if call.operator.custom and all(operand.storage in self._carried for operand, _ in bad):
             return  # the operators that it called have accounted for them
         if given or with_nan or (with_inf and not nan) or any(o.opaque for o in call.after):
-            known = given or any(operand.storage in self._carried for operand in with_inf)
-            if not (source or (known and call.outer)):
+            inside = inside_of(call.outer)
+            if not source and not (inside and (given or self._are_given(with_inf, inside))):
                 for operand, _ in bad:
                     if operand.whole:
                         self._storages.discard(operand.storage)
@@ -150,6 +152,20 @@ class Nonfinite(Rule):
                 self._report(source, "it reached a parameter", at_call("reached", call))
             self._raise_early(call, source, nan)
 
+    def _are_given(self, operands: list[Operand], inside: Inside) -> bool:
+        """Constants that a custom operator was given or wrote down, and not its kernel's work."""
+        return any(
+            operand.storage in self._carried
+            or not (operand.exposed or operand.base in inside.bases)
+            for operand in operands
+        )
+
+    def _note_literal(self, call: Call) -> None:
+        for operand in call.outputs if call.outer else ():
+            literal = operand.storage and operand.layout.floating and not operand.exposed
+            if literal and not is_finite(self.contents.extremes(operand)):
+                self._storages.put(operand, None)
+
     def _source(self, call: Call, bad: Scanned, inputs: Scanned, nan: bool, first: bool) -> _Source:
         operator = call.operator
         value = "NaN" if nan else "inf" if any(high == math.inf for _, (_, high) in bad) else "-inf"
@@ -169,14 +185,13 @@ class Nonfinite(Rule):
         if node is not None:
             evidence["node"] = node.name()
         negative = any(number < 0 for number in _floats(self.tools.source.scalars(call)))
+        places = [at_site("forward", call.site), at_site("backward", call.site, inside=True)]
+        if owner(calling_frame().f_code.co_filename) == Owner.USER and _is_python_node(node):
+            places.reverse()  # the formula at fault is the user's own
         source = self._sources[key] = _Source(
             operator.name,
             value,
-            [
-                at_site("made", call.site),
-                at_site("backward", call.site, inside=True),
-                at_caller(call),
-            ],
+            [*places, at_caller(call)],
             evidence,
             backward=node is not None,
             half=node is not None and any(o.layout.dtype == "float16" for o, _ in (*bad, *inputs)),
@@ -251,6 +266,10 @@ class Nonfinite(Rule):
             source.evidence,
             severity,
         )
+
+
+def _is_python_node(node: Any) -> bool:
+    return isinstance(node, torch._C._FunctionBase)
 
 
 def _is_validation() -> bool:

@@ -51,6 +51,7 @@ class _Saved:
         self.span = Span(operand.address, operand.layout)
         self.digest, self.version, self.site, self.op = digest, version, site, op
         self.time = next(_clock)
+        self.engine_time = 0
         self.history: _History
         self.wire: Wire | None = None
 
@@ -180,6 +181,7 @@ class SavedTensorModified(Rule):
             saved = records[name] = _Saved(
                 operand, self.contents.digest(operand), tensor._version, site, op
             )
+            saved.engine_time = self.tools.session.engine.now() or 0
             saved.history = self._histories.get(operand.storage) or _History()
             self._histories[operand.storage] = saved.history
             saved.history.saved = [*saved.history.saved[-7:], weakref.ref(saved)]
@@ -241,6 +243,9 @@ class SavedTensorModified(Rule):
             if moved
             else "outside any operator"
         )
+        # `p.data = ...` runs no operator, but what it assigns is mostly made on the same line.
+        block = self.tools.block(operand) if moved else None
+        assigned = block.site if block and block.time > saved.engine_time else None
         key = _KIND, saved.site, name
         self.journal.report(
             key,
@@ -251,6 +256,7 @@ class SavedTensorModified(Rule):
             [
                 at_line("written", line),
                 at_site("written", write.site if write else None, inside=True),
+                at_site("assigned", assigned),
                 at_site("saved", saved.site),
                 at_site("backward", self.tools.session.engine.site(), inside=True),
                 self.tools.allocated(operand),
