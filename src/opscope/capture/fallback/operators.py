@@ -42,7 +42,8 @@ class Operators:
         self.logged = False
 
     def observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        skipped = self._thread.muted or func.namespace in ("prim", "profiler")
+        tracing = torch._C._get_tracing_state()  # `jit.trace` would record what is asked here
+        skipped = self._thread.muted or tracing or func.namespace in ("prim", "profiler")
         op = None if skipped else self._begin(func._schema, args, kwargs)
         if op is None:
             return func(*args, **kwargs)
