@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-
 from support import python
 
 sys.path.insert(0, str(Path(__file__).parent))

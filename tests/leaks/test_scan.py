@@ -3,10 +3,10 @@
 import os
 
 import pytest
+from support import line_of, python, write_program
 
 import opscope
 from opscope._loading import load_trace
-from support import line_of, python, write_program
 
 PROGRAM = """
     import collections, gc, sys, weakref

@@ -7,13 +7,13 @@ import shutil
 import numpy as np
 import pytest
 from corpus import HEALTHY, LEAKY
+from support import cli, line_of, python, report, write_program
 
 import opscope
 from opscope.analysis import leaks
 from opscope.analysis.options import Options
 from opscope.analysis.study import Study
 from opscope.trace.model import NEVER, Blocks, Process, Steps, Trace
-from support import cli, line_of, python, report, write_program
 
 PROGRAM = """
     import sys

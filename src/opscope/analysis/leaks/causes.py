@@ -112,7 +112,7 @@ class _Judge:
         """The latest scan that saw blocks of this pile, or else of the same site."""
         sightings = self._scans.samples.get(pile.site, [])
         serials = self._trace.blocks.serial[pile.rows] if sightings else ()
-        for holder, seen in sorted(sightings[::-1], key=lambda pair: pair[0].transient):
+        for holder, seen in sorted(sightings, key=lambda s: (s[0].transient, -s[0].time_ns)):
             if np.isin(seen.serials, serials).any():
                 return holder, seen
         return next((pair for pair in reversed(sightings) if not pair[0].transient), (None, None))

@@ -169,7 +169,7 @@ class Schedule:
     def _targets(self, due: dict[tuple[int, int], int]) -> list[Target]:
         sites = {site for site, signal in due if signal != Signal.DEPTH}
         by_site: dict[int, list[Block]] = defaultdict(list)
-        large = []
+        large: list[Block] = []
         for block in self._live_blocks(sites):
             (by_site[block.site] if block.site in sites else large).append(block)
         targets = [] if due else self._lasting(large)
