@@ -60,6 +60,8 @@ def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()
 
 def _torch_flags() -> list[str]:
     root = Path(torch.__file__).parent
+    if not (root / "include" / "ATen").is_dir():  # conda keeps these in the environment's root
+        root = next((up for up in root.parents if (up / "include" / "ATen").is_dir()), root)
     return [
         *("-O2", "-std=c++20", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
         "-fno-plt",
