@@ -14,6 +14,7 @@ SOME = (
     *("validation_in_epochs", "statistic_in_each_layer", "retained_hidden_state", "numpy_base"),
     *("healthy_collected_outputs", "healthy_actor_waits_for_critic", "healthy_unbounded_replay"),
     *("healthy_truncated_backpropagation", "healthy_quasi_newton_history", "healthy_ensemble"),
+    "healthy_copies_of_slices",
 )
 
 

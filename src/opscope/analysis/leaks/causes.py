@@ -17,6 +17,7 @@ from opscope.trace.table import Column
 
 _MAX_CAUSES = 12  # of one process: each costs some passes over all blocks
 _NOTABLE_SHARE = 0.05  # of the peak, for a pile that does not last or that an inner loop makes
+_SCANNED_BY = 25  # live blocks, at which even a loop of one line has had its holder sought
 _SETUP = {"__init__", "__deepcopy__", "load_state_dict", "from_pretrained", "_load"}
 
 
@@ -178,6 +179,9 @@ class _Judge:
             return False
         if (not holder and not lasts) or self._serves_models_in_use(cause):
             return False
+        guessed = trace.format == "opscope" and not (self._sees_uses or self._has_real_steps())
+        if guessed and not holder and pile.additions < _SCANNED_BY:
+            return False  # no holder, no uses and no steps but a guess: too little to go on
         if holder and holder.function == "forward" and holder.via == "reference":
             return False  # a model's own variable, within one call
         if cause.in_graph and self._awaits_backward(cause):
