@@ -148,7 +148,7 @@ class Nonfinite(Rule):
                 with_inf if source.backward else []
             )
             is_mask = source.value == "-inf" and not (nan or source.backward)
-            if not is_mask and any(map(self._is_parameter, spoiled)):
+            if not is_mask and any(self._is_parameter(call, o) for o in spoiled):
                 self._report(source, "it reached a parameter", at_call("reached", call))
             self._raise_early(call, source, nan)
 
@@ -244,9 +244,9 @@ class Nonfinite(Rule):
         elif node is not None and node.name().endswith("AccumulateGrad"):
             self._report(source, "it reached a gradient", None)
 
-    def _is_parameter(self, operand: Operand) -> bool:
+    def _is_parameter(self, call: Call, operand: Operand) -> bool:
         with torch._C.DisableTorchFunction():
-            tensor = self.tools.source.tensor(operand)
+            tensor = self.tools.source.tensor(operand, stand_in=call.operator.class_undecided)
             return tensor.requires_grad and tensor.is_leaf
 
     def _report(
