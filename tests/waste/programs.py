@@ -309,6 +309,18 @@ LATE_FREE = {
         for step in range(3):
             encode(torch.ones(2048, 64)).item()
     """,
+    "detached_results_in_a_list": """
+        model = nn.Linear(8, 256)
+        def run():
+            history = []
+            for step in range(6):
+                y = model(torch.ones(512, 8)).relu()  # at
+                history.append(y.detach())  #-
+            del y
+            torch.ones(4096, 256).sum()
+        for epoch in range(3):
+            run()
+    """,
     "predictions_returned_by_each_step": """
         model = nn.Linear(16, 2000)
         def train_step():
@@ -488,6 +500,15 @@ THRIFTY = {
         for step in range(8):
             outputs.append(torch.randn(256, 64) @ weight)
         torch.cat(outputs).sum()
+    """,
+    "read_by_a_forked_worker": """
+        samples = [torch.randn(64, 256) for _ in range(8)]
+        labels = torch.randn(8, 64, 256)
+        pairs = torch.utils.data.StackDataset(samples, labels)
+        for x, y in torch.utils.data.DataLoader(
+            pairs, sampler=[0, 1], num_workers=1, multiprocessing_context="fork"
+        ):
+            (x * y).repeat(8, 1, 1).sum()
     """,
     "unused_layer_of_a_model": """
         model = nn.ModuleDict({"body": mlp(128, 128), "pooler": mlp(512, 512)})

@@ -9,6 +9,8 @@ import pytest
 from support import cli, line_of, report, run_program, write_program
 
 import opscope
+from opscope._loading import load_trace
+from opscope.analysis.postmortem.crashes import find_crashes
 
 HUGE = 2**47  # more than any address space offers, so overcommit cannot grant it
 MIB = 2**20
@@ -79,6 +81,25 @@ def test_a_kill_is_a_crash_and_ctrl_c_is_not(tmp_path, number):
     assert len(found) == (number == signal.SIGKILL)
     for crash in found:
         assert "SIGKILL after aten::cos" in crash["message"] and "OOM killer" in crash["remedy"]
+
+
+def test_a_rank_that_raised_and_was_then_stopped_did_not_crash(tmp_path):
+    source = """
+        import atexit, os, subprocess, sys, time
+        if sys.argv[1:]:
+            atexit.register(lambda: (print(flush=True), time.sleep(60)))
+        import torch
+        torch.ones(1)
+        if sys.argv[1:]:
+            raise ValueError("a bad batch")
+        env = os.environ | {"RANK": "0", "WORLD_SIZE": "1"}
+        rank = subprocess.Popen([sys.executable, __file__, "rank"], env=env, stdout=subprocess.PIPE)
+        rank.stdout.readline(), rank.terminate(), rank.wait()
+    """
+    recording, _ = run_program(tmp_path, source, "-q")
+    trace = load_trace(recording)
+    assert -signal.SIGTERM in [process.exit_status for process in trace.processes]
+    assert find_crashes(trace, set()) == []
 
 
 ENDINGS = f"""

@@ -44,6 +44,8 @@ def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
         abrupt = name or (process.state == "died" and status != 0)
         if not abrupt or name in _NO_CRASH or number in starved:
             continue
+        if name not in _FAULTS and stopped.get(number) and raised(trace, number):
+            continue  # its exception ended it, and its launcher only hurried it along
         if name not in _FAULTS and _is_worker(trace, number):
             if number in stopped:
                 blamed = not stopped[number]

@@ -17,7 +17,7 @@ def free_sooner(lives: Lives, peak_ns: int) -> Fix | None:
     if lives.holder.sort == Sort.MODEL and lives.is_trained():
         return None
     last = program.statements(lives.last_use, lives.holder.depth)[1]
-    graph = lives.in_unused_graph()
+    graph = lives.in_unused_graph() and not lives.mostly_detached(peak_ns)
     if graph:  # without it, a call's inner results would go as soon as they had been used
         maker = blocks.op[lives.rows]
         inner = (last == lives.made_last) & (maker >= 0) & (program.rows(lives.last_use) != maker)

@@ -203,6 +203,14 @@ class Lives:
             return False
         return not any(self.holder.line in stack for stack in used)
 
+    def mostly_detached(self, time_ns: int) -> bool:
+        """Whether what is live then was taken out of its graph, and so has another holder."""
+        trace, accesses = self.program.trace, self.accesses
+        name = trace.ops.name[self.program.rows(accesses.position)]
+        detached = np.isin(self.rows, accesses.block[name == trace.strings.find("aten::detach")])
+        live = (self.alloc_ns <= time_ns) & (time_ns < self.free_ns)
+        return bool(2 * self.size[live & detached].sum() > self.size[live].sum())
+
     def is_trained(self) -> bool:
         sites = self.program.site(self.uses.position)
         return bool((self.sight.within("/optim/") | self.sight.backward)[sites].any())

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope._codes import Role
+from opscope._codes import Origin, Role
 from opscope.analysis.waste.program import Program
 from opscope.trace.model import NEVER, Accesses, Trace
 from opscope.trace.table import Column
@@ -68,6 +68,27 @@ class Sight:
             if note.kind == "saved" and isinstance(serial := note.data.get("serial"), int):
                 found.setdefault((note.process, serial), []).append((note.time_ns, note.site))
         return found
+
+    @cached_property
+    def lent(self) -> Column:
+        """A mask of the sites with a block that a forked child used, as a loader's worker does.
+
+        A child reads whichever samples it is asked for, so their like are in use too.
+        """
+        trace, blocks = self.trace, self.trace.blocks
+        lent = np.zeros(len(trace.sites), bool)
+        inherited = np.flatnonzero(blocks.origin == Origin.INHERITED)
+        if len(trace.processes) < 2 or not len(inherited):
+            return lent
+        inherited = inherited[np.isin(inherited, trace.accesses.block)]
+        same = np.flatnonzero(np.isin(blocks.address, blocks.address[inherited]))
+        same = same[blocks.origin[same] != Origin.INHERITED]
+        for child in np.unique(blocks.process[inherited]).tolist():
+            fork_ns = trace.processes[child].begin_ns
+            rows = same[(blocks.alloc_ns[same] <= fork_ns) & (fork_ns < blocks.free_ns[same])]
+            used = blocks.address[inherited[blocks.process[inherited] == child]]
+            lent[blocks.site[rows[np.isin(blocks.address[rows], used)]]] = True
+        return lent
 
 
 @dataclass(eq=False)
