@@ -310,16 +310,23 @@ LATE_FREE = {
             encode(torch.ones(2048, 64)).item()
     """,
     "detached_results_in_a_list": """
-        model = nn.Linear(8, 256)
-        def run():
-            history = []
-            for step in range(6):
-                y = model(torch.ones(512, 8)).relu()  # at
-                history.append(y.detach())  #-
-            del y
-            torch.ones(4096, 256).sum()
-        for epoch in range(3):
-            run()
+        model, history = nn.Linear(8, 256), []
+        for step in range(3):
+            y = model(torch.ones(512, 8)).relu()  # at
+            history.append(y.detach())
+        torch.stack(history).sum()  # use
+        #+del history, y
+        torch.ones(4096, 256).sum()
+    """,
+    "made_by_a_method_for_the_constructor": """
+        class Corpus:
+            def __init__(self):
+                self.tokens = self.read()  # at
+                #+del self.tokens
+            def read(self):
+                return torch.ones(1024, 256)
+        corpus = Corpus()
+        torch.ones(2048, 256).sum()
     """,
     "predictions_returned_by_each_step": """
         model = nn.Linear(16, 2000)

@@ -75,7 +75,9 @@ def test_no_advice_where_none_would_be_right(recorded, name):
         ("normalised_over_two_lines", "Move lines"),
         ("noise_drawn_at_the_top_of_the_step", "and `del`"),
         ("every_hidden_state", "Keep only those results"),
-        ("detached_results_in_a_list", "Keep only those results"),
+        ("detached_results_in_a_list", "`del` what holds the results"),
+        ("checkpoint", "any name for a part of it"),
+        ("made_by_a_method_for_the_constructor", "After line 10,"),
         ("only_viewed_later", "reads none of its data"),
     ],
 )

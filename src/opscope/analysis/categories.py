@@ -46,6 +46,8 @@ def categorise(trace: Trace) -> None:
         gradient[rows] |= (blocks.free_ns[rows] > ends) & ~backward[blocks.free_site[rows]]
     category[gradient] = number("gradient")
 
+    category[_later_optimizer_state(trace)] = number("optimizer_state")
+
     tagged = np.flatnonzero(blocks.category)
     category[tagged] = blocks.category[tagged]
     trace.blocks = replace(blocks, category=category)
@@ -96,6 +98,22 @@ def _awaits_backward(trace: Trace, in_graph: Column, pass_begins: Column) -> Col
     awaits = np.zeros(len(blocks), bool)
     awaits[rows] = unused & (blocks.free_ns[rows] >= soon)
     return awaits
+
+
+def _later_optimizer_state(trace: Trace) -> Column:
+    """The recorder tags state only now and then, but some optimizers replace theirs each step."""
+    blocks, steps = trace.blocks, trace.steps
+    tagged = blocks.category == trace.strings.add("optimizer_state")
+    makes_state = np.zeros(len(trace.sites), bool)
+    for site in np.unique(blocks.site[tagged]).tolist():
+        makes_state[site] = any(frame.function == "step" for frame in trace.sites[site].stack)
+    rows = np.flatnonzero(makes_state[blocks.site] & ~tagged)
+    kept = np.zeros(len(rows), bool)
+    for process in np.unique(blocks.process[rows]).tolist():
+        ends = np.append(steps.end_ns[steps.process == process], NEVER)
+        outlives = blocks.free_ns[rows] > ends[np.searchsorted(ends, blocks.alloc_ns[rows])]
+        kept |= outlives & (blocks.process[rows] == process)
+    return rows[kept]
 
 
 def _copies_a_parameter(frames: tuple[tuple[str, int, str], ...]) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from opscope._units import format_bytes
 from opscope.analysis.ranks.wording import describe_ranks
-from opscope.analysis.results import Finding
+from opscope.analysis.results import Finding, Place
 from opscope.report.console import columns, cut, text
 from opscope.report.source import short_place, source_line
 
@@ -31,12 +32,25 @@ def render_finding(finding: Finding, begin_ns: int, brief: bool = False) -> Rend
         add_place("at", finding.location.file, finding.location.line, "bold")
     if not brief:
         for other in finding.related:
-            add_place(other.role, other.file, other.line, "")
-        details = {"held by": finding.holder, **finding.evidence, "fix": finding.remedy}
-        for key, value in details.items():
-            if value not in (None, "", [], {}):
-                table.add_row(text(f"  {key.replace('_', ' ')}", "dim"), text(plain(value)))
+            if other.role != "allocated" or Place(other.file, other.line) != finding.location:
+                add_place(other.role, other.file, other.line, "")
+    details = [] if brief else [("held by", finding.holder), *_evidence_rows(finding)]
+    for label, value in [*details, ("fix", finding.remedy)]:
+        if value:
+            table.add_row(text(f"  {label}", "dim"), text(value))
     return Group(heading, table)
+
+
+def _evidence_rows(finding: Finding) -> list[tuple[str, str]]:
+    return [
+        (key.replace("_", " "), format_bytes(value) if _is_size(key, value) else plain(value))
+        for key, value in finding.evidence.items()
+        if value not in (None, "", [], {})
+    ]
+
+
+def _is_size(key: str, value: object) -> bool:
+    return isinstance(value, int) and "bytes" in key
 
 
 def plain(value: object) -> str:

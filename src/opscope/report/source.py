@@ -44,3 +44,9 @@ def short_path(file: str) -> str:
 
 def short_place(file: str, line: int) -> str:
     return f"{short_path(file)}:{line}" if file else "(no line)"
+
+
+def library_place(file: str, line: int, whole: bool) -> str:
+    """The package and the file say enough, and leave room for the code."""
+    parts = short_place(file, line).split("/")
+    return "/".join(parts if whole or len(parts) < 4 else [parts[0], "...", parts[-1]])

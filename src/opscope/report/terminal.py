@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import shlex
+import signal
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -13,15 +14,16 @@ from rich.text import Text
 from opscope._settings import CHECK_RULES
 from opscope._units import format_bytes, format_duration
 from opscope.analysis.breakdown import NO_SCOPE
-from opscope.analysis.results import Device, DeviceTime, Report
+from opscope.analysis.results import Device, DeviceTime, LineBytes, Report
 from opscope.report.console import columns, cut, text
 from opscope.report.findings import render_finding
 from opscope.report.ranks import render_ranks
-from opscope.report.source import short_place, source_line
+from opscope.report.source import library_place, short_place, source_line
 
 _ROWS = 5
 _FINDINGS = 3
 _DOMINANT_LINE = 0.25  # of the peak: such a line shows the library lines inside it
+_NOTHING_RECORDED = "Nothing to report: no operator or tensor was recorded."
 _SPARKS = "▁▂▃▄▅▆▇█"
 
 
@@ -31,13 +33,17 @@ def print_report(
     """`full` shows every finding and row, and the library lines inside the user's."""
     rows = None if full else _ROWS
     largest = max(report.devices.values(), key=lambda d: d.peak_allocated_bytes, default=None)
-    sections = [list(_heading(report)), list(_findings(report, full))]
+    if _is_empty(report):
+        for part in (*_heading(report, console.width), text(_NOTHING_RECORDED)):
+            _print(console, part)
+        return
+    sections = [list(_heading(report, console.width)), list(_findings(report, full))]
     if report.ranks:
         sections.append([render_ranks(report, full)])
     devices = sorted(report.devices.items(), key=lambda item: -item[1].peak_allocated_bytes)
     for name, device in devices[: None if full else 8]:
         if full or device is largest:
-            sections.append(list(_peak(report, name, device, rows, console.encoding)))
+            sections.append(list(_peak(report, name, device, rows, console)))
         else:
             sections[-1].append(_peak_heading(name, device))
     timed = list(report.device_time.items()) if report.source.duration_ns is not None else []
@@ -49,13 +55,26 @@ def print_report(
         if number:
             console.print()
         for part in section:
-            console.print(part)
+            _print(console, part)
     command = f"opscope report {shlex.quote(report.source.path)} --html report.html"
     step = f"open {page} in a browser" if page else command
     console.print(Text.assemble("\nNext: ", text(step, "bold")), soft_wrap=True)
 
 
-def _heading(report: Report) -> Iterator[RenderableType]:
+def _print(console: Console, part: RenderableType) -> None:
+    """Without the spaces that pad a table's rows, which wrap once a window is narrowed."""
+    for segments in console.render_lines(part, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def _is_empty(report: Report) -> bool:
+    content = (report.findings, report.suppressed, report.devices, report.operators, report.ranks)
+    return report.source.format == "opscope" and not any(content)
+
+
+def _heading(report: Report, width: int) -> Iterator[RenderableType]:
     counts, source = report.counts, report.source
     amounts = {
         "process": len(report.processes) * (len(report.processes) > 1),
@@ -71,7 +90,11 @@ def _heading(report: Report) -> Iterator[RenderableType]:
         # A dead rank's data loader lives on for some seconds.
         running = any(each.state == "running" for each in report.ranks or report.processes)
         facts.append("still running" if running else "incomplete")
-    yield Text.assemble(text(source.path, "bold"), text(f"  {', '.join(facts)}"))
+    elif not report.ranks and report.processes and (status := report.processes[0].exit_status):
+        facts.append("interrupted" if status == -signal.SIGINT else f"exit status {status}")
+    path, summary = text(source.path, "bold"), text(", ".join(facts))
+    fits = path.cell_len + summary.cell_len + 2 <= width
+    yield Text.assemble(path, "  " if fits else "\n", summary)
     for caveat in report.caveats:
         yield text(caveat, "yellow")
 
@@ -98,7 +121,7 @@ def _findings(report: Report, full: bool) -> Iterator[RenderableType]:
         reasons[reason].append(kind)
     for reason, kinds in reasons.items():
         if set(CHECK_RULES) <= set(kinds):
-            kinds = [kind for kind in kinds if kind not in CHECK_RULES] + ["wrong results"]
+            kinds = [kind for kind in kinds if kind not in CHECK_RULES] + ["tensor corruption"]
         yield text(f"Not analysed: {', '.join(kinds)} ({reason})", "dim")
 
 
@@ -121,34 +144,20 @@ def sparkline(levels: list[int], encoding: str = "utf-8") -> str:
 
 
 def _peak(
-    report: Report, name: str, device: Device, rows: int | None, encoding: str
+    report: Report, name: str, device: Device, rows: int | None, console: Console
 ) -> Iterator[RenderableType]:
     peak = device.peak_allocated_bytes
     yield _peak_heading(name, device)
-    final = format_bytes(device.final_allocated_bytes)
-    yield Text.assemble(text(sparkline(device.timeline, encoding), "cyan"), f"  {final} at the end")
+    final = f"  {format_bytes(device.final_allocated_bytes)} at the end"
+    levels = _narrowed(device.timeline, console.width - len(final))
+    yield Text.assemble(text(sparkline(levels, console.encoding), "cyan"), final)
     totals = {"reserved": device.peak_reserved_bytes, "driver total": device.peak_driver_bytes}
     if known := [f"{key} {format_bytes(size)}" for key, size in totals.items() if size]:
         yield text(f"At most: allocated {format_bytes(peak)}, {', '.join(known)}")
     if not peak:
         return
 
-    lines = columns("rrlc")
-    for line in device.by_line[:rows]:
-        opened = rows is None or line.bytes >= _DOMINANT_LINE * peak
-        for part in (line, *line.inside[: rows and 3] * opened):
-            place = short_place(part.file, part.line)
-            lines.add_row(
-                text(format_bytes(part.bytes), "" if part is line else "dim"),
-                text(f"{part.bytes / peak:.0%}", "dim"),
-                text(place, "bold") if part is line else text(f"  in {place[-48:]}", "dim"),
-                cut(source_line(part.file, part.line, report.source.begin_ns)),
-            )
-    if rest := device.by_line[rows:] if rows else []:
-        size = sum(line.bytes for line in rest)
-        others = _counted(len(rest), "other line")
-        lines.add_row(format_bytes(size), text(f"{size / peak:.0%}", "dim"), text(others, "dim"))
-    yield lines
+    yield _lines(device, rows, report.source.begin_ns)
 
     divisions = {"category": device.by_category, "module": device.by_module}
     if set(device.by_scope) - {NO_SCOPE}:
@@ -162,6 +171,40 @@ def _peak(
             for what, parts in divisions.items()
         }
     )
+
+
+def _narrowed(levels: list[int], width: int) -> list[int]:
+    if not 0 < width < len(levels):
+        return levels
+    edges = [len(levels) * column // width for column in range(width + 1)]
+    return [max(levels[begin:end]) for begin, end in pairwise(edges)]
+
+
+def _lines(device: Device, rows: int | None, begin_ns: int) -> RenderableType:
+    peak, shown, table = device.peak_allocated_bytes, device.by_line[:rows], columns("rrc")
+
+    def add(size: int, label: Text, style: str = "") -> None:
+        table.add_row(text(format_bytes(size), style), text(f"{size / peak:.0%}", "dim"), label)
+
+    def with_code(label: str, line: LineBytes, style: str) -> Text:
+        return (
+            cut("")
+            .append(text(label, style))
+            .append(text(f"  {source_line(line.file, line.line, begin_ns)}"))
+        )
+
+    # Only the user's lines are aligned: a library's long paths would leave no room for their code.
+    places = [short_place(line.file, line.line) for line in shown]
+    width = max(map(len, places), default=0)
+    for line, place in zip(shown, places, strict=True):
+        add(line.bytes, with_code(place.ljust(width), line, "bold"))
+        if rows is None or line.bytes >= _DOMINANT_LINE * peak:
+            for part in line.inside[: rows and 3]:
+                inside = f"  in {library_place(part.file, part.line, rows is None)}"
+                add(part.bytes, with_code(inside, part, "dim"), "dim")
+    if rest := device.by_line[len(shown) :]:
+        add(sum(line.bytes for line in rest), text(_counted(len(rest), "other line"), "dim"))
+    return table
 
 
 def _fold(parts: dict[str, int], rows: int | None) -> list[tuple[str, int]]:

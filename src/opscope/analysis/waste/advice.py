@@ -16,20 +16,24 @@ _NEXT_USE = {"late_free": "only viewed", "early_alloc": "first used", "idle": "n
 def advise(trace: Trace, fix: Fix, blocks: Column, saving: int, device: str, peak: int) -> Finding:
     blocks = blocks[(-trace.blocks.size[blocks]).argsort(kind="stable")]
     location = fix.holder.line
+    allocated = trace.sites[trace.blocks.site[blocks[0]]].location
     if fix.holder.sort == Sort.GRADIENT:  # the line to edit is the one that clears them
-        location = fix.freed or fix.last_use
+        location, allocated = fix.freed or fix.last_use, None
     message, remedy = getattr(_Words(trace, fix, blocks, location), fix.kind)()
     uses = [("last used", fix.last_use), (_NEXT_USE[fix.kind], fix.next_use)]
     lines = [
         *(uses[::-1] if fix.kind == "early_alloc" else uses),
-        ("allocated", trace.sites[trace.blocks.site[blocks[0]]].location),
+        ("allocated", allocated),
         ("freed", fix.freed),
     ]
     op = fix.last_op if fix.next_op < 0 else fix.next_op
+    gain = f"The peak could fall by {format_bytes(saving)} ({saving / peak:.0%})"
+    if 2 * saving < trace.blocks.size[blocks].sum():
+        gain += ", to the next-highest one"
     return Finding(
         kind=fix.kind,
         severity="advice",
-        message=f"{message} The peak could fall by {format_bytes(saving)} ({saving / peak:.0%}).",
+        message=f"{message} {gain}.",
         location=place(location),
         related=related(*((role, at) for role, at in lines if place(at) != place(location))),
         op=trace.strings[trace.ops.name[op]] if op >= 0 else None,
@@ -75,6 +79,8 @@ class _Words:
 
     def _until(self) -> str:
         if freed := self.fix.freed:
+            if self.sort == Sort.GRADIENT:
+                return f"until {self._at(freed)} clears it"
             again = place(freed) == place(self.fix.holder.line)
             return f"until {self._at(freed)}{' runs again' * again}"
         if Fact.FREED_ON_RETURN in self.facts:
@@ -90,6 +96,8 @@ class _Words:
                 f"Run {self.source} under `torch.no_grad()`, and `del` its result once it is used.",
             )
         message = f"{self.subject} is not used after {self.last}, but is kept {self._until()}."
+        if self.last == self.source and Fact.ONLY_MADE in self.facts:
+            message = f"{self.subject} is used by no later line, but is kept {self._until()}."
         if self.sort == Sort.GRADIENT:
             verb = "Move `zero_grad()` to" if fix.freed else "Call `zero_grad()`"
             return message, f"{verb} just after {self.last}."
@@ -99,7 +107,9 @@ class _Words:
                 return message, f"Keep only those results of {self.source} that later lines need."
             what = f"what holds the results of {self.source}"
         elif Fact.ONLY_MADE in self.facts and self.sort == Sort.TENSOR:
-            what = "the part of its result that is not needed"
+            what = "the result that is not needed"
+        elif Fact.LOADED in self.facts and self.sort == Sort.TENSOR:
+            what += " and any name for a part of it, keeping only what later lines read"
         remedy = f"After {self.last}, `del` {what}"
         if fix.freed and place(fix.freed) != place(fix.holder.line):
             remedy += f", and the reference that {self._at(fix.freed)} replaces"

@@ -41,6 +41,7 @@ class Fact(Flag):
     NONE = 0
     ONLY_MADE = auto()  # no later statement uses it
     PILED_UP = auto()  # the results of several runs of the line are kept together
+    LOADED = auto()  # by `torch.load`, into a dict that holds more than tensors
     LAST_USE_IN_LOOP = auto()
     NEXT_USE_IN_LOOP = auto()
     FREED_ON_RETURN = auto()

@@ -144,7 +144,9 @@ class Judge:
         constructors = [n for n, frame in enumerate(made) if frame.function == "__init__"]
         if constructors:  # an attribute, which any method can drop
             stack = program.stack(following) if following != NEVER else used
-            return Holder(Sort.TENSOR, made[constructors[-1]], max(len(stack), 1) - 1)
+            own = constructors[-1]
+            unassigned = stack[: own + 1] == made[: own + 1]  # its statement was still running
+            return Holder(Sort.TENSOR, made[own], own if unassigned else max(len(stack), 1) - 1)
         depth = program.running_depth(made, trace.blocks.alloc_ns[row], self.peak_ns)
         return Holder(Sort.TENSOR, made[depth], depth) if depth >= 0 else None
 

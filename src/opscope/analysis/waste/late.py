@@ -48,8 +48,10 @@ def free_sooner(lives: Lives, peak_ns: int) -> Fix | None:
         if statement_end[0] > max(last[one], lives.made_last[one]):
             begin[dead] = program.end_ns(statement_end)[0]
     _describe_last_use(fix, lives, one, position, saved_at.get(one))
-    if len(np.unique(lives.maker[shown][lives.site[shown] == lives.site[one]])) > 2:
-        fix.facts |= Fact.NONE if _was_loaded(lives, one) else Fact.PILED_UP
+    if _was_loaded(lives, one):
+        fix.facts |= Fact.LOADED if len(shown) > 1 else Fact.NONE
+    elif len(np.unique(lives.maker[shown][lives.site[shown] == lives.site[one]])) > 2:
+        fix.facts |= Fact.PILED_UP
     _describe_free(fix, lives, one)
     if graph:
         fix.facts |= Fact.UNUSED_GRAPH

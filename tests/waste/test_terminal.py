@@ -1,0 +1,55 @@
+"""The report as it looks in a narrow window, and for programs that did little."""
+
+import io
+
+import pytest
+from rich.console import Console
+from support import run_program
+
+from opscope._reporting import report_path
+from opscope.analysis.options import Options
+from opscope.report.terminal import print_report
+
+PROGRAM = """
+    import torch
+    weight = torch.randn(4096, requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight], max_iter=2, history_size=50)
+    def closure():
+        optimizer.zero_grad()
+        (loss := (weight**4 * torch.arange(4096)).mean()).backward()
+        return loss
+    for step in range(7):
+        optimizer.step(closure)
+    state = optimizer.state[weight]
+    kept = [*state["old_dirs"], *state["old_stps"], state["d"], state["prev_flat_grad"]]
+    print(sum(tensor.nbytes for tensor in kept))
+    torch.ones(2**20)
+    raise SystemExit(3)
+"""
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    recording, done = run_program(tmp_path_factory.mktemp("lbfgs"), PROGRAM, "-q", status=3)
+    return report_path(str(recording), Options()), int(done.stdout)
+
+
+def test_state_that_an_optimizer_made_in_its_latest_steps(ran):
+    report, state_bytes = ran
+    found = report.devices["cpu"].by_category["optimizer_state"]
+    assert found == pytest.approx(state_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("width", [60, 80, 120])
+def test_the_report_fits_the_window(ran, width):
+    console = Console(file=io.StringIO(), width=width)
+    print_report(ran[0], console)
+    lines = console.file.getvalue().splitlines()[:-1]  # the last is a command, so it is left whole
+    assert all(len(line) <= width and line == line.rstrip() for line in lines)
+    assert any(line.startswith("▁") and line.endswith("at the end") for line in lines)
+    assert "exit status 3" in " ".join(lines)
+
+
+def test_a_program_that_ended_before_using_a_tensor(tmp_path):
+    _, done = run_program(tmp_path, "import torch; raise SystemExit(2)", status=2)
+    assert "Nothing to report" in done.stderr and "No findings" not in done.stderr
