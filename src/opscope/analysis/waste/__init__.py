@@ -37,6 +37,8 @@ def blind_spots(study: Study) -> dict[str, str]:
     trace = study.trace
     if "accesses" not in trace.features:
         why = "the tensors that operators use were not recorded"
+        if trace.format == "opscope":
+            why = "needs run --level ops, without --steps"
     elif (sight := Sight(trace)).replays_graphs:
         why = "what a replayed device graph uses cannot be seen"
     elif sight.fuses.any():
