@@ -69,7 +69,10 @@ def honest_custom_operators():
     for _ in range(40):
         through_numpy(x).add_(1)
     define("hide(Tensor x) -> Tensor", lambda x: x.masked_fill(x < 0, math.nan))(x).nansum().item()
-    missing = torch.tensor(math.nan)
+
+
+def a_custom_operator_marks_missing_values():
+    x, missing = torch.randn(9), torch.tensor(math.nan)
     for fill in (lambda: missing, lambda: torch.tensor(math.nan)):
         define("hide(Tensor x) -> Tensor", lambda x, fill=fill: x.where(x > 0, fill()))(x).tolist()
 

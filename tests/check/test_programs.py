@@ -20,6 +20,7 @@ NATIVE_ONLY = {
     *("a_workspace_is_overrun_and_freed", "plain_code_overruns_a_tensor"),
     "a_kernel_leaves_its_tail",
     *("unwritten_results_become_a_list", "jit_tracing"),
+    "a_custom_operator_marks_missing_values",
 }
 
 

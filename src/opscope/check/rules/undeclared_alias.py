@@ -62,7 +62,7 @@ class UndeclaredAlias(Rule):
         # By address, as `from_numpy` and `from_blob` make new storages over old memory.
         inputs = sorted((o for o in call.after if o.storage), key=lambda operand: operand.base)
         bases = [operand.base for operand in inputs]
-        furthest: list[Operand] = list(accumulate(inputs, lambda a, b: max(a, b, key=_storage_end)))
+        furthest = list(accumulate(inputs, _further))
         outputs = fresh_outputs(call)
         for output in outputs:
             below = bisect_left(bases, output.address + output.layout.extent)
@@ -115,6 +115,10 @@ class UndeclaredAlias(Rule):
             {**evidence, "schema": str(call.operator.schema)},
             precise=any(lines),
         )
+
+
+def _further(a: Operand, b: Operand) -> Operand:
+    return max(a, b, key=_storage_end)
 
 
 def _storage_end(operand: Operand) -> int:
