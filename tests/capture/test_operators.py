@@ -1,6 +1,8 @@
 """What is recorded of each operator, on both engines."""
 
+import copy
 import gc
+import io
 import sys
 import threading
 import weakref
@@ -235,3 +237,17 @@ def test_level_memory_has_stacks_and_no_operators(record):
         model(torch.ones(7, 4))
     assert run.rows("SELECT line, module FROM blocks WHERE size = 28000") == [(line, "0")]
     assert run.report().counts.ops == 0
+
+
+def test_copied_and_loaded_storages_are_allocations_without_operators(tmp_path):
+    original, file = torch.ones(4321), io.BytesIO()
+    torch.save(original, file, _use_new_zipfile_serialization=False)
+    file.seek(0)
+    with opscope.record(tmp_path / "run", level="memory", engine="native"):
+        line = next_line()
+        copy.deepcopy(original)
+        torch.load(file)
+    query = (
+        "SELECT DISTINCT line FROM blocks WHERE size = 17284 AND origin = 'allocated' ORDER BY 1"
+    )
+    assert list(opscope.load(tmp_path / "run").sql(query)) == [(line,), (line + 1,)]

@@ -47,7 +47,7 @@ def test_suppressions_are_found_from_a_subfolder(tmp_path, rule, suppressed):
 
 
 def test_flag_overrides_the_file(tmp_path):
-    (tmp_path / "pyproject.toml").write_text('[tool.opscope]\nleak-min-steps = 100')
+    (tmp_path / "pyproject.toml").write_text("[tool.opscope]\nleak-min-steps = 100")
     assert not leaks(cwd=tmp_path)
     assert leaks("--leak-min-steps", "4", cwd=tmp_path)
 

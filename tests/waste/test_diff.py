@@ -132,7 +132,7 @@ def test_the_terminal_view(runs):
     moved = (
         f"renamed.py:{line_of(AFTER, 'history.append')} (was {line_of(BEFORE, 'history.append')})"
     )
-    assert moved in shown and "The sequences part at" in shown
+    assert moved in shown and "First difference in the sequence" in shown
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,10 @@ _THRESHOLDS = {
     "idle_ops": ("N", "operators between two uses that make a block idle, as do 3 steps (3000)"),
     "leak_min_steps": ("N", "steps over which memory must pile up (4)"),
     "leak_min_bytes": ("SIZE", "the least growth a step that counts as a leak (1KiB)"),
-    "leak_marks": ("A,B,C", "what is allocated between marks A and B must be free by C"),
+    "leak_marks": (
+        "A,B,C",
+        "what is allocated between marks A and B must be free by C; or NAME[:N]",
+    ),
     "pinned_view_ratio": ("N", "how many times larger than its views a storage must be (4)"),
     "pinned_view_min_bytes": ("SIZE", "the least memory that views must pin in all (1MiB)"),
     "fragmentation_min_share": ("SHARE", "the least share of reserved memory unused (0.2)"),

@@ -117,8 +117,8 @@ def _alignment(alignment: Alignment | None, rows: int | None) -> Iterator[Render
         text(f"Aligned {alignment.of}: ", "bold"), f"{alignment.matched:,} in both, {counts}"
     )
     firsts = {
-        "The sequences part at": alignment.first_difference,
-        "Their memory parts at": alignment.first_memory_difference,
+        "First difference in the sequence": alignment.first_difference,
+        "First difference in memory": alignment.first_memory_difference,
     }
     for title, pair in firsts.items():
         if pair:
@@ -141,7 +141,11 @@ def _alignment(alignment: Alignment | None, rows: int | None) -> Iterator[Render
 def _pair(pair: Pair) -> RenderableType:
     table = columns("lw")
     for name, entry in {"A": pair.a, "B": pair.b}.items():
-        table.add_row(text(f"  {name}", "dim"), _entry(entry) if entry else text("nothing", "dim"))
+        shown = _entry(entry) if entry else text("nothing", "dim")
+        if name == "B" and pair.a and entry and entry.level_bytes != pair.a.level_bytes:
+            # Rounding can make the two levels look alike.
+            shown = Text.assemble(shown, " (", _signed(entry.level_bytes - pair.a.level_bytes), ")")
+        table.add_row(text(f"  {name}", "dim"), shown)
     return table
 
 

@@ -50,6 +50,18 @@ struct RecordingAllocator final : c10::Allocator {
 
 inline RecordingAllocator* g_allocator = nullptr;
 
+// `deepcopy` and `torch.load` ask for the default allocator by name, and c10 cannot replace that
+// one. Like the wrap it is only a pointer to its virtual table, so it can be given the wrap's,
+// while a copy of it does the allocating.
+inline void divert_default_allocator() {
+  static_assert(sizeof(RecordingAllocator) == sizeof(void*));
+  static void* copy;
+  void* original = g_inner_allocator;
+  memcpy(&copy, original, sizeof copy);
+  g_inner_allocator = reinterpret_cast<c10::Allocator*>(&copy);
+  memcpy(original, static_cast<void*>(g_allocator), sizeof copy);
+}
+
 // False if the program uses an allocator that cannot be wrapped. Its storages are then polled.
 inline bool wrap_allocator() {
   if (g_allocator) return true;
@@ -57,6 +69,7 @@ inline bool wrap_allocator() {
   g_inner_deleter = g_inner_allocator->raw_deleter();
   if (!g_inner_deleter) return false;
   c10::SetCPUAllocator(g_allocator = new RecordingAllocator);
+  if (g_inner_allocator == c10::GetDefaultCPUAllocator()) divert_default_allocator();
   return true;
 }
 

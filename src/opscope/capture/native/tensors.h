@@ -31,7 +31,6 @@ inline c10::StorageImpl* plain_storage(const c10::TensorImpl* tensor) {
   if (!block.size) return {};
   bool passed_through = storage->_mutable_data_ptr_no_checks().get_deleter() == release;
   if (!device && take_over(storage)) {
-    // `torch.load` and `deepcopy` bypass the wrap, and show their storages right afterwards.
     // What backward meets for the first time was saved by a forward pass before the recording.
     earlier |= passed_through || thread.backward.node;
     block.origin = recording.forked && passed_through ? kInherited : earlier ? kEarlier : kAllocated;

@@ -150,7 +150,9 @@ def _describe(trace: Trace, meta: files.Meta, intact: bool) -> None:
     if len(trace.segments):
         trace.features.add("segments")
     if process.engine == "python":
-        trace.caveats.append("The Python engine does not see CPU workspaces: that peak may be higher.")
+        trace.caveats.append(
+            "The Python engine does not see CPU workspaces: that peak may be higher."
+        )
     if process.detail_from_ns:
         trace.caveats.append(
             f"Old detail was dropped to keep the log within {format_bytes(meta.max_size)}"
