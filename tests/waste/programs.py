@@ -517,6 +517,20 @@ THRIFTY = {
         ):
             (x * y).repeat(8, 1, 1).sum()
     """,
+    "parts_of_a_sparse_tensor": """
+        index, values = torch.randint(500, (2, 20000)), torch.rand(20000)
+        edges = torch.sparse_coo_tensor(index, values, (500, 500), check_invariants=False)
+        for step in range(3):
+            torch.sparse.mm(edges, torch.randn(500, 256)).sum()
+    """,
+    "sparse_gradients": """
+        table = nn.Embedding(500, 64, sparse=True)
+        opt = torch.optim.SparseAdam(table.parameters())
+        for step in range(3):
+            table(torch.randint(500, (4096,))).pow(2).sum().backward()
+            opt.step()
+            opt.zero_grad()
+    """,
     "unused_layer_of_a_model": """
         model = nn.ModuleDict({"body": mlp(128, 128), "pooler": mlp(512, 512)})
         with torch.no_grad():

@@ -27,11 +27,16 @@ def infer_steps(trace: Trace) -> None:
     setup = np.array(
         [not site.stack or any(f.function in _SETUP for f in site.stack) for site in trace.sites]
     )
+    working = np.array([bool(site.module or site.node) for site in trace.sites])
     for number, process in enumerate(trace.processes):
         if (trace.steps.process == number).any():
             continue
         sites, names, begins, ends = _events(trace, number)
         starts, last = _iterations(sites, names, setup)
+        if len(starts) and _only_prepares(working[sites], last):
+            later, later_last = _iterations(sites[last + 1 :], names[last + 1 :], setup)
+            if len(later) >= _MIN_ITERATIONS or process.exit_status or process.state != "finished":
+                starts, last = later + last + 1, later_last + last + 1
         if len(starts) >= _MIN_ITERATIONS and not _over_layers(
             trace, sites[starts[0] : starts[-1]]
         ):
@@ -42,6 +47,11 @@ def infer_steps(trace: Trace) -> None:
                 Steps(edges[:-1], edges[1:], np.arange(len(starts)), np.full(len(starts), number))
             )
     trace.steps = Steps.concatenate(parts)
+
+
+def _only_prepares(working: Column, last: int) -> bool:
+    """Whether a loop ended before the model first ran, as one that reads the data set does."""
+    return int(working.argmax()) > last
 
 
 def _over_layers(trace: Trace, sites: Column) -> bool:

@@ -42,11 +42,13 @@ def render_finding(finding: Finding, begin_ns: int, brief: bool = False) -> Rend
 
 
 def _evidence_rows(finding: Finding) -> list[tuple[str, str]]:
-    return [
+    rows = [
         (key.replace("_", " "), format_bytes(value) if _is_size(key, value) else plain(value))
         for key, value in finding.evidence.items()
         if value not in (None, "", [], {})
     ]
+    # A size that the message gives need not be given twice.
+    return [row for row in rows if not (row[0] == "live bytes" and row[1] in finding.message)]
 
 
 def _is_size(key: str, value: object) -> bool:

@@ -43,6 +43,8 @@ def blind_spots(study: Study) -> dict[str, str]:
         why = "what a replayed device graph uses cannot be seen"
     elif sight.fuses.any():
         why = "what torch.compile's kernels use cannot be seen, so only the rest was examined"
+    elif len(sight.opaque_ops):
+        why = "what sparse and wrapper tensors use cannot be seen, so only the rest was examined"
     else:
         return {}
     return dict.fromkeys(_KINDS, why)

@@ -36,7 +36,7 @@ def eligible(program: Program, sight: Sight, rows: Column) -> Column:
     since = trace.processes[program.process].detail_from_ns if trace.processes else 0
     origin = blocks.origin[rows]
     own = (origin == Origin.ALLOCATED) | (origin == Origin.OBSERVED)
-    return rows[own & (blocks.alloc_ns[rows] >= since) & ~sight.lent[blocks.site[rows]]]
+    return rows[own & (blocks.alloc_ns[rows] >= since) & ~sight.out_of_reach[blocks.site[rows]]]
 
 
 def find_holdings(

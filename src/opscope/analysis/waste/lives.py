@@ -179,9 +179,9 @@ class Lives:
         return [(int(block), *save) for block in saved for save in saves[serials[block]]]
 
     def in_sight(self, begin_ns: Column, end_ns: Column) -> Column:
-        """The ends of these spans, with those made empty during which compiled kernels ran."""
-        fused = self.sight.fused_times(self.program.process)
-        quiet = np.searchsorted(fused, begin_ns) == np.searchsorted(fused, end_ns)
+        """The ends of these spans, with those made empty during which uses could not be seen."""
+        blind = self.sight.blind_times(self.program.process)
+        quiet = np.searchsorted(blind, begin_ns) == np.searchsorted(blind, end_ns)
         return np.where(quiet, end_ns, begin_ns)
 
     def fix(self, kind: str, spans: Spans, chosen: Column) -> Fix:

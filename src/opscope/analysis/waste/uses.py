@@ -23,7 +23,7 @@ class Sight:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.backward = np.array([bool(site.node) for site in trace.sites])
-        self._fused: dict[int, Column] = {}
+        self._blind: dict[int, Column] = {}
         self._files_of_site = [{frame.file for frame in site.stack} for site in trace.sites]
         self._files: set[str] = set().union(*self._files_of_site)
 
@@ -47,18 +47,35 @@ class Sight:
     def loads(self) -> Column:
         return self.within("/torch/serialization.py")
 
-    def fused_times(self, process: int) -> Column:
-        """When compiled code was seen to run. Its kernels may have used any block."""
-        if not self.fuses.any():
+    @cached_property
+    def opaque_ops(self) -> Column:
+        """The operators on a sparse, nested or wrapper tensor, whose blocks are not on record."""
+        trace = self.trace
+        opaque = np.array(
+            [
+                layout.strides is None and 0 not in layout.shape and layout.device != "meta"
+                for layout in trace.layouts
+            ]
+        )
+        opaque[0] = False
+        if trace.format != "opscope" or not opaque.any():
+            return np.zeros(0, np.int32)
+        return trace.accesses.op[opaque[trace.accesses.layout]]
+
+    def blind_times(self, process: int) -> Column:
+        """When compiled code or an opaque operator ran. Either may have used any block."""
+        if not self.fuses.any() and not len(self.opaque_ops):
             return np.zeros(0, np.int64)
-        if process in self._fused:
-            return self._fused[process]
+        if process in self._blind:
+            return self._blind[process]
         ops, blocks = self.trace.ops, self.trace.blocks
+        blind = self.fuses[ops.site]
+        blind[self.opaque_ops] = True
         times = (
-            ops.begin_ns[self.fuses[ops.site] & (ops.process == process)],
+            ops.begin_ns[blind & (ops.process == process)],
             blocks.alloc_ns[self.fuses[blocks.site] & (blocks.process == process)],
         )
-        return self._fused.setdefault(process, np.sort(np.concatenate(times)))
+        return self._blind.setdefault(process, np.sort(np.concatenate(times)))
 
     @cached_property
     def saves(self) -> dict[tuple[int, int], list[tuple[int, int]]]:
@@ -70,7 +87,11 @@ class Sight:
         return found
 
     @cached_property
-    def lent(self) -> Column:
+    def out_of_reach(self) -> Column:
+        """A mask of the sites whose blocks get no advice. Quantised layers keep theirs packed."""
+        return self._lent() | self.within("/torch/ao/")
+
+    def _lent(self) -> Column:
         """A mask of the sites with a block that a forked child used, as a loader's worker does.
 
         A child reads whichever samples it is asked for, so their like are in use too.
