@@ -251,3 +251,18 @@ def test_copied_and_loaded_storages_are_allocations_without_operators(tmp_path):
         "SELECT DISTINCT line FROM blocks WHERE size = 17284 AND origin = 'allocated' ORDER BY 1"
     )
     assert list(opscope.load(tmp_path / "run").sql(query)) == [(line,), (line + 1,)]
+
+
+def test_custom_operator_is_top_level_whenever_it_was_defined(record, engine):
+    def define(name):
+        @torch.library.custom_op(f"recorded_{engine}::{name}", mutates_args=())
+        def negate(x: torch.Tensor) -> torch.Tensor:
+            return -x
+
+        return negate
+
+    x, early = torch.ones(2), define("early")
+    with record() as run:
+        early(x), define("late")(x)
+    names = run.column("SELECT name FROM ops WHERE name NOT LIKE '%empty%' ORDER BY id")
+    assert names == [f"recorded_{engine}::early", f"recorded_{engine}::late"]

@@ -343,7 +343,7 @@ def where_does_not_shield_the_gradient():
 
 def acos_at_its_edge():
     cosine = torch.tensor([0.5, 1.0], requires_grad=True)
-    angle = cosine.clamp(-1, 1).acos()  # fault: nonfinite
+    angle = cosine.acos()  # fault: nonfinite
     angle.sum().backward()
     cosine.grad.norm().item()
 

@@ -104,8 +104,7 @@ def train():
     return state, alive, [parameter._version for parameter in model.parameters()]
 
 
-def test_checking_changes_no_result_random_state_or_lifetime(tmp_path, monkeypatch):
-    monkeypatch.setattr("opscope.capture.lifecycle._COMPANIONS", ())  # the checker alone
+def test_checking_changes_no_result_random_state_or_lifetime(tmp_path):
     gc.disable()
     try:
         plain = train()

@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
 from support import python, report, run_program
 
 import opscope
+from opscope.capture.native.build import torch_flags
 
 HERE = Path(__file__).parent
 # These need red zones, or operators that a dispatch mode does not see.
@@ -41,10 +41,8 @@ def programs(module):
 
 
 def build_planted(folder):
-    root, library = Path(torch.__file__).parent, folder / "planted.so"
-    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    flags = ["-std=c++20", "-shared", "-fPIC", "-w", abi, f"-I{root}/include", f"-L{root}/lib"]
-    command = ["c++", HERE / "planted.cpp", *flags, "-lc10", "-ltorch_cpu", "-o", library]
+    library = folder / "planted.so"
+    command = ["c++", HERE / "planted.cpp", *torch_flags(), "-O0", "-o", library]
     subprocess.run(command, check=True)
     return str(library)
 

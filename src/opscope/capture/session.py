@@ -15,6 +15,7 @@ import torch
 from opscope import _log
 from opscope._paths import Owner, owner
 from opscope._settings import Settings, parse_steps
+from opscope.capture import custom_ops
 from opscope.capture import engine as engines
 from opscope.capture.faults import contained
 from opscope.capture.part import Part, disk_budget
@@ -49,6 +50,8 @@ class Session:
             folder, part.volume_bytes, spare_bytes, part.clock_offset, inherited, self._serve
         )
         self._choose_detail()
+        custom_ops.observe("recording", settings.level == "ops")
+        self.cleanup.callback(custom_ops.observe, "recording", False)
 
     def write_meta(self) -> None:
         self.part.write_meta(

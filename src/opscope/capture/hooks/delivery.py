@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from opscope._codes import Role
+from opscope.capture import custom_ops, lifecycle, roles
 from opscope.capture import engine as engines
-from opscope.capture import lifecycle, roles
 from opscope.capture.fallback.blocks import plain_storage
 from opscope.capture.fallback.dispatch import Interceptor, flatten, schema_values
 from opscope.capture.faults import contained, say_once
@@ -121,6 +121,7 @@ class _NativeSource(Source):
         )
 
     def _switch(self) -> None:
+        custom_ops.observe("hooks", bool(self._observers))
         self.native.deliver(bool(self._observers), bool(self._thorough))
 
     def describe(self, tensor: torch.Tensor) -> Operand:

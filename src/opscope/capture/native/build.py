@@ -33,7 +33,7 @@ def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()
     """Import the module `name`, building it from `source` and the headers beside it if need be."""
     if sys.platform != "linux":
         raise BuildError("it is built only on Linux")
-    options = [*_torch_flags(), *flags, *shlex.split(os.environ.get("OPSCOPE_CXXFLAGS", ""))]
+    options = [*torch_flags(), *flags, *shlex.split(os.environ.get("OPSCOPE_CXXFLAGS", ""))]
     digest = hashlib.sha256(
         repr(
             (torch.__version__, torch.version.git_version, sys.version, platform.machine())
@@ -58,7 +58,7 @@ def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()
     return module
 
 
-def _torch_flags() -> list[str]:
+def torch_flags() -> list[str]:
     root = Path(torch.__file__).parent
     if not (root / "include" / "ATen").is_dir():  # conda keeps these in the environment's root
         root = next((up for up in root.parents if (up / "include" / "ATen").is_dir()), root)
