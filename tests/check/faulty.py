@@ -387,6 +387,12 @@ def a_half_gradient_reaches_the_weights_through_data():
         weight.data -= 0.001 * weight.grad
 
 
+def training_diverges():
+    weight = nn.Parameter(torch.full((2,), 1e20))
+    loss = weight.square().sum()  # fault: nonfinite
+    loss.item()
+
+
 def one_row_of_many_is_nan():
     rows = torch.tensor([[1.0, 2.0], [0.0, 0.0]])
     unit = rows / rows.norm(dim=1, keepdim=True)  # fault: nonfinite

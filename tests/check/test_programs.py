@@ -123,6 +123,9 @@ def test_findings_show_their_evidence(alarms):
         "tensor1 float32[3] from 0 to 2",
     ]
 
+    assert "learning rate" not in update.remedy
+    assert "learning rate" in alarms("faulty.py", "training_diverges")[0].remedy
+
     (pointer,) = alarms("faulty.py", "a_raw_pointer_clears_an_input")
     assert (pointer.evidence.saved_as, pointer.evidence.times) == ("mat1", 3)
 

@@ -32,6 +32,8 @@ _REMEDIES = {
     "nonfinite": "Keep the operator's inputs in its domain: clamp, mask or use a wider type.",
     "nonfinite.backward": "Keep the input off the singular point beforehand, as in"
     " `sqrt(x + eps)`: masking the result does not protect the gradient.",
+    "nonfinite.diverged": "Its inputs were already huge, so look earlier: if training diverged,"
+    " lower the learning rate or clip the gradients.",
     "watch_changed": "If the change is not meant, look for a stray pointer or shared memory there.",
     "watch_changed.declared": "If the change is not meant, give that operator a copy.",
 }

@@ -11,6 +11,7 @@ from opscope.analysis.leaks.notes import Holder, Sample, Scans, Store
 from opscope.analysis.leaks.piles import Pile, blocks_by_site, find_pile, find_swelling
 from opscope.analysis.leaks.use import Uses, allocations_between, has_levelled_off, sample
 from opscope.analysis.study import Study
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import Trace
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column
@@ -41,7 +42,19 @@ class Cause:
 
     @property
     def bytes(self) -> int:
-        return self.pin.wasted if self.pin else sum(pile.bytes for pile in self.piles)
+        return self.pin.wasted if self.pin else sum(pile.bytes for pile in self._coexisting)
+
+    @property
+    def _coexisting(self) -> list[Pile]:
+        """A function that is called from two lines makes two piles, one after the other."""
+        if not self.piles:
+            return []
+        top = max(self.piles, key=lambda pile: pile.bytes)
+        return [
+            pile
+            for pile in self.piles
+            if pile.began_ns <= top.released_ns and top.began_ns <= pile.released_ns
+        ]
 
     @property
     def rows(self) -> Column:
@@ -50,10 +63,11 @@ class Cause:
     @property
     def rate(self) -> int:
         """Bytes a step, or else an iteration of the outermost loop that all its sites are in."""
-        if self.piles and self.piles[0].across_steps:
-            return round(sum(pile.rate for pile in self.piles if pile.across_steps))
-        fewest = min((pile.additions for pile in self.piles), default=1)
-        return round(sum(pile.rate * round(pile.additions / fewest) for pile in self.piles))
+        piles = self._coexisting
+        if piles and piles[0].across_steps:
+            return round(sum(pile.rate for pile in piles if pile.across_steps))
+        fewest = min((pile.additions for pile in piles), default=1)
+        return round(sum(pile.rate * round(pile.additions / fewest) for pile in piles))
 
 
 def find_causes(study: Study, process: int) -> list[Cause]:
@@ -116,7 +130,17 @@ class _Judge:
         for holder, seen in sorted(sightings, key=lambda s: (s[0].transient, -s[0].time_ns)):
             if np.isin(seen.serials, serials).any():
                 return holder, seen
-        return next((pair for pair in reversed(sightings) if not pair[0].transient), (None, None))
+        lasting = [pair for pair in sightings if not pair[0].transient]
+        alike = self._serials_like(pile) if lasting else ()
+        found = (pair for pair in reversed(lasting) if np.isin(pair[1].serials, alike).any())
+        return next(found, (None, None))
+
+    def _serials_like(self, pile: Pile) -> Column:
+        """Those of the site's blocks from the pile's main operator: a line can run several."""
+        blocks, names = self._trace.blocks, self._trace.ops.name
+        rows = np.flatnonzero((blocks.site == pile.site) & (blocks.process == self._process))
+        main = np.bincount(at_rows(names, blocks.op[pile.rows]), blocks.size[pile.rows]).argmax()
+        return blocks.serial[rows[at_rows(names, blocks.op[rows]) == main]]
 
     def _is_used(self, pile: Pile, holder: Holder | None, swelling: bool) -> bool:
         if holder and holder.via in ("hook", "cycle") and not swelling:
@@ -129,6 +153,8 @@ class _Judge:
             blind = holder.in_array or running or not self._sees_uses
             if blind and holder.via == "reference" and (holder.read or not holder.is_fed_by_user):
                 return True
+        if not holder and not self._has_real_steps() and self._uses.are_wrapped(pile):
+            return True  # no operator shows their use, and no holder speaks against it
         if swelling:
             return self._uses.used_elsewhere(pile.rows, pile.site)
         return self._uses.needed(pile)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 
 from opscope.analysis.leaks.piles import SLICE, Pile
+from opscope.analysis.opaque import opaque_ops
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.table import Column
 
@@ -62,6 +64,18 @@ class Uses:
         late &= ~(backward & traversed[positions])
         late &= self.layout_bytes[trace.accesses.layout[accesses]] >= least_bytes
         return len(np.unique(rounds[positions[late]])) >= min(2, (total + 1) // 2)
+
+    @cached_property
+    def _opaque(self) -> Column:
+        opaque = np.zeros(len(self._trace.ops) + 1, bool)  # a spare last row, for operator -1
+        opaque[opaque_ops(self._trace)] = True
+        return opaque
+
+    def are_wrapped(self, pile: Pile) -> bool:
+        """Whether its blocks seem to be the parts of sparse or wrapper tensors."""
+        rows = pile.rows[sample(pile)]
+        ops = np.append(self._trace.blocks.op[rows], self._trace.accesses.op[self.of(rows)[0]])
+        return bool(self._opaque[ops].any())
 
     def used_elsewhere(self, rows: Column, site: int) -> bool:
         accesses, _ = self.of(rows)

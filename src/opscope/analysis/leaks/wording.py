@@ -110,8 +110,16 @@ def _remedy(trace: Trace, cause: Cause) -> str:
         return "use torch.autograd.grad, or set .grad to None after each use"
     if not cause.in_graph:
         return "keep only what is read later, clear it, or bound it as with deque(maxlen=...)"
-    if not any(site.node for site in trace.sites):
+    if not any(site.node for site in trace.sites) or _is_inference(trace, cause):
         return "run this under torch.no_grad(), or keep a .detach() or .item() of the value"
     if how == "accumulate":
         return ".detach() the value that is carried to the next step, or use .item() for a number"
     return "keep a .detach() of the value, or .item() for a number; evaluate under torch.no_grad()"
+
+
+def _is_inference(trace: Trace, cause: Cause) -> bool:
+    """A loop between steps, whose graph no backward pass goes through."""
+    if not cause.piles or cause.piles[0].across_steps:
+        return False
+    stacks = {trace.sites[pile.site].stack for pile in cause.piles}
+    return not any(site.forward in stacks for site in trace.sites)

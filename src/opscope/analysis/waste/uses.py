@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from opscope._codes import Origin, Role
+from opscope.analysis.opaque import opaque_ops
 from opscope.analysis.waste.program import Program
 from opscope.trace.model import NEVER, Accesses, Trace
 from opscope.trace.table import Column
@@ -49,18 +50,7 @@ class Sight:
 
     @cached_property
     def opaque_ops(self) -> Column:
-        """The operators on a sparse, nested or wrapper tensor, whose blocks are not on record."""
-        trace = self.trace
-        opaque = np.array(
-            [
-                layout.strides is None and 0 not in layout.shape and layout.device != "meta"
-                for layout in trace.layouts
-            ]
-        )
-        opaque[0] = False
-        if trace.format != "opscope" or not opaque.any():
-            return np.zeros(0, np.int32)
-        return trace.accesses.op[opaque[trace.accesses.layout]]
+        return opaque_ops(self.trace)
 
     def blind_times(self, process: int) -> Column:
         """When compiled code or an opaque operator ran. Either may have used any block."""

@@ -36,6 +36,7 @@ _ACCUMULATING = names("""
     linear einsum cumsum to to_copy
 """)
 _MOST_INPUTS_SHOWN = 6
+_HUGE = 1e15  # no healthy model has such values, though a mask may, below zero
 
 Scanned = list[tuple[Operand, Range]]
 
@@ -52,6 +53,7 @@ class _Source:
     half: bool  # a float16 gradient, which loss scaling lets overflow on purpose
     overflow: bool
     noticeable: bool  # it was in the first output: the others can be scratch space
+    diverged: bool  # its inputs were finite, but already huge
     handled: bool = False
     forgiven: bool = False
     reported: bool = False
@@ -199,6 +201,7 @@ class Nonfinite(Rule):
             and operator.short_name.strip("_") in _ACCUMULATING
             and not (operator.short_name.startswith("pow") and negative),
             noticeable=first or operator.custom,
+            diverged=any(_HUGE < high < math.inf for _, (_, high) in inputs),
         )
         return source
 
@@ -257,9 +260,10 @@ class Nonfinite(Rule):
         source.reported = True
         when = f" in the backward pass ({source.evidence['node']})" if source.backward else ""
         became = ", which later became NaN" if source.became_nan else ""
+        problem = "nonfinite.backward" if source.backward else "nonfinite"
         self.journal.report(
             source,
-            "nonfinite.backward" if source.backward else "nonfinite",
+            "nonfinite.diverged" if source.diverged else problem,
             source.op,
             f"{source.op} made the first {source.value}{when}{became}, and {harm}.",
             [*source.places, *source.became_nan, where],
