@@ -9,8 +9,9 @@ demo: .venv/installed
 	$(BIN)/opscope demo
 
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/opscope doctor
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile -q
 
 lint: .venv/installed-dev web/node_modules
 	$(BIN)/ruff check .
