@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from opscope._paths import Owner, owner
 
-_GATHERS = [dis.opmap[name] for name in ("LIST_APPEND", "MAP_ADD", "SET_ADD")]
+_GATHERS = ("LIST_APPEND", "MAP_ADD", "SET_ADD")
 _PACKAGE = __name__.partition(".")[0] + "."
 
 
@@ -70,8 +70,16 @@ def calling_code() -> CodeType | None:
 def is_gathering(frame: FrameType) -> bool:
     """Whether it seems to be in a comprehension, whose result has no name until it is whole."""
     code, start = frame.f_code, max(frame.f_lasti, 0)
-    ahead = code.co_code[start : start + 400 : 2]
-    return code.co_name == "<genexpr>" or any(opcode in ahead for opcode in _GATHERS)
+    if code.co_name in ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"):
+        return True
+    # From Python 3.12 they are inlined, so one that has yet to begin must be passed over.
+    unopened = 0
+    for opcode in code.co_code[start : start + 400 : 2]:
+        name = dis.opname[opcode]
+        if name in _GATHERS and not unopened:
+            return True
+        unopened = max(unopened + (name == "GET_ITER") - (name == "END_FOR"), 0)
+    return False
 
 
 def local_values(frame: FrameType, hooked: bool = False) -> dict[str, Any]:
