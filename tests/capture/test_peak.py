@@ -79,7 +79,9 @@ TRAINING = """
 """
 
 
-@pytest.mark.parametrize("level", ["ops", "memory"])
+@pytest.mark.parametrize(
+    ("engine", "level"), [("native", "ops"), ("native", "memory"), ("python", "ops")]
+)
 def test_each_category_has_the_size_that_the_model_implies(tmp_path, engine, level):
     recording, _ = run_program(tmp_path, TRAINING, "--engine", engine, "--level", level)
     cpu = report(recording)["devices"]["cpu"]

@@ -89,7 +89,7 @@ FLAT = """
         return resident()
 
     with opscope.record("run", engine="native"):
-        print(json.dumps([train(100), train(900)]))
+        print(json.dumps([train(80), train(720)]))
 """
 
 

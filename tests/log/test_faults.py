@@ -126,6 +126,8 @@ def test_ctrl_c_inside_a_callback_reaches_the_program(tmp_path):
     source = """
         import signal, torch
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
         class Interrupting(torch.nn.Tanh):
             def __hash__(self):  # called while the recorder names this module
                 signal.raise_signal(signal.SIGINT)

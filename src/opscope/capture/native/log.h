@@ -55,7 +55,10 @@ class Log {
   // A thread's chunk is current while this equals its volume. It is 0 once the log has ended.
   uint32_t volume() const { return volume_.load(std::memory_order_acquire); }
 
-  void count_dropped() { __atomic_fetch_add(&state_->dropped, 1, __ATOMIC_RELAXED); }
+  // An event that was under way on another thread when the log was closed is no loss.
+  void count_dropped() {
+    if (!closed_) __atomic_fetch_add(&state_->dropped, 1, __ATOMIC_RELAXED);
+  }
 
   void fail(int error) {
     if (!volume_.exchange(0)) return;
@@ -102,6 +105,7 @@ class Log {
   void close(Chunk& own, size_t own_used_bytes) {
     std::lock_guard guard(mutex_);
     bool last = own.begin && own.volume == volume() && own.offset + own.bytes == used_;
+    closed_ = true;
     volume_ = 0;
     own.unmap();
     if (last) (void)!ftruncate(events_, own.offset + own_used_bytes);
@@ -181,6 +185,7 @@ class Log {
   const LiveBlocks live_;
   const size_t page_ = sysconf(_SC_PAGESIZE);
   std::atomic<uint32_t> volume_{1};
+  std::atomic<bool> closed_{false};
   std::atomic<uint64_t> definition_bytes_{0};
   State unmapped_state_{};
   State* state_ = &unmapped_state_;
