@@ -93,6 +93,8 @@ def measure(tool: str, workload: str, rounds: int) -> str:
     step = WORKLOADS[workload]()
     loop(step, 3)
     repeats = max(2, round(3 * WINDOW_SECONDS / loop(step, 3)))
+    if tool == "MemTracker":  # it is too slow for the whole window
+        repeats = 2
     growth, size = footprint(tool, step, repeats)
     ratios = []
     for _ in range(rounds):

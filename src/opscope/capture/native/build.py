@@ -107,7 +107,7 @@ def _build(source: Path, options: list[str], library: Path, what: str) -> None:
         recent = log.exists() and time.time() - log.stat().st_mtime < _RETRY_SECONDS
         if recent and log.read_text().startswith(heading):
             raise failed
-        say_once(f"building {what} for torch {torch.__version__} (once, about 15 s)...")
+        say_once(f"building {what} for torch {torch.__version__} (once, about 30 s)...")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             output = Path(scratch, library.name)
             done = subprocess.run(
