@@ -5,7 +5,7 @@ import random
 import pytest
 
 from opscope._errors import OpscopeError
-from opscope.formats import chrome_trace, limits
+from opscope.formats import chrome_trace, files
 from opscope.formats.chrome_trace import ChromeTrace, Event
 
 NAMES = ["plain", '}, {"ph": "X"}]', "ends in \\", '"traceEvents": [', "算子", "tab\t"]
@@ -83,7 +83,7 @@ def test_what_profilers_get_wrong_is_mended(tmp_path):
         (b'[{"ts": 1}] [{"ts": 2}]', "trailing"),
         (b'{"schemaVersion": 1}', "no traceEvents"),
         (b'[{"args": ' + b"[" * 10**5 + b"]" * 10**5 + b"}, {}]", "nested"),
-        (gzip.compress(b"[{}]")[:-8] + bytes(8), "damaged gzip"),
+        (gzip.compress(b"[{}]")[:-8] + bytes(8), "gzip: CRC"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -95,13 +95,13 @@ def test_damage_is_refused(tmp_path, content, cause):
 def test_limits(tmp_path, monkeypatch):
     path = tmp_path / "bomb.gz"
     path.write_bytes(gzip.compress(b" " * 2**24) * 100)
-    with limits.Unpacked(path) as file, pytest.raises(OpscopeError, match="500 times"):
+    with files.Unpacked(path) as file, pytest.raises(OpscopeError, match="500 times"):
         file.read()
-    with limits.Unpacked(path, 2**20) as file, pytest.raises(OpscopeError, match="limit of 1"):
+    with files.Unpacked(path, 2**20) as file, pytest.raises(OpscopeError, match="limit of 1"):
         file.read()
     path.write_bytes(bytes(101))
     with pytest.raises(OpscopeError, match="limit of 100 B"):
-        limits.Unpacked(path, 100)
+        files.Unpacked(path, 100)
     monkeypatch.setattr(chrome_trace, "MAX_VALUE_BYTES", 2**20)
     with pytest.raises(OpscopeError, match="an event or a header above"):
         read(tmp_path, b'[{"name": "' + b"x" * 2**22 + b'"}]')

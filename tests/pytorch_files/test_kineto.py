@@ -9,8 +9,6 @@ from support import SHARED, cli, line_of, needs_shared, python, report, write_pr
 from opscope._errors import OpscopeError
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
-from opscope.formats.kineto import rank_files
-from opscope.formats.kineto.nesting import Spans
 from opscope.formats.registry import read
 
 BASE = 1_751_410_836_000_000_001
@@ -158,31 +156,14 @@ def test_frees_without_addresses_end_the_latest_block_of_their_size(tmp_path):
     assert lives == [(-1, 1, 8), (2, 99, 8), (3, 6, 4), (4, 5, 8), (7, 99, 8)]
 
 
-def test_the_innermost_span_matches_a_search_of_all():
-    rng = np.random.default_rng(0)
-    for _ in range(30):
-        thread, begin = rng.integers(0, 3, 60), rng.integers(0, 200, 60)
-        end = begin + rng.integers(0, 50, 60)
-        spans = Spans({"thread": thread, "begin": begin, "end": end, "name": thread})
-        threads, times = rng.integers(-1, 4, 40), rng.integers(0, 260, 40)
-        expected = [
-            max(
-                np.flatnonzero((spans.thread == t) & (spans.begin <= at) & (at <= spans.end)),
-                default=-1,
-            )
-            for t, at in zip(threads, times, strict=True)
-        ]
-        assert spans.innermost(threads, times).tolist() == expected
-
-
 @pytest.mark.parametrize(
     ("hosts", "peaks"),
     [("ab", {"cuda:0 (a)": 1512, "cuda:0 (b)": 1512}), ("aa", {"cuda:0": 3024})],
 )
 def test_ranks_share_a_device_only_on_one_host(tmp_path, hosts, peaks):
-    files = [save(tmp_path / f"{9 - n}.gz", document(rank=n, host=h)) for n, h in enumerate(hosts)]
+    for rank, host in enumerate(hosts):
+        save(tmp_path / f"{9 - rank}.gz", document(rank=rank, host=host))
     save(tmp_path / "config.json", {"schemaVersion": 2})
-    assert rank_files(tmp_path) == sorted(files)
     result = analyse(tmp_path)
     assert [process.rank for process in result.processes] == [0, 1]
     assert {name: d.peak_allocated_bytes for name, d in result.devices.items()} == peaks

@@ -26,14 +26,15 @@ from msgspec import Raw, Struct
 
 from opscope._errors import OpscopeError
 from opscope._units import format_bytes
-from opscope.formats.limits import MAX_NESTING, MAX_VALUE_BYTES, Unpacked, head, too_deep
+from opscope.formats.files import MAX_VALUE_BYTES, Unpacked, damaged
+from opscope.formats.text import head_text, wide_encoding
 from opscope.trace.table import Column
 
 BATCH_BYTES = 2**20
+_MAX_NESTING = 200
 _MAX_MICROSECONDS = 2**61 // 1000  # so that a time plus a duration stays below NEVER
 _EXACT_AS_DOUBLE = 2**43  # below this many microseconds, doubles are under a nanosecond apart
 
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _START = re.compile(r'\s*(?:\[\s*\{.*?"ph"\s*:|\{.*?"(?:traceEvents|schemaVersion)"\s*:)', re.S)
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*\{")
@@ -62,8 +63,7 @@ E = TypeVar("E", bound=Struct)
 
 def opening_text(path: Path) -> str:
     """The start of the file if it is a Chrome trace, or else an empty string."""
-    start = head(path, 2**18)
-    text = start.decode("utf-16" if start.startswith(_UTF16_MARKS) else "utf-8-sig", "replace")
+    text = head_text(path, 2**18)
     return text if _START.match(text) else ""
 
 
@@ -93,10 +93,10 @@ class ChromeTrace:
         try:
             values = np.array(_NUMBERS.decode(b"[%b]" % text), np.float64)
         except msgspec.MsgspecError:
-            raise self._damaged("a time is missing or not a number") from None
+            raise damaged(self.path, "a time is missing or not a number") from None
         largest = np.abs(values).max(initial=0)
         if len(values) != len(microseconds) or largest > _MAX_MICROSECONDS:
-            raise self._damaged("a time is not a number of microseconds")
+            raise damaged(self.path, "a time is not a number of microseconds")
         if largest >= _EXACT_AS_DOUBLE and b"." in text:
             exact = [round(Decimal(number).scaleb(3)) for number in text.decode().split(",")]
             return np.array(exact, np.int64)
@@ -175,8 +175,8 @@ class ChromeTrace:
         braces = codes | 0x20  # which turns [ into { and ] into }
         positions = np.flatnonzero(((braces == ord("{")) | (braces == ord("}"))) & ~quoted)
         depths = np.cumsum(np.where(braces[positions] == ord("{"), 1, -1))
-        if depths.max(initial=0) > MAX_NESTING:
-            raise too_deep(self.path)
+        if depths.max(initial=0) > _MAX_NESTING:
+            raise damaged(self.path, f"its JSON is nested more than {_MAX_NESTING} levels deep")
         return positions, depths
 
     def _decode(self, text: bytes, decoder: Any) -> Any:
@@ -188,7 +188,8 @@ class ChromeTrace:
             return decoder.decode(_repair(text))
         except msgspec.MsgspecError as error:
             # Its positions count from the start of the batch, so they would mislead.
-            raise self._damaged(re.sub(r" \(byte \d+\)|\$\[\d+\]\.?", "", str(error))) from None
+            cause = re.sub(r" \(byte \d+\)|\$\[\d+\]\.?", "", str(error))
+            raise damaged(self.path, cause) from None
 
     def _check_only_cut(self, text: bytes) -> None:
         """Tell a file that stops early from one whose damage hides the end of an event."""
@@ -198,18 +199,16 @@ class ChromeTrace:
             msgspec.json.decode(_repair(text))
         except msgspec.MsgspecError as error:
             if "truncated" not in str(error):
-                raise self._damaged("its JSON is malformed") from None
-
-    def _damaged(self, cause: str) -> OpscopeError:
-        return OpscopeError(f"{self.path} is damaged ({cause}): copy or export the trace again")
+                raise damaged(self.path, "its JSON is malformed") from None
 
 
 def _utf8_pieces(file: Unpacked) -> Iterator[bytes]:
     piece = file.read(max(BATCH_BYTES, 4))
-    utf16 = piece.startswith(_UTF16_MARKS) and codecs.getincrementaldecoder("utf-16")("replace")
+    encoding = wide_encoding(piece)
+    wide = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
     piece = piece.removeprefix(codecs.BOM_UTF8)
     while piece:
-        yield utf16.decode(piece).encode() if utf16 else piece
+        yield wide.decode(piece).encode() if wide else piece
         piece = file.read(BATCH_BYTES)
 
 

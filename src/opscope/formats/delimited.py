@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
-import io
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import BinaryIO, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from opscope._errors import OpscopeError
 from opscope.formats import cells
 from opscope.formats.cells import MISSING, BadCell, Rounded, fold
-from opscope.formats.limits import MAX_VALUE_BYTES, Unpacked, head
+from opscope.formats.files import MAX_VALUE_BYTES, damaged
+from opscope.formats.text import TextFile, head_text
 from opscope.trace.table import Column
 
 CHUNK_ROWS = 1024  # few enough to stay in the processor's cache
@@ -41,6 +40,15 @@ class Chunk:
     def text(self, *names: str) -> Sequence[str]:
         """The first of these columns that the file has, or else blanks."""
         return self.columns.get(self._choose(names)) or ("",) * len(self.rows)
+
+    def convert(
+        self, meaning: Callable[[str], int], *names: str, dtype: DTypeLike = np.int64
+    ) -> Column:
+        """What each cell stands for. `meaning` may raise BadCell."""
+        try:
+            return cells.mapped(self.text(*names), meaning, dtype)
+        except BadCell as error:
+            raise self.bad_cell(self._choose(names), error) from None
 
     def numbers(self, *names: str, scale: int = 1) -> Column:
         name = self._choose(names)
@@ -147,10 +155,8 @@ class Sheet:
                         yield kept
                     number, rows = number + len(rows), following
             except csv.Error as error:
-                raise OpscopeError(
-                    f"{self.path} is damaged near line {reader.line_num + self.lines_above + 1}"
-                    f" ({error}): copy or export it again"
-                ) from None
+                line = reader.line_num + self.lines_above + 1
+                raise damaged(self.path, f"near line {line}: {error}") from None
             self.complete &= not file.source.truncated
 
     def _trim_end(self, rows: list[list[str]], ended: bool, least: int) -> None:
@@ -174,7 +180,7 @@ class Sheet:
 
     def _too_short(self, row: list[str], least: int) -> bool:
         """Some exports leave a row a cell or two short, among the counters that are not read."""
-        return len(row) < least and not len(row) > max(self._last_used + 1, least - 3)
+        return len(row) < least and len(row) <= max(self._last_used + 1, least - 3)
 
     def _data_rows(
         self, rows: list[list[str]], first: int, least: int
@@ -208,15 +214,6 @@ class Sheet:
         return kept, numbers
 
 
-class TextFile(io.TextIOWrapper):
-    """A file's text, whatever its encoding and line ends, and unpacked if it is gzipped."""
-
-    def __init__(self, path: Path) -> None:
-        encoding = _encoding(path)
-        self.source = Unpacked(path)
-        super().__init__(cast(BinaryIO, self.source), encoding, "replace")
-
-
 class _Lines:
     """A file's lines. Once they are exhausted, `ended` tells whether the last had its line end."""
 
@@ -244,35 +241,13 @@ def find_sheet(path: Path, is_header: Callable[[set[str]], bool]) -> Sheet | Non
     return None
 
 
-def head_text(path: Path, size: int = 2**16) -> str:
-    start = head(path, size)
-    return start.decode(_wide_encoding(start) or "utf-8-sig", "replace")
-
-
-def _wide_encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = [start[offset:256:2].count(0) > 32 for offset in (0, 1)]
-    return {(True, False): "utf-16-be", (False, True): "utf-16-le"}.get((zeros[0], zeros[1]), "")
-
-
-def _encoding(path: Path) -> str:
-    """Judge by the first text that is not ASCII, which can lie anywhere in the file."""
-    with Unpacked(path) as file:
-        piece = file.read(2**20)
-        if wide := _wide_encoding(piece):
-            return wide
-        while piece.isascii() and piece:
-            piece = file.read(2**20)
-    lenient = piece.decode("utf-8", "replace")
-    broken = lenient.count("\ufffd")
-    if 2 * broken <= len(lenient) - len(lenient.encode("ascii", "ignore")):
-        return "utf-8-sig"
-    # GBK gives runs of high bytes. Western text has them one at a time.
-    runs = re.findall(rb"[\x80-\xff]+", piece)
-    return "gb18030" if 2 * sum(len(run) > 1 for run in runs) > len(runs) else "cp1252"
+def require_columns(
+    path: Path, names: Collection[str], required: Mapping[str, Sequence[str]]
+) -> None:
+    """`required` maps a column's usual title to the folded names that it can have."""
+    for title, choices in required.items():
+        if not set(choices) & set(names):
+            raise OpscopeError(f"{path} has no {title} column: give the file as it was written")
 
 
 def _rejoin_braces(row: list[str], delimiter: str) -> list[str]:

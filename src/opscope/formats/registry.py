@@ -11,7 +11,7 @@ from opscope.trace.model import Trace
 
 # Each module has `detect(path) -> bool`, which is quick, and `read(path) -> Trace`.
 # An Ascend export can contain a raw collection and a Chrome trace, so it comes before both.
-_READERS = ("recording", "snapshot", "memscope", "ascend", "msprof", "kineto")
+_READERS = ("recording", "snapshot", "memscope", "ascend", "msprof.reader", "kineto")
 
 
 def read(path: str | os.PathLike[str]) -> Trace:

@@ -10,9 +10,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from opscope._errors import OpscopeError
 from opscope.formats.cells import fold
-from opscope.formats.limits import MAX_VALUE_BYTES, Unpacked, head
+from opscope.formats.files import MAX_VALUE_BYTES, Unpacked, damaged, head
 
 _MAGIC = b"SQLite format 3\0"
 _CHUNK_ROWS = 1024
@@ -81,9 +80,7 @@ def open_database(path: Path) -> Iterator[Database]:
                 connection.execute("PRAGMA writable_schema = ON")
             yield Database(path, connection, complete)
     except (sqlite3.Error, UnicodeError) as error:
-        raise OpscopeError(
-            f"{path} is a damaged SQLite file ({str(error)[:100]}): copy or export it again"
-        ) from None
+        raise damaged(path, f"SQLite: {str(error)[:100]}") from None
 
 
 def _readable_copy(path: Path, stack: ExitStack) -> tuple[str, bool]:

@@ -14,14 +14,16 @@ import numpy as np
 from opscope._errors import OpscopeError
 from opscope.formats.ascend import sheets
 from opscope.formats.ascend.database import read_database
-from opscope.formats.ascend.host import find_ops, linked_kernels, profiler_steps
+from opscope.formats.ascend.host import find_ops, linked_kernels
 from opscope.formats.ascend.memory import find_blocks, find_levels, framework_blocks
 from opscope.formats.ascend.parts import Allocations, Parts, Readings
 from opscope.formats.ascend.products import Capture, Product
 from opscope.formats.ascend.timeline import read_timelines
+from opscope.formats.columns import groups
+from opscope.formats.torch_names import annotated_steps
 from opscope.trace.hosts import separate_hosts
 from opscope.trace.merge import merge
-from opscope.trace.model import BEFORE, NEVER, Process, Trace
+from opscope.trace.model import BEFORE, NEVER, Process, Steps, Trace
 from opscope.trace.table import Column, Table
 
 T = TypeVar("T", bound=Table)
@@ -60,13 +62,9 @@ def _read_capture(capture: Capture) -> Trace:
 
     databases = Product.TORCH_DATABASE if files[Product.TORCH_DATABASE] else Product.MSPROF_DATABASE
     host = database = read(databases, read_database)
-    if files[Product.TIMELINE] and not (database.complete and len(database.spans)):
-        wanted = files[Product.TIMELINE]
-        if not (database.complete and len(database.kernels)) or not wanted[0].name.startswith(
-            "msprof"
-        ):
-            timeline = read_timelines(_last_export(wanted), trace)
-            host = timeline if len(timeline.spans) or not len(database.kernels) else database
+    if (timelines := files[Product.TIMELINE]) and not _replaces(database, timelines):
+        timeline = read_timelines(_last_export(timelines), trace)
+        host = timeline if len(timeline.spans) or not len(database.kernels) else database
     listed = _best("kernels", read(Product.KERNELS, sheets.read_kernels), database, host)
     if not len(listed.kernels):
         listed = _best("kernels", listed, read(Product.TASKS, sheets.read_kernels))
@@ -91,18 +89,22 @@ def _read_capture(capture: Capture) -> Trace:
     return trace
 
 
+def _replaces(database: Parts, timelines: Sequence[Path]) -> bool:
+    """Whether the slow JSON can add nothing. That of msprof has kernels but no operators."""
+    only_kernels = timelines[0].name.startswith("msprof")
+    return database.complete and bool(
+        len(database.spans) or (only_kernels and len(database.kernels))
+    )
+
+
 def _fill(trace: Trace, host: Parts, listed: Parts, levels: Parts, blocks: Parts) -> None:
     trace.ops = find_ops(host, trace)
     kernels = linked_kernels(listed.kernels, host, trace.ops)
     trace.kernels = kernels.take(np.argsort(kernels.begin_ns, kind="stable"))
-    candidates = (host.steps, profiler_steps(host.spans, trace), listed.steps)
-    trace.steps = next(filter(len, candidates), trace.steps)
-    trace.processes[0].step_source = "profiler" if len(trace.steps) else ""
+    trace.steps, trace.processes[0].step_source = _steps(trace, host, listed)
 
-    readings, allocations = (
-        levels.readings,
-        framework_blocks(blocks.allocations, levels.readings, trace),
-    )
+    readings = levels.readings
+    allocations = framework_blocks(blocks.allocations, readings, trace)
     _fill_devices(trace, readings, allocations)
     if len(allocations) and (blocks.rounded or levels.rounded):
         trace.counts["allocations"] = int((allocations.alloc_ns != BEFORE).sum())
@@ -125,6 +127,22 @@ def _fill(trace: Trace, host: Parts, listed: Parts, levels: Parts, blocks: Parts
     trace.features = {name for name, there in present.items() if there}
 
 
+def _steps(trace: Trace, host: Parts, listed: Parts) -> tuple[Steps, str]:
+    """From the database's table, the host's annotations, or the kernels' step numbers."""
+    if len(host.steps):
+        return host.steps, "profiler"
+    spans = host.spans
+    start_ns = int(spans.begin_ns.min(initial=NEVER))
+    steps, source = annotated_steps(
+        trace.strings, spans.name, spans.begin_ns, spans.end_ns, start_ns
+    )
+    return (
+        (listed.steps, "profiler")
+        if len(listed.steps) and source != "profiler"
+        else (steps, source)
+    )
+
+
 def _best(table: str, *sources: Parts) -> Parts:
     """The first source that has the table intact, or else the one with most of it."""
     intact = (s for s in sources if len(getattr(s, table)) and s.complete and not s.rounded)
@@ -139,14 +157,13 @@ def _joined(files: Sequence[Parts]) -> Parts:
         return files[0] if files else Parts()
     kernels, kept = _distinct([part.kernels for part in files], "begin_ns", "end_ns", "name")
     threads = np.concatenate([part.launch_threads for part in files])
+    allocations, _ = _distinct([part.allocations for part in files], "alloc_ns", "free_ns", "size")
     return Parts(
         kernels=kernels,
         launch_threads=threads[kept] if len(threads) else threads,
         steps=_distinct([part.steps for part in files], "number")[0],
         readings=_distinct([part.readings for part in files], "time_ns", "component", "device")[0],
-        allocations=_distinct([part.allocations for part in files], "alloc_ns", "free_ns", "size")[
-            0
-        ],
+        allocations=allocations,
         complete=all(part.complete for part in files),
         caveats=[caveat for part in files for caveat in part.caveats],
         rounded=max(part.rounded for part in files),
@@ -157,9 +174,8 @@ def _distinct(tables: Sequence[T], *keys: str) -> tuple[T, Column]:
     """The rows that no earlier file has too, and which those are."""
     joined = type(tables[0]).concatenate(tables)
     source = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-    rows = np.stack([getattr(joined, key) for key in keys], axis=1)
-    _, first, group = np.unique(rows, axis=0, return_index=True, return_inverse=True)
-    kept = source == source[first][group.ravel()]
+    first, group = groups(*(getattr(joined, key) for key in keys))
+    kept = source == source[first][group]
     return joined.take(kept), kept
 
 

@@ -6,19 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from opscope._errors import OpscopeError
 from opscope.formats.ascend.parts import (
     Allocations,
     Parts,
     Readings,
     Spans,
-    lookup,
+    first_release,
     or_unknown,
 )
-from opscope.formats.ascend.sheets import first_release
 from opscope.formats.cann import parse_stack
 from opscope.formats.cells import LARGEST, fold, is_blank
+from opscope.formats.columns import find, look_up, translate
+from opscope.formats.files import damaged
 from opscope.formats.sqlite import Database, open_database
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Kernels, Steps, Trace
 from opscope.trace.sites import Site
 from opscope.trace.table import Column
@@ -55,27 +56,26 @@ class _Reader:
         columns, names = self.database.columns(name), f"{required} {optional}".split()
         for title in required.split():
             if columns and fold(title) not in columns:
-                raise self._damaged(f"{name} has no column {title}")
+                raise damaged(self.database.path, f"{name} has no column {title}")
         chunks = [np.array(rows, np.int64) for rows in self.database.chunks(name, names, "INTEGER")]
         values = np.concatenate([np.zeros((0, len(names)), np.int64), *chunks]).T
         for title, column in zip(names, values, strict=True):
             measured = title.endswith(("Ns", "Time", "stamp", "size", "Allocated", "Reserved"))
             if measured and ((column < -LARGEST) | (column > LARGEST)).any():
-                raise self._damaged(f"{name}.{title} is out of range")
+                raise damaged(self.database.path, f"{name}.{title} is out of range")
         return values
 
     def labels(self, ids: Column, folded: bool = False) -> Column:
-        distinct, position = np.unique(ids, return_inverse=True)
-        texts = (self.strings.get(key, "") for key in distinct.tolist())
-        added = [
-            self.trace.strings.add("" if is_blank(t) else fold(t) if folded else t) for t in texts
-        ]
-        return np.array(added, np.int32)[position]
+        def add(key: int) -> int:
+            text = self.strings.get(key, "")
+            return 0 if is_blank(text) else self.trace.strings.add(fold(text) if folded else text)
+
+        return translate(ids, add)
 
     def devices(self, ids: Column) -> Column:
-        distinct, position = np.unique(or_unknown(ids), return_inverse=True)
-        added = [self.trace.strings.add(f"npu:{n}" if n >= 0 else "") for n in distinct.tolist()]
-        return np.array(added, np.int32)[position]
+        return translate(
+            or_unknown(ids), lambda n: self.trace.strings.add(f"npu:{n}") if n >= 0 else 0
+        )
 
     def identify_process(self) -> None:
         process = self.trace.processes[0]
@@ -92,17 +92,16 @@ class _Reader:
             "startNs endNs globalTid name",
             "type connectionId sequenceNumber callchainId",
         )
-        rows = table[
-            :, np.isin(table[4], (_OPERATOR, -1)) & (table[0] >= 0) & (table[1] >= table[0])
-        ]
-        begin, end, thread, name, _, connection, sequence, chain = rows
+        begin, end, _, _, kind, *_ = table
+        usable = np.isin(kind, (_OPERATOR, -1)) & (begin >= 0) & (end >= begin)
+        begin, end, thread, name, _, connection, sequence, chain = table[:, usable]
         parts.spans = Spans(
             begin, end, self.labels(name), thread & _THREAD, self._sites(chain), sequence
         )
         if len(thread):
             self.trace.processes[0].pid = int(thread[0] >> 32)
         own, theirs = self.table("CONNECTION_IDS", "id connectionId")
-        span = lookup(connection, np.arange(len(connection)), own)
+        span = find(connection, own)
         return theirs[span >= 0], span[span >= 0]
 
     def add_kernels(self, parts: Parts, connections: Column, launchers: Column) -> None:
@@ -114,22 +113,22 @@ class _Reader:
         if len(pid) and pid[0] > 0 and self.trace.processes[0].pid is None:
             self.trace.processes[0].pid = int(pid[0])
         described, name, op_type = self.table("COMPUTE_TASK_INFO", "globalTaskId name", "opType")
-        info = lookup(described, np.arange(len(described)), task)
+        info = find(described, task)
         copy_types = [
             key for key, text in self.strings.items() if text.startswith(("MEMCPY", "MEMSET"))
         ]
         tasks = Kernels(
             begin_ns=begin,
             end_ns=end,
-            name=self.labels(np.where(info >= 0, np.append(name, -1)[info], task_type)),
+            name=self.labels(np.where(info >= 0, at_rows(name, info, -1), task_type)),
             kind=np.where(info >= 0, KernelKind.COMPUTE, KernelKind.COPY),
-            type=self.labels(np.append(op_type, -1)[info]),
+            type=self.labels(at_rows(op_type, info, -1)),
             device=self.devices(device),
             stream=or_unknown(stream),
             task_id=or_unknown(task_id),
         )
         chosen = (info >= 0) | np.isin(task_type, [key for key in copy_types if key < 2**63])
-        begin, end, name, op_type, joins, on = self.table(
+        begin, end, name, op_type, links, own_device = self.table(
             "COMMUNICATION_OP", "startNs endNs opName", "opType connectionId deviceId"
         )
         collectives = Kernels(
@@ -138,17 +137,19 @@ class _Reader:
             name=self.labels(name),
             kind=np.full(len(begin), KernelKind.COMMUNICATION),
             type=self.labels(op_type),
-            device=self.devices(np.where(on >= 0, on, lookup(connection, device, joins))),
+            device=self.devices(
+                np.where(own_device >= 0, own_device, look_up(connection, device, links))
+            ),
         )
         kernels = Kernels.concatenate([tasks.take(chosen), collectives])
         if ((kernels.begin_ns < 0) | (kernels.end_ns < kernels.begin_ns)).any():
-            raise self._damaged("a task has no start, or ends before it")
-        joins = np.concatenate([connection[chosen], joins])
-        span = lookup(connections, launchers, joins)
+            raise damaged(self.database.path, "a task has no start, or ends before it")
+        links = np.concatenate([connection[chosen], links])
+        span = look_up(connections, launchers, links)
         call_begin, call = self.table("CANN_API", "", "startNs connectionId")
-        launch_ns = np.append(parts.spans.begin_ns, -1)[span]
-        kernels.launch_ns = np.where(span >= 0, launch_ns, lookup(call, call_begin, joins))
-        parts.kernels, parts.launch_threads = kernels, np.append(parts.spans.thread, -1)[span]
+        launch_ns = at_rows(parts.spans.begin_ns, span, -1)
+        kernels.launch_ns = np.where(span >= 0, launch_ns, look_up(call, call_begin, links))
+        parts.kernels, parts.launch_threads = kernels, at_rows(parts.spans.thread, span, -1)
 
     def add_memory(self, parts: Parts) -> None:
         time, component, allocated, reserved, device = self.table(
@@ -197,7 +198,4 @@ class _Reader:
                 text = "\n".join(self.strings.get(key, "") for key in stack)
                 known[stack] = self.trace.sites.add(Site(parse_stack(text)))
             sites.append(known[stack])
-        return lookup(ids, np.array(sites, np.int64), chains, 0)
-
-    def _damaged(self, cause: str) -> OpscopeError:
-        return OpscopeError(f"{self.database.path} is damaged ({cause}): copy or export it again")
+        return look_up(ids, np.array(sites, np.int64), chains, 0)

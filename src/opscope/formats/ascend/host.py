@@ -1,4 +1,4 @@
-"""From the host's nested ranges to top-level operators and steps, and from those to kernels."""
+"""From the host's nested ranges to top-level operators, and from those to kernels."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope.formats.ascend.parts import Parts, Spans, lookup
-from opscope.formats.intervals import enclosing, latest, outermost
-from opscope.trace.model import KernelKind, Kernels, Ops, Steps, Trace
+from opscope.formats.ascend.parts import Parts, Spans
+from opscope.formats.columns import groups, look_up
+from opscope.formats.nesting import innermost, latest, outermost
+from opscope.formats.torch_names import NODE_PREFIX
+from opscope.trace.lookup import at_rows
+from opscope.trace.model import KernelKind, Kernels, Ops, Trace
 from opscope.trace.table import Column
 
 # Annotations have the category of operators here, so only the form of the name tells them apart.
 _OPERATOR = re.compile(r"\w+::\w+(?:\.\w+)?")
-_NODE = "autograd::engine::evaluate_function: "
-_STEP = re.compile(r"ProfilerStep#(\d{1,15})")
+_UNKNOWN = dict.fromkeys(("op", "launch_ns", "stream", "task_id", "batch_id"), -1) | {"device": 0}
 _SAME_START_NS = 2000  # files of one export round the same start differently
 
 
@@ -25,21 +27,14 @@ def find_ops(host: Parts, trace: Trace) -> Ops:
     chosen = np.array([bool(_OPERATOR.fullmatch(text)) for text in trace.strings])[spans.name]
     launch_ns = host.kernels.launch_ns[linked]
     launcher = latest(spans.thread, spans.begin_ns, host.launch_threads[linked], launch_ns)
-    chosen[launcher[np.append(spans.begin_ns, -1)[launcher] == launch_ns]] = True
+    chosen[launcher[at_rows(spans.begin_ns, launcher, -1) == launch_ns]] = True
     candidates = spans.take(chosen)
     top = candidates.take(outermost(candidates.thread, candidates.begin_ns, candidates.end_ns))
     return Ops(top.begin_ns, top.end_ns, top.name, _sites(top, spans, trace), top.thread)
 
 
 def op_at(ops: Ops, thread: Column, time_ns: Column) -> Column:
-    return enclosing(ops.thread, ops.begin_ns, ops.end_ns, thread, time_ns)
-
-
-def profiler_steps(spans: Spans, trace: Trace) -> Steps:
-    matches = map(_STEP.fullmatch, trace.strings)
-    number = np.array([int(match[1]) if match else -1 for match in matches])[spans.name]
-    steps = Steps(spans.begin_ns, spans.end_ns, number).take(number >= 0)
-    return steps.take(np.argsort(steps.begin_ns, kind="stable"))
+    return innermost(ops.thread, ops.begin_ns, ops.end_ns, thread, time_ns)
 
 
 def linked_kernels(kernels: Kernels, host: Parts, ops: Ops) -> Kernels:
@@ -47,6 +42,7 @@ def linked_kernels(kernels: Kernels, host: Parts, ops: Ops) -> Kernels:
     known = replace(host.kernels, op=op_at(ops, host.launch_threads, host.kernels.launch_ns))
     if kernels is host.kernels:
         return known
+    # A kernel's twin is the one of its name that starts nearest to it.
     before = latest(known.name, known.begin_ns, kernels.name, kernels.begin_ns)
     after = latest(known.name, -known.begin_ns, kernels.name, -kernels.begin_ns)
     starts = np.append(known.begin_ns, -(2**62))
@@ -55,16 +51,9 @@ def linked_kernels(kernels: Kernels, host: Parts, ops: Ops) -> Kernels:
         np.minimum(early, late) > _SAME_START_NS, -1, np.where(early <= late, before, after)
     )
     filled = {}
-    for name, unknown in (
-        ("op", -1),
-        ("launch_ns", -1),
-        ("stream", -1),
-        ("task_id", -1),
-        ("batch_id", -1),
-        ("device", 0),
-    ):
+    for name, unknown in _UNKNOWN.items():
         own = getattr(kernels, name)
-        filled[name] = np.where(own == unknown, np.append(getattr(known, name), unknown)[twin], own)
+        filled[name] = np.where(own == unknown, at_rows(getattr(known, name), twin, unknown), own)
     has_copies = (kernels.kind == KernelKind.COPY).any()
     copies = known.take((known.kind == KernelKind.COPY) & ~has_copies)
     return Kernels.concatenate([replace(kernels, **filled), copies])
@@ -72,23 +61,24 @@ def linked_kernels(kernels: Kernels, host: Parts, ops: Ops) -> Kernels:
 
 def _sites(ops: Spans, spans: Spans, trace: Trace) -> Column:
     """A backward operator has no stack. Its node shares a number with the forward operator."""
-    is_node = np.array([text.startswith(_NODE) for text in trace.strings])[spans.name]
+    is_node = np.array([text.startswith(NODE_PREFIX) for text in trace.strings])[spans.name]
     nodes, forward = spans.take(is_node), spans.take(~is_node & (spans.site > 0))
-    node = enclosing(nodes.thread, nodes.begin_ns, nodes.end_ns, ops.thread, ops.begin_ns)
+    node = innermost(nodes.thread, nodes.begin_ns, nodes.end_ns, ops.thread, ops.begin_ns)
     inside = node >= 0
     # Operators that make no node repeat the number of the next that does, so take the last.
     forward = forward.take(np.argsort(-forward.end_ns, kind="stable"))
-    made_at = lookup(forward.sequence, forward.site, nodes.sequence, 0)
-    keys = np.stack([ops.site[inside], nodes.name[node[inside]], made_at[node[inside]]], axis=1)
-    distinct, position = np.unique(keys, axis=0, return_inverse=True)
+    made_at = look_up(forward.sequence, forward.site, nodes.sequence, 0)
+    keys = ops.site[inside], nodes.name[node[inside]], made_at[node[inside]]
+    first, group = groups(*keys)
     added = [
         trace.sites.add(
             trace.sites[own]._replace(
-                node=trace.strings[name].removeprefix(_NODE), forward=trace.sites[origin].stack
+                node=trace.strings[name].removeprefix(NODE_PREFIX),
+                forward=trace.sites[origin].stack,
             )
         )
-        for own, name, origin in distinct.tolist()
+        for own, name, origin in zip(*(key[first].tolist() for key in keys), strict=True)
     ]
     sites = ops.site.copy()
-    sites[inside] = np.array(added, np.int64)[position.ravel()]
+    sites[inside] = np.array(added, np.int64)[group]
     return sites

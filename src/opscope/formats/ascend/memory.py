@@ -7,16 +7,19 @@ import numpy as np
 from opscope._codes import Origin
 from opscope.formats.ascend.host import op_at
 from opscope.formats.ascend.parts import Allocations, Readings, Spans
-from opscope.formats.intervals import enclosing
+from opscope.formats.columns import translate
+from opscope.formats.nesting import innermost
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, NEVER, Blocks, Levels, Trace
 from opscope.trace.sites import Site
-from opscope.trace.table import Column, strictly_increasing
+from opscope.trace.table import strictly_increasing
 
 _POOLS = ("pta", "mindspore", "ge")  # GE, the operators' workspace, serves only without the others
 _PROCESS = "app"
 
 
 def framework_blocks(allocations: Allocations, readings: Readings, trace: Trace) -> Allocations:
+    """Leave out the operators' workspace, unless it is all that the profile knows."""
     workspace = np.array([text.startswith("cann::") for text in trace.strings])[allocations.name]
     pooled = np.isin(readings.component, [trace.strings.find(name) for name in _POOLS[:-1]])
     return allocations.take(~workspace) if pooled.any() or not workspace.all() else allocations
@@ -51,34 +54,30 @@ def find_levels(readings: Readings, allocations: Allocations, trace: Trace) -> L
 
 def find_blocks(rows: Allocations, spans: Spans, trace: Trace) -> Blocks:
     """A row names its operator but no thread, which a range of that name open at the time gives."""
-    span = enclosing(spans.name, spans.begin_ns, spans.end_ns, rows.name, rows.alloc_ns)
-    op = op_at(trace.ops, np.append(spans.thread, -1)[span], rows.alloc_ns)
-    site = np.append(trace.ops.site, 0)[op]
-    site = np.where(site > 0, site, np.append(spans.site, 0)[span])
+    span = innermost(spans.name, spans.begin_ns, spans.end_ns, rows.name, rows.alloc_ns)
+    op = op_at(trace.ops, at_rows(spans.thread, span, -1), rows.alloc_ns)
+    site = at_rows(trace.ops.site, op)
+    site = np.where(site > 0, site, at_rows(spans.site, span))
+    # Without a stack, the operator's name is all that says where a block came from.
+    named = translate(rows.name, lambda name: trace.sites.add(Site(scope=trace.strings[name])))
     return Blocks(
         size=rows.size,
         device=rows.device,
         alloc_ns=rows.alloc_ns,
         free_ns=np.maximum(rows.free_ns, rows.alloc_ns + 1),
-        site=np.where(site > 0, site, _named_sites(rows.name, trace)),
+        site=np.where(site > 0, site, named),
         op=op,
         stream=rows.stream,
         origin=np.where(rows.alloc_ns == BEFORE, Origin.EARLIER, Origin.ALLOCATED),
     )
 
 
-def _named_sites(names: Column, trace: Trace) -> Column:
-    """Without a stack, the operator's name is all that says where a block came from."""
-    distinct, position = np.unique(names, return_inverse=True)
-    sites = [trace.sites.add(Site(scope=trace.strings[name])) for name in distinct]
-    return np.array(sites, np.int64)[position]
-
-
 def _totals(blocks: Allocations) -> Readings:
+    """The pool's totals, as each allocation and free reported them."""
     readings = Readings(
         time_ns=np.concatenate([blocks.alloc_ns, blocks.free_ns]),
-        allocated=np.concatenate([blocks.allocated_then, blocks.allocated_after]),
-        reserved=np.concatenate([blocks.reserved_then, blocks.reserved_after]),
+        allocated=np.concatenate([blocks.allocated_at_alloc, blocks.allocated_at_free]),
+        reserved=np.concatenate([blocks.reserved_at_alloc, blocks.reserved_at_free]),
     )
     timed = (readings.time_ns != BEFORE) & (readings.time_ns != NEVER)
     return readings.take(timed & (readings.allocated >= 0))

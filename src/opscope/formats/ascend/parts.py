@@ -48,15 +48,16 @@ class Readings(Table):
 @dataclass(eq=False)
 class Allocations(Table):
     size: Column = column(np.int64, 0)
-    name: Column = column(np.int32, 0)
+    name: Column = column(np.int32, 0)  # of the operator that allocated it
     device: Column = column(np.int32, 0)
     stream: Column = column(np.int64, 0)
     alloc_ns: Column = column(np.int64, BEFORE)
     free_ns: Column = column(np.int64, NEVER)
-    allocated_then: Column = column(np.int64)
-    reserved_then: Column = column(np.int64)
-    allocated_after: Column = column(np.int64)
-    reserved_after: Column = column(np.int64)
+    # The pool's totals just after the allocation, and just after the free.
+    allocated_at_alloc: Column = column(np.int64)
+    reserved_at_alloc: Column = column(np.int64)
+    allocated_at_free: Column = column(np.int64)
+    reserved_at_free: Column = column(np.int64)
 
 
 @dataclass(eq=False)
@@ -93,14 +94,12 @@ def task_kind(task_type: str, name: str) -> int:
     return NOT_A_KERNEL if known or label in ("sdma", "rdmasend") else KernelKind.COMPUTE
 
 
+def first_release(release: Column, active_release: Column) -> Column:
+    """A release is recorded twice, and the allocated total falls at the first record."""
+    active_first = (release < 0) | ((active_release >= 0) & (active_release < release))
+    return np.where(active_first, active_release, release)
+
+
 def or_unknown(values: Column) -> Column:
     """-1 in place of a blank and of 4294967295, which stands for none."""
     return np.where((values < 0) | (values == 2**32 - 1), -1, values)
-
-
-def lookup(keys: Column, values: Column, wanted: Column, missing: int = -1) -> Column:
-    """The value of the first row that has each wanted key. Negative keys match nothing."""
-    distinct, first = np.unique(keys, return_index=True)
-    position = np.searchsorted(distinct, wanted)
-    found = (np.append(distinct, -1)[position] == wanted) & (wanted >= 0)
-    return np.where(found, np.append(values[first], missing)[position], missing)

@@ -13,13 +13,14 @@ from opscope.formats.ascend.parts import (
     Allocations,
     Parts,
     Readings,
+    first_release,
     or_unknown,
     task_kind,
 )
 from opscope.formats.ascend.products import is_header
 from opscope.formats.cann import device_name
-from opscope.formats.cells import MISSING, BadCell, fold, is_blank, mapped, mapped_pairs
-from opscope.formats.delimited import Chunk, find_sheet
+from opscope.formats.cells import MISSING, fold, is_blank, mapped_pairs
+from opscope.formats.delimited import Chunk, find_sheet, require_columns
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Kernels, Steps, Trace
 from opscope.trace.table import Column
 
@@ -41,8 +42,8 @@ def read_kernels(path: Path, trace: Trace) -> Parts:
     wanted = (*_TYPE, *_CORE, *_DEVICE, "stepid", "streamid", "taskid")
     for chunk in _chunks(path, parts, required, wanted):
         begin, duration = chunk.times(*_START, scale=_NS), chunk.numbers(*_DURATION, scale=_NS)
-        of = task_kind if "kerneltype" in chunk.columns else _kernel_kind
-        kind = mapped_pairs(chunk.text(*_CORE), chunk.text(*_NAME), of)
+        kind_of = task_kind if "kerneltype" in chunk.columns else _kernel_kind
+        kind = mapped_pairs(chunk.text(*_CORE), chunk.text(*_NAME), kind_of)
         real = kind != NOT_A_KERNEL
         # A row whose cells have shifted has a duration where the others have a date.
         chunk.require((begin >= max(np.median(begin) // 1000 - 10**12, 0)) | ~real, *_START)
@@ -71,7 +72,7 @@ def read_kernels(path: Path, trace: Trace) -> Parts:
 def read_kernel_totals(path: Path, trace: Trace) -> Parts:
     parts, required = Parts(), {"Count": ("count",), "Total Time(us)": ("totaltimeus",)}
     for chunk in _chunks(path, parts, required, _CORE):
-        compute = mapped(chunk.text(*_CORE), lambda core: _kernel_kind(core, "kernel")) == 0
+        compute = chunk.convert(lambda core: _kernel_kind(core, ""), *_CORE) == KernelKind.COMPUTE
         for key, name, scale in (("kernels", "count", 1), ("kernel_time_ns", "totaltimeus", _NS)):
             values = chunk.numbers(name, scale=scale)
             chunk.require(values >= 0, name)
@@ -87,7 +88,7 @@ def read_levels(path: Path, trace: Trace) -> Parts:
     for chunk in _chunks(path, parts, required, wanted):
         time_ns = chunk.times("timestampus", scale=_NS)
         chunk.require(time_ns >= 0, "timestampus")
-        component = mapped(chunk.text("component"), lambda cell: trace.strings.add(fold(cell)))
+        component = chunk.convert(lambda cell: trace.strings.add(fold(cell)), "component")
         totals = (_bytes(chunk, name).clip(-1) for name in ("totalallocated", "totalreserved"))
         tables.append(Readings(time_ns, component, _devices(chunk, trace), *totals))
     parts.readings = Readings.concatenate(tables)
@@ -136,23 +137,12 @@ def read_blocks(path: Path, trace: Trace) -> Parts:
     return parts
 
 
-def first_release(release: Column, active_release: Column) -> Column:
-    """A release is recorded twice, and the allocated total falls at the first record."""
-    return np.where(
-        (release < 0) | ((active_release >= 0) & (active_release < release)),
-        active_release,
-        release,
-    )
-
-
 def _chunks(
     path: Path, parts: Parts, required: Mapping[str, tuple[str, ...]], wanted: tuple[str, ...]
 ) -> Iterator[Chunk]:
     sheet = find_sheet(path, is_header)
-    for title, choices in required.items():
-        if not sheet or not set(choices) & set(sheet.names):
-            raise OpscopeError(f"{path} has no {title} column: give the file as it was exported")
-    assert sheet
+    assert sheet  # that is how the file was classified
+    require_columns(path, sheet.names, required)
     for chunk in sheet.chunks({*wanted, *(name for names in required.values() for name in names)}):
         yield chunk
         parts.rounded = parts.rounded or chunk.rounded
@@ -190,15 +180,11 @@ def _bytes(chunk: Chunk, name: str) -> Column:
 
 
 def _labels(chunk: Chunk, trace: Trace, *names: str) -> Column:
-    return mapped(chunk.text(*names), lambda c: 0 if is_blank(c) else trace.strings.add(c.strip()))
+    return chunk.convert(lambda c: 0 if is_blank(c) else trace.strings.add(c.strip()), *names)
 
 
 def _devices(chunk: Chunk, trace: Trace) -> Column:
-    name = next((name for name in _DEVICE if name in chunk.columns), _DEVICE[0])
-    try:
-        return mapped(chunk.text(name), lambda cell: trace.strings.add(device_name(cell)))
-    except BadCell as error:
-        raise chunk.bad_cell(name, error) from None
+    return chunk.convert(lambda cell: trace.strings.add(device_name(cell)), *_DEVICE)
 
 
 def _stream(chunk: Chunk) -> Column:

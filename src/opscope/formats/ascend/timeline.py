@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
-from opscope._errors import OpscopeError
-from opscope.formats.ascend.parts import NOT_A_KERNEL, Parts, Spans, lookup, task_kind
+from opscope.formats.ascend.parts import NOT_A_KERNEL, Parts, Spans, task_kind
 from opscope.formats.cann import parse_stack
 from opscope.formats.chrome_trace import ChromeTrace, Event
-from opscope.formats.intervals import latest
+from opscope.formats.columns import look_up
+from opscope.formats.files import damaged
+from opscope.formats.nesting import latest
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind, Kernels, Trace
 from opscope.trace.sites import Site
 from opscope.trace.table import Column, Pool
@@ -91,11 +93,13 @@ class _Reader:
         begin, end, name, track, kind, task_id, batch_id = self.columns("tasks", 7)
         device = np.array([self._device(pid) for pid, _ in self.tracks], np.int64)
         stream = np.array([self._stream(key) for key in self.tracks], np.int64)
-        whole = np.array([self._lists_collectives(key) for key in self.tracks], bool)[track]
+        on_collective_track = np.array([self._lists_collectives(key) for key in self.tracks], bool)[
+            track
+        ]
         named = np.array([text.lower().startswith("hcom_") for text in self.trace.strings])[name]
         # A file cut before its metadata still has the collectives' names.
         unnamed = np.array([pid not in self.process_names for pid, _ in self.tracks], bool)[track]
-        collective = (kind < 0) & (whole | (named & unnamed))
+        collective = (kind < 0) & (on_collective_track | (named & unnamed))
         kernels = Kernels(
             begin_ns=begin,
             end_ns=end,
@@ -121,7 +125,7 @@ class _Reader:
             end_ns = np.append(time[ends], -(2**62))
             end = np.where(end_ns[exact] == kernels.begin_ns, exact, near)
             end[np.abs(end_ns[end] - kernels.begin_ns) > _FLOW_SLACK_NS] = -1
-            start = lookup(flow[starts], starts, np.append(flow[ends], -1)[end])
+            start = look_up(flow[starts], starts, at_rows(flow[ends], end, -1))
             kernels.launch_ns[start >= 0] = time[start[start >= 0]]
             if _FLOWS[index] == "async_npu":
                 threads[start >= 0] = thread[start[start >= 0]]
@@ -137,7 +141,7 @@ class _Reader:
             begin = file.nanoseconds([event.ts for event in events])
             duration = file.nanoseconds([event.dur for event in events])
             if begin.min() < 0:
-                raise OpscopeError(f"{file.path} has a negative time: export it again")
+                raise damaged(file.path, "a time is negative")
             times = [begin, begin + duration.clip(0)]
             self.batches[table].append(np.vstack([times, np.array(rows, np.int64).T]))
 
@@ -151,6 +155,7 @@ class _Reader:
         )
 
     def _task(self, event: _Event, args: _Args) -> tuple[int, ...]:
+        # Without a type it is a collective or nothing, which only its track's name can tell.
         kind = -1 if args.task_type is None else self._kind(str(args.task_type), event.name)
         name, track = self.trace.strings.add(event.name), self.tracks.add((event.pid, event.tid))
         return name, track, kind, _integer(args.task_id), _integer(args.batch_id)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from opscope.trace.model import Trace
 from opscope.trace.table import Column
@@ -53,7 +55,12 @@ def distinct_pids(trace: Trace) -> list[int]:
     return pids if usable else list(range(1, len(pids) + 1))
 
 
-def device_numbers(names: list[str]) -> dict[str, int]:
+def busy_devices(job: Job) -> set[str]:
+    """The devices that have memory or kernels."""
+    return {*job.memory, *(job.trace.strings[i] for i in np.unique(job.trace.kernels.device))}
+
+
+def device_numbers(names: Iterable[str]) -> dict[str, int]:
     """For formats that only number their devices: `cuda:1` is 1, and `cpu` the next free one."""
     numbers: dict[str, int] = {}
     for name in sorted(names, key=lambda name: (":" not in name, name)):

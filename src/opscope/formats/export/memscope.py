@@ -24,7 +24,7 @@ from opscope.formats.export.allocations import (
     replayable_blocks,
     replayable_segments,
 )
-from opscope.formats.export.job import Job, device_numbers, distinct_pids, rows, valid
+from opscope.formats.export.job import Job, busy_devices, device_numbers, distinct_pids, rows, valid
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, KernelKind
 
@@ -107,8 +107,8 @@ class _Source:
         trace = self._trace = job.trace
         self._job, self._start_ns = job, start_ns
         self._text = [valid(text) for text in trace.strings]
-        names = {*job.memory, *(trace.strings[i] for i in np.unique(trace.kernels.device))}
-        self._devices = {name: str(n) for name, n in device_numbers([*names - {"cpu"}]).items()}
+        numbers = device_numbers(busy_devices(job) - {"cpu"})
+        self._devices = {name: str(number) for name, number in numbers.items()}
         self._devices["cpu"] = "cpu"
         self._blocks = {device: replayable_blocks(job, device) for device in job.memory}
         self._address = np.zeros(len(trace.blocks), np.uint64)
@@ -118,13 +118,12 @@ class _Source:
             self._address[own] = blocks.address[: len(own)]
             self._ids[device], spare = np.append(own + 1, spare), spare + 1
         self._spare_id = spare
-        # Insight shows one device at a time. Operators and steps go on their process's busiest.
-        self._home = []
-        for process in range(max(len(trace.processes), 1)):
-            used = {
-                d: (d != "cpu", int((b.process == process).sum())) for d, b in self._blocks.items()
-            }
-            self._home.append(self._devices[max(used, key=lambda d: (used[d][1] > 0, used[d]))])
+        self._home = [self._busiest(process) for process in range(max(len(trace.processes), 1))]
+
+    def _busiest(self, process: int) -> str:
+        """Insight shows one device at a time, so operators and steps go on this one."""
+        counts = {d: int((blocks.process == process).sum()) for d, blocks in self._blocks.items()}
+        return self._devices[max(counts, key=lambda d: (counts[d] > 0, d != "cpu", counts[d]))]
 
     def all_rows(self, end_ns: int) -> Iterator[_Row]:
         home = self._home[0]
@@ -182,10 +181,8 @@ class _Source:
         for time, ends, name, process, thread, site in rows(
             times[order], order % 2, ops.name[op], ops.process[op], ops.thread[op], ops.site[op]
         ):
-            kind, place = (
-                "ATEN_END" if ends else "ATEN_START",
-                (process, self._home[process], thread),
-            )
+            kind = "ATEN_END" if ends else "ATEN_START"
+            place = process, self._home[process], thread
             yield _Row(time, "OP_LAUNCH", kind, self._text[name], *place, site=0 if ends else site)
 
     def _accesses(self) -> Iterator[_Row]:

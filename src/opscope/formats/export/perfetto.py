@@ -14,13 +14,21 @@ import numpy as np
 
 from opscope._codes import Role
 from opscope.formats.export.allocations import changes, own_blocks
-from opscope.formats.export.job import Job, Memory, device_numbers, distinct_pids, rows, valid
+from opscope.formats.export.job import (
+    Job,
+    Memory,
+    busy_devices,
+    device_numbers,
+    distinct_pids,
+    rows,
+    valid,
+)
+from opscope.formats.torch_names import DEVICE_TYPES, PRIVATE_USE, ROCM
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Ops, Process
 from opscope.trace.table import Column
 
-_DEVICE_TYPES = {"cpu": 0, "cuda": 1, "xpu": 12, "mps": 13}  # c10's; any other is PrivateUse1
-_PRIVATE_USE = 20
+_TYPE_CODES = {name: code for code, name in DEVICE_TYPES.items() if code != ROCM}
 _LARGE_BYTES = 2**30
 
 
@@ -72,8 +80,7 @@ class _Events:
         self._site = cache(self._site_arguments)
         self._processes = trace.processes or [Process()]
         self._pids = distinct_pids(trace)
-        names = {*job.memory, *(trace.strings[i] for i in np.unique(trace.kernels.device))}
-        self._numbers = device_numbers(list(names))
+        self._numbers = device_numbers(busy_devices(job))
         self._device_pids = {name: max(self._pids) + 1 + n for name, n in self._numbers.items()}
         # Perfetto's thread ids have 32 bits, and it takes 0 for the idle task.
         threads = np.unique(trace.ops.thread).tolist()
@@ -154,26 +161,15 @@ class _Events:
             at_rows(ops.process, k.op),
             at_rows(ops.thread, k.op),
         )
-        for number, (
-            begin,
-            end,
-            name,
-            kind,
-            device_id,
-            stream,
-            op,
-            launch_ns,
-            *thread,
-        ) in enumerate(
-            rows(k.begin_ns, k.end_ns, k.name, k.kind, k.device, k.stream, k.op, *launch), 1
-        ):
+        columns = k.begin_ns, k.end_ns, k.name, k.kind, k.device, k.stream, k.op
+        for number, row in enumerate(rows(*columns, *launch), 1):
+            begin, end, name, kind, device_id, stream, op, launch_ns, *thread = row
             # Perfetto drops a slice that overlaps another of its track, so that gets a new track.
             ends = lanes.setdefault((device_id, stream), [])
             lane = next((lane for lane, busy in enumerate(ends) if busy <= begin), len(ends))
             ends[lane : lane + 1] = [end]
-            title = (f"stream {stream}" if stream >= 0 else "kernels") + (
-                f" ({lane + 1})" * (lane > 0)
-            )
+            title = f"stream {stream}" if stream >= 0 else "kernels"
+            title += f" ({lane + 1})" if lane else ""
             device = self._trace.strings[device_id]
             track = self._track(self._device_pids[device], title)
             category = _category(kind, self._trace.strings[name])
@@ -207,7 +203,7 @@ class _Events:
             yield f'{instant},"args":{{{arguments}}}'
 
     def _device(self, device: str) -> str:
-        kind = _DEVICE_TYPES.get(device.partition(":")[0], _PRIVATE_USE)
+        kind = _TYPE_CODES.get(device.partition(":")[0], PRIVATE_USE)
         return (
             f'"Device Type":{kind},"Device Id":{-1 if device == "cpu" else self._numbers[device]}'
         )

@@ -31,7 +31,7 @@ def write(job: Job, path: Path) -> None:
     trace = job.trace
     if not job.memory:
         raise OpscopeError(f"{trace.path} has no memory events: export it with --to perfetto")
-    numbers, writer = device_numbers(list(job.memory)), _Writer(trace)
+    numbers, writer = device_numbers(job.memory), _Writer(trace)
     state: list[Item] = []
     histories: list[list[Item]] = [[] for _ in range(max(numbers.values()) + 1)]
     for device, number in numbers.items():
@@ -71,9 +71,9 @@ def _window(blocks: Blocks) -> tuple[int, int]:
     start = int(np.cumsum(sizes).argmax()) - MAX_CHANGES // 2
     start = min(max(start, earlier), len(times) - MAX_CHANGES)
     stop = start + MAX_CHANGES
-    return int(times[start - 1]) if start else BEFORE, (
-        int(times[stop - 1]) if stop < len(times) else NEVER
-    )
+    first = int(times[start - 1]) if start else BEFORE
+    last = int(times[stop - 1]) if stop < len(times) else NEVER
+    return first, last
 
 
 def _clipped(table: Lifetimes, first: int, last: int) -> Lifetimes:

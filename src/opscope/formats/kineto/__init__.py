@@ -1,5 +1,5 @@
 """Traces from torch.profiler: one file, plain or gzipped, or a folder of ranks."""
 
-from opscope.formats.kineto.folder import detect, rank_files, read
+from opscope.formats.kineto.folder import detect, read
 
-__all__ = ["detect", "rank_files", "read"]
+__all__ = ["detect", "read"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable
 from operator import attrgetter
@@ -11,11 +12,11 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
-from opscope._errors import OpscopeError
 from opscope.formats.chrome_trace import ChromeTrace, Event
+from opscope.formats.columns import Columns
+from opscope.formats.files import damaged
 from opscope.trace.table import Column
 
-Columns = dict[str, Column]
 _Bytes = Annotated[int, Meta(ge=-(2**62), le=2**62)]
 
 
@@ -50,7 +51,7 @@ _KIND_OF_CATEGORY = {
     **dict.fromkeys(["runtime", "driver"], "launch"),
     **dict.fromkeys(["gpu_memcpy", "gpu_memset", "memcpy", "memset"], "copy"),
     "kernel": "kernel",
-    "collective": "collective",  # opscope's export, for those that their name does not give away
+    "collective": "collective",  # opscope's export marks collectives other than NCCL's so
     "user_annotation": "annotation",
     "python_function": "python",
 }
@@ -88,7 +89,10 @@ class Numbering(dict[Any, int]):
 
 
 class Events:
-    """`kinds[kind][column]`: each has `begin`, `thread` and its own; spans `end` and `name`."""
+    """`kinds` holds the columns of each kind of event. Readers pop them, to free the memory.
+
+    All kinds have `begin`, `thread` and their arguments. Spans also have `end` and `name`.
+    """
 
     def __init__(self, file: ChromeTrace) -> None:
         self.names = Numbering({"": 0})
@@ -135,13 +139,15 @@ class Events:
 
     def _memory(self, args: list[_Args]) -> Columns:
         if any(a.size is None for a in args):
-            raise OpscopeError(
-                f"{self._file.path} is damaged (a memory event has no Bytes): export it again"
-            )
+            raise damaged(self._file.path, "a memory event has no Bytes")
         columns = {"address": np.array([a.address % 2**64 for a in args], np.uint64)}
         for key, dtype in _MEMORY.items():
             columns[key] = np.array(list(map(attrgetter(key), args)), dtype)
         return columns
+
+
+def integer(text: str, default: Any) -> Any:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else default
 
 
 def _by_kind(batch: list[_Event]) -> dict[str, list[_Event]]:

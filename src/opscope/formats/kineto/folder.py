@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,11 +22,11 @@ _RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,7})\s*[
 
 
 def detect(path: Path) -> bool:
-    return bool(rank_files(path) if path.is_dir() else opening_text(path))
+    return bool(_trace_files(path) if path.is_dir() else opening_text(path))
 
 
-def rank_files(path: Path) -> list[Path]:
-    """The traces in a folder, or failing that one level down. `read` takes each by itself."""
+def _trace_files(path: Path) -> list[Path]:
+    """The traces in a folder, or failing that one level down."""
     if not path.is_dir():
         return [path]
     for pattern in ("*", "*/*"):
@@ -49,7 +48,7 @@ def _is_trace(file: Path) -> bool:
 def files_by_rank(path: Path) -> dict[int | None, list[Path]]:
     """Each rank's files, if all name their rank at their start. None has the unreadable ones."""
     found: dict[int | None, list[Path]] = defaultdict(list)
-    for file in rank_files(path):
+    for file in _trace_files(path):
         try:
             match = _RANK.search(opening_text(file))
         except OpscopeError:
@@ -70,7 +69,7 @@ def empty_file_caveats(path: Path) -> list[str]:
 
 
 def read(path: Path) -> Trace:
-    trace = read_files(rank_files(path))
+    trace = read_files(_trace_files(path))
     if caveats := empty_file_caveats(path):
         trace.complete = False
         trace.caveats += caveats
@@ -93,7 +92,7 @@ def read_files(files: list[Path]) -> Trace:
             processes.append([trace])
     traces = [_join_windows(windows) for windows in processes]
     separate_hosts(traces)
-    caveats += _doubt_hosts(traces)
+    caveats += _shared_device_caveats(traces)
     trace = merge(traces)
     trace.caveats += caveats
     return trace
@@ -117,19 +116,16 @@ def _join_windows(windows: list[Trace]) -> Trace:
         later.levels = replace(later.levels, time_ns=np.where(time == BEFORE, seam, time))
     trace = merge(windows)
     trace.processes = [replace(trace.processes[0], end_ns=trace.processes[-1].end_ns)]
-    for name, table in _tables_with(trace, "process"):
-        setattr(trace, name, replace(table, process=0))
+    for name, table in trace.tables().items():
+        if "process" in (columns := table.columns()):
+            setattr(trace, name, type(table)(**columns | {"process": np.zeros(len(table))}))
     return trace
 
 
-def _doubt_hosts(traces: list[Trace]) -> list[str]:
+def _shared_device_caveats(traces: list[Trace]) -> list[str]:
     """A caveat where devices of one name may be on different hosts."""
     if all(trace.processes[0].host for trace in traces):
         return []
     users = Counter(trace.strings[d] for trace in traces for d in np.unique(trace.blocks.device))
     shared = sorted(device for device, count in users.items() if count > 1)
     return [unnamed_hosts_caveat(shared)] if shared else []
-
-
-def _tables_with(trace: Trace, column: str) -> list[tuple[str, Any]]:
-    return [(name, table) for name, table in trace.tables().items() if hasattr(table, column)]

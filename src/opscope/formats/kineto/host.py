@@ -8,15 +8,16 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from opscope.formats.kineto.events import Columns, Events
-from opscope.formats.kineto.nesting import Paths, Spans, distinct, keep, look_up, pick, take
+from opscope.formats.columns import Columns, groups, keep, look_up, take
+from opscope.formats.kineto.events import Events
+from opscope.formats.kineto.paths import Paths
+from opscope.formats.nesting import Nesting
+from opscope.formats.torch_names import NODE_PREFIX, PROFILER_STEP, annotated_steps
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import Steps
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column, Pool
 
-_STEP = re.compile(r"ProfilerStep#(\d{1,18})$")
-_OPTIMIZER = re.compile(r"Optimizer\.step#")
-_NODE_PREFIX = "autograd::engine::evaluate_function: "
 _MODULE_PREFIX = "nn.Module: "
 _FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)")
 _OPERATOR = re.compile(r"(?!autograd::|torch::autograd::)\w+::")
@@ -35,48 +36,40 @@ class Host:
         if misfiled.any():
             annotations = {k: np.append(v, calls[k][misfiled]) for k, v in annotations.items()}
             keep(calls, ~misfiled)
-        is_step = self.named(_STEP, annotations["name"])
-        self._steps = take(annotations, is_step)
-        self._updates = take(annotations, self.named(_OPTIMIZER, annotations["name"]))
-        self._scopes = Paths(Spans(take(annotations, ~is_step)))
-        self._python = Paths(Spans(events.kinds.pop("python")))
+        self._annotations = annotations
+        self._scopes = Paths(take(annotations, ~self.named(PROFILER_STEP, annotations["name"])))
+        self._python = Paths(events.kinds.pop("python"))
 
-        self.calls = Spans(calls)  # operators at every depth, and whatever wraps them
-        is_node = self.named(_NODE, self.calls.name)
-        self._nodes = Spans(take(_only(calls, "sequence"), is_node))
+        self.calls = Nesting(calls)  # operators at every depth, and whatever wraps them
+        is_node = self.named(_NODE, calls["name"])
+        self._nodes = Nesting(take(_only(calls, "sequence"), is_node))
         self._forward_of_node = self._forward_paths(is_node)
         # Compiled regions and autograd functions are not operators, unless they contain none.
         is_leaf = np.ones(len(is_node) + 1, bool)
         is_leaf[self.calls.parent] = False
-        chosen = self.named(_OPERATOR, self.calls.name) | (is_leaf[:-1] & ~is_node)
-        rows = self.calls.outermost(chosen)
-        self.operators = Spans(take(_only(calls, "shapes"), rows))
+        chosen = self.named(_OPERATOR, calls["name"]) | (is_leaf[:-1] & ~is_node)
+        rows = self.calls.outermost(np.flatnonzero(chosen))
+        self.operators = Nesting(take(_only(calls, "shapes"), rows))
         del calls["shapes"], calls["sequence"], calls["forward"]
 
     def named(self, pattern: re.Pattern[str], name: Column) -> Column:
+        """Which names begin as `pattern` says."""
         matches = np.zeros(len(self._names), bool)
         for number in np.flatnonzero(np.bincount(name)):
             matches[number] = bool(pattern.match(self._names[number]))
         return matches[name]
 
-    def steps(self, begin_ns: int) -> tuple[Steps, str]:
-        """The profiler's steps, which it writes only if given a schedule; or the optimizer's."""
-        steps = take(self._steps, np.argsort(self._steps["begin"], kind="stable"))
-        if numbers := [int(_STEP.sub(r"\1", self._names[name])) for name in steps["name"]]:
-            return Steps(steps["begin"], steps["end"], np.array(numbers)), "profiler"
-        names = self._updates["name"]
-        if not len(names):
-            return Steps(), ""
-        ends = np.sort(self._updates["end"][names == np.bincount(names).argmax()])
-        return Steps(np.append(begin_ns, ends[:-1]), ends, np.arange(len(ends))), "optimizer"
+    def steps(self, start_ns: int) -> tuple[Steps, str]:
+        spans = self._annotations
+        return annotated_steps(self._names, spans["name"], spans["begin"], spans["end"], start_ns)
 
     def _forward_paths(self, is_node: Column) -> Columns:
         """A node has the sequence number of the last forward operator that took that number."""
         calls = self.calls.columns
-        forward = np.flatnonzero(~is_node & calls["forward"] & (calls["sequence"] >= 0))
-        row = pick(forward, look_up(calls["sequence"][forward], self._nodes.columns["sequence"]))
-        python = self._python.at(pick(calls["thread"], row), pick(calls["begin"], row))
-        return {"python": python, "stack": pick(calls["stack"], row, 0)}
+        forward = np.flatnonzero(~is_node & calls["forward"] & (calls["sequence"] >= 0))[::-1]
+        row = look_up(calls["sequence"][forward], forward, self._nodes.columns["sequence"])
+        python = self._python.at(at_rows(calls["thread"], row, -1), at_rows(calls["begin"], row))
+        return {"python": python, "stack": at_rows(calls["stack"], row)}
 
     def sites_at(self, thread: Column, time: Column) -> Column:
         sites = np.empty(len(time), np.int32)
@@ -87,16 +80,18 @@ class Host:
 
     def _sites_at(self, thread: Column, time: Column) -> Column:
         node = self._nodes.innermost(thread, time)
-        call = self.calls.innermost(thread, time) if len(self._stacks) > 1 else node[:0]
+        written_stack = np.zeros_like(node)
+        if len(self._stacks) > 1:
+            written_stack = at_rows(self.calls.columns["stack"], self.calls.innermost(thread, time))
         parts = (
             self._python.at(thread, time),
-            pick(self.calls.columns["stack"], call, 0) if len(call) else np.zeros_like(node),
+            written_stack,
             self._scopes.at(thread, time),
-            pick(self._nodes.name, node, 0),
-            pick(self._forward_of_node["python"], node, 0),
-            pick(self._forward_of_node["stack"], node, 0),
+            at_rows(self._nodes.columns["name"], node),
+            at_rows(self._forward_of_node["python"], node),
+            at_rows(self._forward_of_node["stack"], node),
         )
-        first, group = distinct(*parts)
+        first, group = groups(*parts)
         rows = zip(*(part[first].tolist() for part in parts), strict=True)
         place = cache(self._place)
         sites = []
@@ -104,7 +99,7 @@ class Host:
             stack, module = place(python, text)
             forward, forward_module = place(forward_python, forward_text)
             scopes = [self._names[name] for name in self._scopes.names(scope, _MAX_FRAMES)]
-            label = self._names[node_name].removeprefix(_NODE_PREFIX)
+            label = self._names[node_name].removeprefix(NODE_PREFIX)
             site = Site(stack, module or forward_module, "/".join(scopes[::-1]), label, forward)
             sites.append(self._sites.add(site))
         return np.array(sites, np.int32)[group]

@@ -15,9 +15,9 @@ import numpy as np
 
 from opscope._codes import Origin, Role
 from opscope._errors import OpscopeError
-from opscope.formats.delimited import TextFile, head_text
 from opscope.formats.memscope.events import Events, Kind, layout, operator_name
 from opscope.formats.memscope.operators import find_ops
+from opscope.formats.text import TextFile, head_text
 from opscope.trace.model import BEFORE, NEVER, Accesses, Blocks, Process, Trace
 
 _SEARCHED_BYTES = 2**24  # a job can print a lot before its first operator

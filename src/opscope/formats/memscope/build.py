@@ -16,6 +16,7 @@ from opscope.formats.memscope.operators import (
     find_ops,
     op_of,
 )
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import Accesses, Levels, Ooms, Ops, Process, Trace
 from opscope.trace.table import strictly_increasing
 
@@ -65,10 +66,10 @@ def _add_accesses(rows: Events, trace: Trace) -> None:
     trace.features.add("accesses")
     blocks, op = trace.blocks, op_of(trace.ops, rows)
     block = containing(blocks, rows)
-    new = (block >= 0) & (np.append(blocks.op, -1)[block] == op)
+    new = (block >= 0) & (at_rows(blocks.op, block, -1) == op)
     # A write to older memory may read it too: the dump does not say.
     role = np.select([rows.kind == Kind.READ, new], [Role.READ, Role.OUTPUT], Role.UPDATE)
-    start = np.append(blocks.address, np.uint64(0))[block]
+    start = at_rows(blocks.address, block)
     itemsize = np.array([max(layout.itemsize, 1) for layout in trace.layouts])[rows.detail]
     offset = np.where(block >= 0, (rows.address - start).astype(np.int64) // itemsize, 0)
     accesses = Accesses(op, block, role, rows.detail, offset)

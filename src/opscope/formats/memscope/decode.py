@@ -13,13 +13,7 @@ from opscope.formats import cells
 from opscope.formats.cann import device_name, parse_stack
 from opscope.formats.cells import LARGEST, MISSING, BadCell, fold, is_blank, mapped, mapped_pairs
 from opscope.formats.delimited import Chunk
-from opscope.formats.memscope.events import (
-    Allocator,
-    Events,
-    Kind,
-    layout,
-    operator_name,
-)
+from opscope.formats.memscope.events import Allocator, Events, Kind, layout, operator_name
 from opscope.trace.model import Trace
 from opscope.trace.sites import Site
 from opscope.trace.table import Column
@@ -87,36 +81,34 @@ class Decoder:
         )
         chunk.require(~in_microseconds | (time_ns < LARGEST // 1000), *TIMES)
         pid = chunk.numbers("processid")
-        pointer, column = "ptr" if "ptr" in chunk.columns else "addr", "deviceid"
-        try:
-            device = mapped(chunk.text(column), lambda c: self.trace.strings.add(device_name(c)))
-            column = pointer
-            events = Events(
-                time_ns=np.where(in_microseconds, time_ns * 1000, time_ns),
-                serial=chunk.numbers("id", "recordindex"),
-                kind=kind,
-                allocator=allocator,
-                name=mapped(chunk.text("name"), self._name),
-                process=np.maximum(pid, 0),
-                thread=np.maximum(chunk.numbers("threadid"), 0),
-                device=device,
-                address=mapped(chunk.text(pointer), _pointer, np.uint64),
-                size=chunk.numbers("sizebyte"),
-                used=chunk.numbers("totalallocatedbyte"),
-                total=chunk.numbers("totalreservedbyte"),
-                detail=np.zeros(len(kind)),
-                shadow=np.zeros(len(kind)),
-                site=mapped_pairs(chunk.text(STACKS[0]), chunk.text(STACKS[1]), self._site),
-            )
-            if (column := "attr") in chunk.columns:
+        events = Events(
+            time_ns=np.where(in_microseconds, time_ns * 1000, time_ns),
+            serial=chunk.numbers("id", "recordindex"),
+            kind=kind,
+            allocator=allocator,
+            device=chunk.convert(lambda c: self.trace.strings.add(device_name(c)), "deviceid"),
+            name=chunk.convert(self._name, "name"),
+            process=np.maximum(pid, 0),
+            thread=np.maximum(chunk.numbers("threadid"), 0),
+            address=chunk.convert(_pointer, "ptr", "addr", dtype=np.uint64),
+            size=chunk.numbers("sizebyte"),
+            used=chunk.numbers("totalallocatedbyte"),
+            total=chunk.numbers("totalreservedbyte"),
+            detail=np.zeros(len(kind)),
+            shadow=np.zeros(len(kind)),
+            site=mapped_pairs(chunk.text(STACKS[0]), chunk.text(STACKS[1]), self._site),
+        )
+        if "attr" in chunk.columns:
+            try:
                 self._read_attributes(chunk.text("attr"), events)
-            else:  # the earliest dumps name no range, and recorded only those of steps
-                events.name[kind == Kind.RANGE_BEGIN] = self._name("step start")
-        except BadCell as error:
-            raise chunk.bad_cell(column, error) from None
+            except BadCell as error:
+                raise chunk.bad_cell("attr", error) from None
+        else:  # the earliest dumps name no range, and recorded only those of steps
+            events.name[kind == Kind.RANGE_BEGIN] = self._name("step start")
         memory = allocator != Allocator.NONE
         chunk.require(~memory | (pid >= 0), "processid")
-        chunk.require(~memory | (events.size == MISSING) | (abs(events.size) < 2**50), column)
+        plausible = (events.size == MISSING) | (abs(events.size) < 2**50)
+        chunk.require(~memory | plausible, "attr", "sizebyte")
         lost = (kind == _UNKNOWN_EVENT) | ((kind == Kind.MALLOC) & (events.size < 0))
         self.skipped += int(lost.sum())
         return events.take(~lost) if lost.any() else events

@@ -9,13 +9,10 @@ import numpy as np
 
 from opscope._errors import OpscopeError
 from opscope.formats.cells import LARGEST
-from opscope.formats.delimited import Chunk, find_sheet
+from opscope.formats.columns import groups
+from opscope.formats.delimited import Chunk, find_sheet, require_columns
 from opscope.formats.memscope.decode import STACKS, TIMES, Decoder
-from opscope.formats.memscope.events import (
-    Events,
-    Kind,
-    group_ids,
-)
+from opscope.formats.memscope.events import Events, Kind
 from opscope.formats.sqlite import Database, is_sqlite, open_database
 from opscope.trace.model import Trace
 
@@ -45,7 +42,8 @@ def read_events(paths: Sequence[Path], trace: Trace) -> Events:
     """All rows in order of time. Their strings, stacks and layouts go into the trace's pools."""
     decoder = Decoder(trace)
     files = [Events.concatenate([decoder.decode(c) for c in _chunks(p, trace)]) for p in paths]
-    _refuse_separate_runs(paths, files, trace)
+    if len(files) > 1:
+        _refuse_separate_runs(paths, files, trace)
     events = Events.concatenate(files)
     del files
     if not len(events):
@@ -70,8 +68,8 @@ def read_events(paths: Sequence[Path], trace: Trace) -> Events:
         trace.caveats.append(f"Rows left out for an unknown event or no size: {decoder.skipped}.")
     events = events.take(np.lexsort((events.serial, events.process, events.time_ns)))
     if len(paths) > 1:  # the tool copies some rows into every device's file
-        ids = group_ids(events.time_ns, events.process, events.serial, events.kind, events.address)
-        events = events.take(np.sort(np.unique(ids, return_index=True)[1]))
+        keys = events.time_ns, events.process, events.serial, events.kind, events.address
+        events = events.take(np.sort(groups(*keys)[0]))
     return events
 
 
@@ -86,7 +84,7 @@ def _dump_tables(database: Database) -> list[str]:
 
 def _chunks(path: Path, trace: Trace) -> Iterator[Chunk]:
     if sheet := not is_sqlite(path) and find_sheet(path, _is_header):
-        _require_columns(path, sheet.names)
+        require_columns(path, sheet.names, _REQUIRED)
         yield from sheet.chunks(_WANTED, optional=STACKS)
         trace.complete &= sheet.complete
         trace.caveats += sheet.caveats
@@ -94,7 +92,7 @@ def _chunks(path: Path, trace: Trace) -> Iterator[Chunk]:
     with open_database(path) as database:
         for table in _dump_tables(database):
             titles = {n: title for n, title in database.columns(table).items() if n in _WANTED}
-            _require_columns(path, list(titles))
+            require_columns(path, titles, _REQUIRED)
             first = 1
             for rows in database.chunks(table, list(titles), "TEXT"):
                 columns = dict(zip(titles, zip(*rows, strict=True), strict=True))
@@ -103,16 +101,10 @@ def _chunks(path: Path, trace: Trace) -> Iterator[Chunk]:
         trace.complete &= database.complete
 
 
-def _require_columns(path: Path, names: Sequence[str]) -> None:
-    for title, choices in _REQUIRED.items():
-        if not set(choices) & set(names):
-            raise OpscopeError(f"{path} has no {title} column: give the dump as it was written")
-
-
 def _refuse_separate_runs(paths: Sequence[Path], files: Sequence[Events], trace: Trace) -> None:
     """What one run left live would be added to the next one's peak."""
     spans: dict[tuple[int, int], tuple[int, int, Path]] = {}
-    for path, events in zip(paths, files if len(files) > 1 else [], strict=False):
+    for path, events in zip(paths, files, strict=True):
         memory = events.take((events.kind == Kind.MALLOC) & (events.device > 0))
         for pid in np.unique(memory.process).tolist():
             times = events.time_ns[events.process == pid]

@@ -67,18 +67,6 @@ class Events(Table):
         return self.take(np.isin(self.kind, kinds))
 
 
-def group_ids(*keys: Column) -> Column:
-    """A number for each row, which rows share when they agree in every key."""
-    order = np.lexsort(keys[::-1])
-    changed = np.zeros(len(order), bool)
-    for key in keys:
-        ordered = key[order]
-        changed[1:] |= ordered[1:] != ordered[:-1]
-    ids = np.empty(len(order), np.int64)
-    ids[order] = np.cumsum(changed)
-    return ids
-
-
 def operator_name(name: str) -> str:
     """`torch._ops.aten.add.Tensor` is `aten::add.Tensor`, as in a recording."""
     match = re.fullmatch(r"(?:torch\._?ops\.(\w+)|(aten))\.(.+?)(?:\.default)?", name)

@@ -7,19 +7,22 @@ are segments and the driver's level. On a device without one they are the blocks
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
-from dataclasses import replace
 
 import numpy as np
 
 from opscope._codes import Origin
-from opscope._units import format_bytes
-from opscope.formats.memscope.events import Allocator, Events, Kind, group_ids
+from opscope.formats.cells import MISSING
+from opscope.formats.columns import group_ids, occurrence
+from opscope.formats.lifetimes import lifetimes, partners
+from opscope.formats.memscope.events import Allocator, Events, Kind
+from opscope.formats.memscope.levels import driver_levels, pool_levels
 from opscope.formats.memscope.operators import op_of
-from opscope.trace.model import BEFORE, NEVER, Blocks, Levels, Segments, Trace
+from opscope.formats.memscope.workspace import relabel_workspace
+from opscope.trace.lookup import at_rows
+from opscope.trace.model import BEFORE, Blocks, Levels, Segments, Trace
 from opscope.trace.table import Column
 
 _DEFAULT_CATEGORIES = {Allocator.WORKSPACE: "workspace", Allocator.ATB: "ATB"}
-_DRIFT_WORTH_A_CAVEAT = 0.01  # of the peak
 
 
 def add_memory(events: Events, trace: Trace) -> None:
@@ -28,10 +31,10 @@ def add_memory(events: Events, trace: Trace) -> None:
         return
     trace.features.add("allocations")
     rows = _without_exit_frees(rows)
-    rows.size = np.where(rows.size < -(2**62), 0, np.abs(rows.size))
+    rows.size = np.where(rows.size == MISSING, 0, np.abs(rows.size))
     rows.device = np.where(rows.allocator == Allocator.HOST, trace.strings.add("cpu"), rows.device)
-    rows, partner = _pair(rows)
-    _relabel_workspace(rows, partner)
+    partner = _pair(rows)
+    relabel_workspace(rows, partner)
     rows.detail = _categories(rows, trace)
     pool = rows.allocator >= Allocator.PTA
     driver = (rows.allocator == Allocator.HAL) & np.isin(rows.device, rows.device[pool])
@@ -46,9 +49,9 @@ def add_memory(events: Events, trace: Trace) -> None:
     blocks = _blocks(rows, partner, counted, trace)
     reservations = _blocks(rows, partner, own & driver, trace)
     changing = counted | ((partner >= 0) & counted[partner])
-    levels, opening = _pool_levels(rows.take(changing), blocks, trace)
+    levels, opening = pool_levels(rows.take(changing), blocks, trace)
     trace.blocks = Blocks.concatenate([blocks, *opening])
-    levels += _driver_levels(reservations)
+    levels += driver_levels(reservations)
     trace.levels = Levels.concatenate(levels)
     # With some segments or blocks from before the dump, the gaps between blocks would be wrong.
     if len(reservations) and not opening:
@@ -98,11 +101,8 @@ def _without_exit_frees(rows: Events) -> Events:
     return rows.take(~made_up)
 
 
-def _pair(rows: Events) -> tuple[Events, Column]:
-    """For each allocation the row that ends it, for each free the allocation, or -1.
-
-    An allocation at a live address ends the block there: the dump lost its free.
-    """
+def _pair(rows: Events) -> Column:
+    """Each row's partner. A free takes its allocation's device and size, which it may lack."""
     host_or_driver = np.maximum(rows.allocator, Allocator.HOST)  # a HAL free can end a pinned block
     keys = group_ids(rows.process, host_or_driver, rows.address)
     # Addresses are unique in a process, unless a pool numbers each device's from the same base.
@@ -110,61 +110,16 @@ def _pair(rows: Events) -> tuple[Events, Column]:
     devices = np.unique(pool_device[rows.allocator >= Allocator.PTA])
     if len(devices) > 1 and devices.all():
         keys = group_ids(keys, pool_device)
-    order = np.argsort(keys, kind="stable")
-    follows = (keys[order][1:] == keys[order][:-1]) & (rows.kind[order][:-1] == Kind.MALLOC)
-    begins, ends = order[:-1][follows], order[1:][follows]
-    partner = np.full(len(rows), -1)
-    partner[begins] = ends
-    freed = rows.kind[ends] == Kind.FREE
-    begins, ends = begins[freed], ends[freed]
-    partner[ends] = begins
-    rows.device[ends], rows.size[ends] = rows.device[begins], rows.size[begins]
+    frees = rows.kind == Kind.FREE
+    partner = partners(~frees, keys)
+    paired = frees & (partner >= 0)
+    rows.device[paired], rows.size[paired] = (
+        rows.device[partner[paired]],
+        rows.size[partner[paired]],
+    )
     # Only the first event at an address can be the free of an earlier block.
-    again = order[1:][keys[order][1:] == keys[order][:-1]]
-    rows.size[again[(rows.kind[again] == Kind.FREE) & (partner[again] < 0)]] = 0
-    return rows, partner
-
-
-def _relabel_workspace(rows: Events, partner: Column) -> None:
-    """Recent dumps call the workspace allocator PTA too, but it has counters of its own.
-
-    A block that is all that its pool holds cannot share that pool with other live blocks.
-    """
-    pta = rows.allocator == Allocator.PTA
-    alone = pta & (rows.kind == Kind.MALLOC) & (rows.used == rows.size)
-    if not alone.any():
-        return
-    groups = group_ids(rows.process, rows.device)
-    others = pta & ~alone & ~((partner >= 0) & alone[partner]) & (rows.used >= 0)
-    for group in np.unique(groups[alone]):
-        counters = np.flatnonzero(others & (groups == group))
-        candidates = np.flatnonzero(alone & (groups == group))
-        chosen = _beside_live_blocks(rows, partner, candidates, counters)
-        rows.allocator[chosen] = Allocator.WORKSPACE
-        frees = partner[chosen][partner[chosen] >= 0]
-        rows.allocator[frees[rows.kind[frees] == Kind.FREE]] = Allocator.WORKSPACE
-
-
-def _beside_live_blocks(
-    rows: Events, partner: Column, candidates: Column, counters: Column
-) -> Column:
-    """The candidates that were allocated while the tensors' pool was not empty.
-
-    One that is not chosen is in that pool, so its free can empty it after the last of `counters`.
-    """
-    latest = np.append(counters, -1)[np.searchsorted(counters, candidates) - 1]
-    before = np.where(latest >= 0, rows.used[latest], 0)
-    chosen, free, outdated = [], -1, -1
-    for row, counter, used in zip(
-        candidates.tolist(), latest.tolist(), before.tolist(), strict=True
-    ):
-        if counter < free < row and rows.kind[free] == Kind.FREE and rows.size[free] == used:
-            outdated = counter
-        if used > 0 and counter != outdated:
-            chosen.append(row)
-        elif free < row:
-            free = int(partner[row])
-    return np.array(chosen, np.int64)
+    rows.size[frees & ~paired & (occurrence(keys) > 0)] = 0
+    return partner
 
 
 def _categories(rows: Events, trace: Trace) -> Column:
@@ -176,89 +131,14 @@ def _categories(rows: Events, trace: Trace) -> Column:
 
 
 def _blocks(rows: Events, partner: Column, chosen: Column, trace: Trace) -> Blocks:
-    own, ends = rows.take(chosen), partner[chosen]
-    earlier = own.kind == Kind.FREE
-    op = np.where(earlier, -1, op_of(trace.ops, own))
-    site = np.where(own.site > 0, own.site, np.append(trace.ops.site, 0)[op])
-    freed = (ends >= 0) & (rows.kind[ends] == Kind.FREE)
+    own, allocates = rows.take(chosen), rows.kind == Kind.MALLOC
+    life = lifetimes(np.flatnonzero(chosen), allocates, partner, rows.time_ns, rows.site)
+    op = np.where(allocates[chosen], op_of(trace.ops, own), -1)
+    life["site"] = np.where(life["site"] > 0, life["site"], at_rows(trace.ops.site, op))
+    life["origin"][own.shadow] = Origin.EARLIER
     return Blocks(
-        size=own.size,
-        device=own.device,
-        address=own.address,
-        alloc_ns=np.where(earlier, BEFORE, own.time_ns),
-        free_ns=np.select([earlier, ends >= 0], [own.time_ns, rows.time_ns[ends]], NEVER),
-        site=np.where(earlier, 0, site),
-        free_site=np.select([earlier, freed], [own.site, rows.site[ends]], 0),
-        op=op,
-        process=own.process,
-        origin=np.where(earlier | own.shadow, Origin.EARLIER, Origin.ALLOCATED),
-        category=own.detail,
+        own.size, own.device, own.address, op=op, process=own.process, category=own.detail, **life
     )
-
-
-def _pool_levels(rows: Events, blocks: Blocks, trace: Trace) -> tuple[list[Levels], list[Blocks]]:
-    """The pools' own counters, and a block for what each pool held when the dump began."""
-    levels, opening, doubted = [], [], set()
-    groups = group_ids(rows.process, rows.device)
-    for group in np.unique(groups):
-        own = rows.take(groups == group)
-        device, process = own.device[:1], own.process[:1]
-        change = np.where(own.kind == Kind.MALLOC, own.size, -own.size)
-        allocated, reserved = np.cumsum(change), np.zeros(len(own), np.int64)
-        mine = (blocks.device == device) & (blocks.process == process)
-        seen_earlier = int(blocks.size[mine & (blocks.alloc_ns == BEFORE)].sum())
-        unseen, drift = 0, np.zeros(len(own), np.int64)
-        for allocator in np.unique(own.allocator[own.allocator >= Allocator.PTA]):
-            pool = own.allocator == allocator
-            reserved += _carried(own.total, pool & (own.total >= 0), 0)
-            if (known := pool & (own.used >= 0)).any():
-                offset = own.used - np.cumsum(change * pool)
-                unseen += (first := int(offset[known.argmax()]))
-                drift += _carried(offset, known, first) - first
-        start = max(unseen, seen_earlier) if not drift.any() or not unseen else unseen
-        if unseen > seen_earlier:
-            size = np.array([unseen - seen_earlier])
-            opening.append(Blocks(size, device, process=process, origin=np.array([Origin.EARLIER])))
-        allocated += drift + start
-        if drift.any():
-            doubted.add(int(device[0]))
-        if (worst := int(np.abs(drift).max())) > _DRIFT_WORTH_A_CAVEAT * allocated.max():
-            trace.caveats.append(
-                f"On {trace.strings[device[0]]}, rows are missing for up to {format_bytes(worst)}:"
-                " the peak is from the pool's own counter."
-            )
-        levels.append(
-            Levels(
-                time_ns=np.append(BEFORE, own.time_ns),
-                device=np.repeat(device, len(own) + 1),
-                process=np.repeat(process, len(own) + 1),
-                allocated=np.append(start, allocated).clip(0),
-                reserved=np.append(-1, np.where(reserved > 0, reserved, -1)),
-            )
-        )
-    # Where the blocks add up to the counter, they say the same and more.
-    kept = [
-        part if part.device[0] in doubted else replace(part, allocated=np.full(len(part), -1))
-        for part in levels
-    ]
-    return [part.take((part.allocated >= 0) | (part.reserved >= 0)) for part in kept], opening
-
-
-def _carried(values: Column, known: Column, first: int) -> Column:
-    """Each row's value is that of the last known row."""
-    return np.append(first, values[known])[np.cumsum(known)]
-
-
-def _driver_levels(reservations: Blocks) -> list[Levels]:
-    levels = []
-    groups = group_ids(reservations.process, reservations.device)
-    for group in np.unique(groups):
-        own = reservations.take(groups == group)
-        times = np.concatenate([own.alloc_ns, own.free_ns])
-        order = np.argsort(times, kind="stable")[: (times != NEVER).sum()]
-        level = np.cumsum(np.concatenate([own.size, -own.size])[order])
-        levels.append(Levels(times[order], own.device[0], own.process[0], driver=level))
-    return levels
 
 
 def _add_segments(reservations: Blocks, pooled: Events, trace: Trace) -> None:

@@ -6,8 +6,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from opscope.formats.intervals import enclosing, latest, outermost
-from opscope.formats.memscope.events import Events, Kind, group_ids
+from opscope.formats.columns import group_ids
+from opscope.formats.memscope.events import Events, Kind
+from opscope.formats.nesting import innermost, latest, outermost
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, KernelKind, Kernels, Marks, Ops, Steps, Trace
 from opscope.trace.table import Column
 
@@ -46,7 +48,7 @@ def op_of(ops: Ops, events: Events) -> Column:
         np.concatenate([ops.process, events.process]), np.concatenate([ops.thread, events.thread])
     )
     own, theirs = np.split(threads, [len(ops)])
-    return enclosing(own, ops.begin_ns, ops.end_ns, theirs, events.time_ns)
+    return innermost(own, ops.begin_ns, ops.end_ns, theirs, events.time_ns)
 
 
 def add_kernels(events: Events, trace: Trace) -> None:
@@ -57,7 +59,7 @@ def add_kernels(events: Events, trace: Trace) -> None:
     def before(kind: Kind, later: Column) -> Column:
         earlier = np.flatnonzero(rows.kind == kind)
         found = latest(tasks[earlier], rows.time_ns[earlier], tasks[later], rows.time_ns[later])
-        return np.append(earlier, -1)[found]
+        return at_rows(earlier, found, -1)
 
     ends = np.flatnonzero(rows.kind == Kind.KERNEL_END)
     begins = before(Kind.KERNEL_BEGIN, ends)

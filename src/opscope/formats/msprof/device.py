@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope._errors import OpscopeError
+from opscope.formats.columns import repeats
 from opscope.formats.msprof.flips import batch_ids
 from opscope.formats.msprof.metadata import Chip, Clock
-from opscope.formats.msprof.search import repeats
 from opscope.formats.msprof.slices import DataFolder, layout
 from opscope.trace.table import Column
 

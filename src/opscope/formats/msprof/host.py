@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from opscope._errors import OpscopeError
+from opscope.formats.columns import find, translate
 from opscope.formats.msprof.flips import batch_ids
 from opscope.formats.msprof.metadata import Chip, Clock
-from opscope.formats.msprof.search import find, innermost
 from opscope.formats.msprof.slices import DataFolder, layout
+from opscope.formats.nesting import innermost
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind
 from opscope.trace.table import Column, Pool
@@ -86,20 +87,19 @@ def read_host(data: DataFolder, clock: Clock, chip: Chip, level_zero: bool, stri
     types |= data.dictionary("additional.type_info_dic")
 
     def names(keys: Column) -> Column:
-        return _translate(keys, lambda key: strings.add(hashes.get(str(key), "")))
+        return translate(keys, lambda key: strings.add(hashes.get(str(key), "")))
 
     def type_names(level: int, keys: Column) -> Column:
-        return _translate(keys, lambda key: strings.add(types.get(f"{level}_{key}", f"type {key}")))
+        return translate(keys, lambda key: strings.add(types.get(f"{level}_{key}", f"type {key}")))
 
     def having(name: Column, test: Callable[[str], bool]) -> Column:
-        return _translate(name, lambda position: test(strings[position])).astype(bool)
+        return translate(name, lambda position: test(strings[position])).astype(bool)
 
     launches, acl_calls, collectives = _calls(data, clock)
     launch_name = names(launches["name"])
     records, flips = _tasks(data, clock)
     launch, acl_call, collective = (
-        innermost(calls, records["thread"], records["ticks"])
-        for calls in (launches, acl_calls, collectives)
+        _open_call(calls, records) for calls in (launches, acl_calls, collectives)
     )
     nodes, node_launch = _details(data, "compact.node_basic_info", _NODE_INFO, launches)
     node_name, node_type = names(nodes["name"]), names(nodes["op_type"])
@@ -170,9 +170,11 @@ def first_known(*names: Column | int) -> Column:
     return np.select([np.asarray(name) != 0 for name in names], names, 0)
 
 
-def _translate(keys: Column, meaning: Callable[[int], int]) -> Column:
-    distinct, inverse = np.unique(keys, return_inverse=True)
-    return np.array([meaning(key) for key in distinct.tolist()], np.int32)[inverse]
+def _open_call(calls: Column, records: Column) -> Column:
+    """The row of the innermost call that was under way when each record was written."""
+    return innermost(
+        calls["thread"], calls["ticks"], calls["end"], records["thread"], records["ticks"]
+    )
 
 
 def _columns(tasks: Column) -> dict[str, Column]:
@@ -192,7 +194,7 @@ def _sound(data: DataFolder, name: str, records: Column, sound: Column) -> Colum
 
 
 def _calls(data: DataFolder, clock: Clock) -> tuple[Column, Column, Column]:
-    """Operator launches, ACL calls and HCCL calls, each sorted as `innermost` needs."""
+    """Operator launches, ACL calls and HCCL calls, each by thread and then outermost first."""
     calls = data.records("api_event.data", _CALL, _MAGIC)
     calls = calls[(calls["end"] != -1) & (calls["ticks"] != 0)]  # the others are point events
     begin, end = calls["ticks"], calls["end"]
@@ -220,5 +222,5 @@ def _details(
     """The records that describe an operator launch, and the row of each one's launch."""
     records = data.records(name, record, _MAGIC)
     records = records[records["level"] == _NODE]
-    launch = innermost(launches, records["thread"], records["ticks"])
+    launch = _open_call(launches, records)
     return records[launch >= 0], launch[launch >= 0]

@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.formats.intervals import latest
+from opscope.formats.columns import Columns, find, occurrence, take
 from opscope.formats.msprof.device import WHOLE_TASK, Device
 from opscope.formats.msprof.host import NOT_A_KERNEL, Host, first_known
 from opscope.formats.msprof.metadata import Chip
-from opscope.formats.msprof.search import find, occurrence
 from opscope.formats.msprof.slices import Losses
+from opscope.formats.nesting import latest
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind
 from opscope.trace.table import Column
 
-Columns = dict[str, Column]
 _STREAMS = 1 << 16
 _MARKER_NS = 100
 _CLOCK_SKEW_NS = 100_000  # a run can seem to begin before its task was submitted
-
-
-def take(columns: Columns, rows: Column) -> Columns:
-    return {name: values[rows] for name, values in columns.items()}
 
 
 def join(host: Host, device: Device, chip: Chip, losses: Losses) -> tuple[Columns, int]:

@@ -9,9 +9,10 @@ import numpy as np
 
 from opscope._errors import OpscopeError
 from opscope._units import format_duration
+from opscope.formats.columns import Columns, take
 from opscope.formats.msprof.device import read_device, task_logs
 from opscope.formats.msprof.host import Host, first_known, read_host
-from opscope.formats.msprof.join import Columns, join, take
+from opscope.formats.msprof.join import join
 from opscope.formats.msprof.metadata import Metadata
 from opscope.formats.msprof.slices import SLICE, DataFolder, Losses
 from opscope.trace.lookup import at_rows
@@ -57,15 +58,15 @@ def _read_collection(folder: Path) -> Trace:
     losses = Losses()
     devices = [Metadata(side) for side in _sides(folder) if side.name != "host"]
     chips = [metadata.chip for metadata in devices]  # an unknown chip is the first thing to say
-    about = Metadata(folder / "host")
-    chip = chips[0] if chips else about.chip
+    host_metadata = Metadata(folder / "host")
+    chip = chips[0] if chips else host_metadata.chip
     data = DataFolder(folder / "host" / "data", losses)
     if not data.stems("compact.task_track") and not data.stems("api_event.data"):
         raise OpscopeError(
             f"{data.path} has no record of tasks or calls: an export may have cleared it,"
             " so open the export, or collect again with task time on"
         )
-    host = read_host(data, about.clock(), chip, about.level_zero, trace.strings)
+    host = read_host(data, host_metadata.clock(), chip, host_metadata.level_zero, trace.strings)
 
     parts, unknown, logged = [], 0, []
     for metadata in devices:
@@ -74,17 +75,19 @@ def _read_collection(folder: Path) -> Trace:
         if not any(data.stems(log) for log in task_logs(chip, number)):
             continue
         device = read_device(data, number, metadata.clock(), chip, host.expanded)
-        rows, strangers = join(host, device, chip, losses)
+        rows, unlogged = join(host, device, chip, losses)
         rows["device"] = np.full(len(rows["name"]), trace.strings.add(f"npu:{number}"))
         parts.append(_named(rows, host, trace))
-        unknown += strangers
+        unknown += unlogged
         logged.append(number)
 
     op_of_call = _fill_ops(trace, host, [rows["call"] for rows in parts])
     trace.kernels = Kernels.concatenate([_kernels(rows, host, op_of_call) for rows in parts])
     trace.processes = [
         Process(
-            about.identity("pid"), about.identity("rank_id"), str(about.info.get("hostname", ""))
+            host_metadata.identity("pid"),
+            host_metadata.identity("rank_id"),
+            str(host_metadata.info.get("hostname", "")),
         )
     ]
     if logged:
@@ -95,7 +98,7 @@ def _read_collection(folder: Path) -> Trace:
         trace.caveats.append(f"{unknown:,} device tasks are left out: the host did not log them.")
     if chip.caveat:
         trace.caveats.append(chip.caveat)
-    _note_losses(trace, losses, about.unfinished)
+    _note_losses(trace, losses, host_metadata.unfinished)
     return trace
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opscope._errors import OpscopeError
-from opscope.formats.delimited import head_text
+from opscope.formats.text import head_text
 from opscope.trace.table import Column
 
 SLICE = re.compile(r"(.+)\.slice_([0-9]{1,9})")

@@ -13,7 +13,7 @@ from msgspec import convert
 
 from opscope._codes import Origin
 from opscope._errors import OpscopeError
-from opscope.formats.limits import MAX_LOADED_BYTES, Unpacked, head
+from opscope.formats.files import MAX_LOADED_BYTES, Unpacked, head
 from opscope.formats.snapshot.history import History, Lifetime, State, replay
 from opscope.formats.snapshot.layout import (
     Annotation,
@@ -24,12 +24,12 @@ from opscope.formats.snapshot.layout import (
     StackFrame,
 )
 from opscope.formats.snapshot.unpickle import load
-from opscope.trace.model import BEFORE, Blocks, Marks, Ooms, Process, Segments, Steps, Trace
+from opscope.formats.torch_names import PROFILER_STEP, annotated_steps
+from opscope.trace.model import BEFORE, Blocks, Marks, Ooms, Process, Segments, Trace
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column, strictly_increasing
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|(?:\([dl]p0\n|[}\]]q\0).*(?:segments|total_size)", re.S)
-_PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,18})")
 _MAX_TEXT = 1000
 _MAX_TOTAL_BYTES = 2**62
 
@@ -75,10 +75,9 @@ def _drop_partial_item(top: dict[str, Any]) -> str:
 
 def _fill(trace: Trace, top: dict[str, Any], cut_in: str | None, file_size: int) -> None:
     segments = convert(top.get("segments", []), list[Segment])
-    traces = _lists(top.get("device_traces") or [])
-    traces = dict(enumerate(_lists(entries) for entries in traces))
+    traces = dict(enumerate(map(_as_list, _as_list(top.get("device_traces") or []))))
     # A pickle can refer to one long list many times. Each real item takes some bytes.
-    if sum(map(len, [*traces.values(), *(_lists(s.blocks) for s in segments)])) > file_size:
+    if sum(map(len, [*traces.values(), *(_as_list(s.blocks) for s in segments)])) > file_size:
         raise _Inconsistent("it repeats the same lists over and over")
     actions = {device: convert(items, list[Entry]) for device, items in traces.items() if items}
     trace.timed = bool(actions) and all(
@@ -93,10 +92,10 @@ def _fill(trace: Trace, top: dict[str, Any], cut_in: str | None, file_size: int)
         device: [sites.of(entry.frames, entry.user_metadata) for entry in entries]
         for device, entries in actions.items()
     }
-    vendor = _vendor(trace, top, actions)
+    device_type = _device_type(trace, top, actions)
     histories, ooms, marks, edges = {}, [], [], []
     for device in sorted({*finals, *actions}):
-        name, entries = trace.strings.add(f"{vendor}:{device}"), actions.get(device, [])
+        name, entries = trace.strings.add(f"{device_type}:{device}"), actions.get(device, [])
         stamps = [entry.time_us or 0 for entry in entries] if trace.timed else [0] * len(entries)
         times = strictly_increasing(np.maximum(np.array(stamps, np.int64) * 1000, 1)).tolist()
         edges += times[:1] + [time + 1 for time in times[-1:]]
@@ -122,7 +121,7 @@ def _fill(trace: Trace, top: dict[str, Any], cut_in: str | None, file_size: int)
     trace.caveats = _caveats(trace, list(histories.values()))
 
 
-def _lists(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     if not isinstance(value, list):
         raise _Inconsistent(f"it has {type(value).__name__} in place of a list")
     return value
@@ -150,7 +149,7 @@ class _Sites:
 
     def _stack(self, frames: Any) -> tuple[Frame, ...]:
         if id(frames) not in self._by_list:
-            key = tuple(map(id, _lists(frames)))
+            key = tuple(map(id, _as_list(frames)))
             if key not in self._by_frames:
                 self._by_frames[key] = tuple(
                     Frame(frame.filename[:_MAX_TEXT], frame.line, frame.name[:_MAX_TEXT])
@@ -172,7 +171,7 @@ def _add_segment(state: State, segment: Segment, sites: _Sites) -> None:
         size, frames = block.requested_size, block.frames
         if block.state.startswith("active"):
             if block.history:
-                old = convert(_lists(block.history)[0], OldAllocation)
+                old = convert(_as_list(block.history)[0], OldAllocation)
                 size, frames = size or old.real_size, frames or old.frames
             if (size or 0) > block.size:
                 raise _Inconsistent(f"the block at {address:#x} is smaller than its request")
@@ -184,7 +183,7 @@ def _add_segment(state: State, segment: Segment, sites: _Sites) -> None:
         address += block.size
 
 
-def _vendor(trace: Trace, top: dict[str, Any], actions: dict[int, list[Entry]]) -> str:
+def _device_type(trace: Trace, top: dict[str, Any], actions: dict[int, list[Entry]]) -> str:
     settings = top.get("allocator_settings")
     npu = (
         (isinstance(settings, dict) and "PYTORCH_NPU_ALLOC_CONF" in settings)
@@ -218,33 +217,26 @@ def _add_lifetimes(trace: Trace, histories: dict[int, History]) -> None:
 
 
 def _add_steps(trace: Trace, annotations: list[Annotation]) -> list[tuple[int, int]]:
-    """Steps are the profiler's, or else end with the optimizer's. Gives the rest as marks."""
+    """Gives the annotations that have nothing to do with steps, as marks."""
     process = trace.processes[0]
-    opened: dict[str, int] = {}
-    steps, marks = [], []
-    optimizers: dict[str, list[int]] = defaultdict(list)
+    oldest_ns = process.begin_ns - 1000  # annotations outlast the ring buffer of actions
+    opened: dict[int, int] = {}
+    spans, marks = [], []
     for annotation in sorted(annotations, key=lambda annotation: annotation.time_us):
-        name, time = annotation.name[:_MAX_TEXT], annotation.time_us * 1000
-        if time < process.begin_ns - 1000 and annotation.stage != "START":
-            continue  # older than anything in the ring buffer
-        if step := _PROFILER_STEP.fullmatch(name):
-            if annotation.stage == "START":
-                opened[name] = time
-            elif name in opened:
-                steps.append((opened.pop(name), time, int(step[1])))
-        elif name.startswith("Optimizer."):
-            if name.startswith("Optimizer.step#") and annotation.stage == "END":
-                optimizers[name].append(time)
-        elif annotation.stage == "START" and time >= process.begin_ns - 1000:
-            marks.append((time, trace.strings.add(name)))
-    if steps:
-        process.step_source = "profiler"
-    elif optimizers:
-        ends = max(optimizers.values(), key=len)
-        begins = [min(process.begin_ns, ends[0]), *ends[:-1]]
-        steps = list(zip(begins, ends, range(len(ends)), strict=True))
-        process.step_source = "optimizer"
-    trace.steps = Steps(*_columns(steps, 3))
+        text, time = annotation.name[:_MAX_TEXT], annotation.time_us * 1000
+        name = trace.strings.add(text)
+        if annotation.stage == "START":
+            opened[name] = time
+            if time >= oldest_ns and not (
+                PROFILER_STEP.match(text) or text.startswith("Optimizer.")
+            ):
+                marks.append((time, name))
+        elif time >= oldest_ns:
+            spans.append((name, opened.pop(name, -1), time))
+    names, begins, ends = _columns(spans, 3)
+    trace.steps, process.step_source = annotated_steps(
+        trace.strings, names, begins, ends, process.begin_ns
+    )
     return marks
 
 

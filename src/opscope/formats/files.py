@@ -13,7 +13,6 @@ from opscope._units import format_bytes
 MAX_UNPACKED_BYTES = 64 * 2**30  # of a file that is read piece by piece
 MAX_LOADED_BYTES = 8 * 2**30  # of a file that must be held whole
 MAX_VALUE_BYTES = 64 * 2**20  # of one event, line or header
-MAX_NESTING = 200
 # Real traces pack 10 to 40 times. The ratio refuses a bomb long before the size would.
 MAX_PACKING_RATIO = 500
 _RATIO_APPLIES_FROM = 64 * 2**20
@@ -60,9 +59,7 @@ class Unpacked(io.BufferedIOBase):
             self.truncated = True
             return b""
         except (gzip.BadGzipFile, zlib.error) as error:
-            raise OpscopeError(
-                f"{self.path} is a damaged gzip file ({error}): copy or export it again"
-            ) from None
+            raise damaged(self.path, f"gzip: {error}") from None
         self._given += len(piece)
         if self._given > self._limit:
             raise self._too_large()
@@ -88,8 +85,5 @@ def head(path: Path, size: int = 2**16) -> bytes:
         return file.read(size)
 
 
-def too_deep(path: Path) -> OpscopeError:
-    return OpscopeError(
-        f"{path} is nested more than {MAX_NESTING} levels deep, which no profiler's file is:"
-        " check that it is the right file"
-    )
+def damaged(path: Path, cause: str) -> OpscopeError:
+    return OpscopeError(f"{path} is damaged ({cause}): copy or export it again")
