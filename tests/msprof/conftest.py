@@ -84,12 +84,12 @@ class Collection:
         return name, f"npu:{device}", stream, task_id, self.ns(us + 21), duration * 1000
 
     def write(self, slice_bytes=1 << 20, markers=True):
+        lines = "".join(f"{key}:{name}\n" for name, key in self.hashes.items())
+        streams = self.files | {"host/data/unaging.additional.hash_dic": lines.encode()}
         files = {}
-        for stem, data in self.files.items():
+        for stem, data in streams.items():
             for number, start in enumerate(range(0, len(data), slice_bytes)):
                 files[f"{stem}.slice_{number}"] = bytes(data[start : start + slice_bytes])
-        lines = "".join(f"{key}:{name}\n" for name, key in self.hashes.items())
-        files["host/data/unaging.additional.hash_dic.slice_0"] = lines.encode()
         files["host/data/unaging.additional.type_info_dic.slice_0"] = b"20000_9:aclrtLaunchKernel\n"
         if self.expanded:
             record = struct.pack("<HHI16xB39x", 0x5A5A, 5000, 804, 1)

@@ -211,30 +211,45 @@ def test_truncation_loses_kernels_and_invents_none(collection, markers):
         file.write_bytes(data)
 
 
-def test_mutation_gives_a_trace_or_one_line(collection):
-    rng, made = random.Random(1), collection(expanded=True)
+def damage(data, rng):
+    """Cut, flipped, overwritten, swapped, dropped and doubled bytes: one copy of each."""
+    at, other = sorted(rng.randrange(len(data)) for _ in range(2))
+    yield data[:at]
+    yield data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
+    yield bytes(rng.choice(b"\xff\x0009-") if rng.random() < 0.02 else byte for byte in data)
+    swapped = bytearray(data)
+    swapped[at], swapped[other] = data[other], data[at]
+    yield swapped
+    yield data[other:] + data[at:other] + data[:at]
+    yield data[:at] + data[other:]
+    yield data[:other] + data[at:]
+
+
+@pytest.mark.parametrize("options", [{"expanded": True}, {"platform": 4}, {"platform": 15}])
+def test_damage_to_any_file_gives_a_trace_or_one_line(collection, options):
+    rng, made = random.Random(str(options)), collection(**options)
     wrapping(made)
     made.contexts(151, "mixed", [0])
     made.node(151, "mixed", "Mixed")
-    folder = made.write(markers=False)
-    files, outcomes = sorted(file for file in folder.rglob("*") if file.is_file()), set()
-    for file in files * 15:
-        data = file.read_bytes()
-        damaged = bytearray(data[: rng.choice([len(data), len(data), rng.randrange(len(data))])])
-        for _ in range(rng.choice([1, 3, 40]) if damaged else 0):
-            damaged[rng.randrange(len(damaged))] = rng.choice([rng.randrange(256), 255, 48, 57])
+    made.run(172, 173, 2, 0, context=0)
+    folder, outcomes = made.write(markers=False), set()
+    (folder / "host/data/aging.compact.task_track.slice_0.done").write_text("filesize:64\n")
+    originals = {file: file.read_bytes() for file in sorted(folder.rglob("*")) if file.is_file()}
+    # The chips differ only in their devices' files.
+    chosen = [f for f in originals if "expanded" in options or "device_0/data" in f.as_posix()]
+    for file, damaged in [(f, copy) for f in chosen for copy in damage(originals[f], rng)]:
         file.write_bytes(damaged)
         try:
             trace = read(folder)
         except OpscopeError as error:
             outcomes.add("refused")
-            assert str(folder) in str(error)
+            assert str(folder) in str(error) and "\n" not in str(error)
         else:
             outcomes.add("read")
             for table in (trace.kernels, trace.ops):
                 assert ((table.begin_ns >= 0) & (table.begin_ns <= table.end_ns)).all()
-        file.write_bytes(data)
-    assert outcomes == {"read", "refused"}
+        file.write_bytes(originals[file])
+    assert "read" in outcomes and ("refused" in outcomes or "expanded" not in options)
 
 
 def test_a_collection_that_never_ended_or_has_no_device_data(collection):

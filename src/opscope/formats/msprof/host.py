@@ -82,7 +82,9 @@ class Host:
 
 def read_host(data: DataFolder, clock: Clock, chip: Chip, level_zero: bool, strings: Pool) -> Host:
     hashes = data.dictionary("additional.hash_dic")
-    names_lost = not hashes or any("hash_dic" in stem for stem in data.losses.damaged)
+    names_lost = not hashes or any(
+        "hash_dic" in stem for stem in data.losses.damaged | data.losses.aged
+    )
     types = {f"{_RUNTIME}_{number}": name for number, name in _TASK_TYPES.items()}
     types |= data.dictionary("additional.type_info_dic")
 

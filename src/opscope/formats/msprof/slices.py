@@ -66,18 +66,21 @@ class DataFolder:
         return np.concatenate(parts) if parts else np.empty(0, record)
 
     def dictionary(self, name: str) -> dict[str, str]:
-        entries = {}
+        """The `key:text` lines of `name`. Like a record, a line can straddle two slices."""
+        lines: list[str] = []
         for stem in self.stems(name):
-            for _, file in sorted(self._slices[stem].items()):
-                lines = read_text(file).split("\n")
-                if was_cut(file):
+            slices, carried = self._slices[stem], ""
+            if min(slices):
+                self.losses.aged.add(stem)
+            for number, file in sorted(slices.items()):
+                *whole, carried = (carried + read_text(file)).split("\n")
+                lines += whole
+                if was_cut(file) or (number + 1 not in slices and number < max(slices)):
                     self.losses.damaged.add(stem)
-                    lines.pop()
-                for line in lines:
-                    key, colon, text = line.partition(":")
-                    if colon:
-                        entries[key.strip()] = text.strip()
-        return entries
+                    carried = ""
+            lines.append(carried)
+        pairs = (line.partition(":") for line in lines)
+        return {key.strip(): text.strip() for key, colon, text in pairs if colon}
 
     def _read(self, stem: str, record: np.dtype[Any], magic: int) -> list[Column]:
         slices, size = sorted(self._slices[stem].items()), record.itemsize
