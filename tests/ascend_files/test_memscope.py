@@ -206,6 +206,22 @@ def test_driver_rows_are_the_blocks_of_a_device_without_a_pool(tmp_path):
     assert peaks(write_csv(tmp_path / "dump", dump.rows())) == {"npu:3": 100, "cpu": 9}
 
 
+@pytest.mark.parametrize("expandable", [False, True])
+def test_driver_rows_that_back_no_pool_are_kept_apart(load, expandable):
+    dump = Dump()
+    dump.add("MALLOC", "HAL", ptr=2**30, size=100)
+    for page in range(2):
+        dump.add("MALLOC", "HAL", ptr=2**40 + page * 2**20, size=2**20)
+    for page in range(2):
+        dump.malloc((2**44 if expandable else 2**40) + page * 2**20, 512)
+    dump.add("MALLOC", "HAL", ptr=2**31, size=300, line=8)
+    dump.free(2**44 if expandable else 2**40, 512)
+    trace = load(dump)
+    assert trace.driver_blocks.size.tolist() == [100, 300]
+    assert trace.sites[trace.driver_blocks.site[1]].location.line == 8
+    assert (trace.blocks.size.tolist(), len(trace.segments)) == ([512, 512], 0 if expandable else 2)
+
+
 def test_a_folder_sums_processes_counts_copies_once_and_refuses_separate_runs(tmp_path):
     first, second, other = Dump(pid=1), Dump(pid=2), Dump(pid=3, device=1)
     for dump in (first, second, other):

@@ -114,16 +114,26 @@ def test_an_intact_source_replaces_a_cut_one(tmp_path):
     assert not result.source.complete
 
 
-def test_a_backward_operator_is_placed_at_its_forward_line(tmp_path):
-    def span(name, thread, begin, duration, **args):
-        place = {"pid": 1, "tid": thread, "ts": us(EPOCH_NS + begin), "dur": duration}
-        return {"ph": "X", "cat": "cpu_op", "name": name, **place, "args": args}
+def span(name, thread, begin, duration, **args):
+    place = {"pid": 1, "tid": thread, "ts": us(EPOCH_NS + begin), "dur": duration}
+    return {"ph": "X", "cat": "cpu_op", "name": name, **place, "args": args}
 
+
+def test_without_a_schedule_steps_end_with_the_optimizer(tmp_path):
+    updates = [span("Optimizer.step#SGD.step", 1, begin, 1) for begin in (4000, 9000)]
+    (tmp_path / "trace").write_text(json.dumps([span("aten::mul", 1, 0, 1), *updates]))
+    steps = read(tmp_path / "trace").steps
+    assert (steps.begin_ns - EPOCH_NS).tolist() == [0, 5000]
+    assert (steps.end_ns - EPOCH_NS).tolist() == [5000, 10_000]
+
+
+def test_a_backward_operator_is_placed_at_its_forward_line(tmp_path):
     numbered = {"Sequence number": 3}
     events = [
         span("aten::mul", 1, 0, 1, **numbered, **{"Call stack": "/m.py(8): f;\r\n/m.py(20): g"}),
         span("autograd::engine::evaluate_function: MulBackward0", 2, 5000, 9, **numbered),
-        span("aten::mul", 2, 6000, 1),
+        span("autograd::engine::evaluate_function: AddBackward0", 2, 6000, 1),  # a checkpoint's
+        span("aten::mul", 2, 8000, 1),
     ]
     (tmp_path / "trace").write_text(json.dumps(events))
     trace = read(tmp_path / "trace")

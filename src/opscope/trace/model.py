@@ -231,6 +231,8 @@ class Trace:
     ops: Ops = field(default_factory=Ops)
     accesses: Accesses = field(default_factory=Accesses)
     blocks: Blocks = field(default_factory=Blocks)
+    # Allocated from the driver, past the device's pools. No peak includes them.
+    driver_blocks: Blocks = field(default_factory=Blocks)
     segments: Segments = field(default_factory=Segments)
     levels: Levels = field(default_factory=Levels)
     kernels: Kernels = field(default_factory=Kernels)

@@ -1,7 +1,8 @@
 """From MALLOC and FREE rows to blocks, segments and levels.
 
 Driver (HAL) allocations back the pools at the same addresses, so on a device with a pool they
-are segments and the driver's level. On a device without one they are the blocks.
+give the driver's level, and each is a segment or else a driver block. On a device without a pool
+they are the blocks.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from opscope._codes import Origin
 from opscope.formats.cells import MISSING
-from opscope.formats.columns import group_ids, occurrence
+from opscope.formats.columns import group_ids, groups, occurrence
 from opscope.formats.lifetimes import lifetimes, partners
 from opscope.formats.memscope.events import Allocator, Events, Kind
 from opscope.formats.memscope.levels import driver_levels, pool_levels
@@ -23,6 +24,7 @@ from opscope.trace.model import BEFORE, Blocks, Levels, Segments, Trace
 from opscope.trace.table import Column
 
 _DEFAULT_CATEGORIES = {Allocator.WORKSPACE: "workspace", Allocator.ATB: "ATB"}
+_SEGMENT_COLUMNS = ("size", "device", "address", "alloc_ns", "free_ns", "site", "process")
 
 
 def add_memory(events: Events, trace: Trace) -> None:
@@ -53,9 +55,16 @@ def add_memory(events: Events, trace: Trace) -> None:
     trace.blocks = Blocks.concatenate([blocks, *opening])
     levels += driver_levels(reservations)
     trace.levels = Levels.concatenate(levels)
-    # With some segments or blocks from before the dump, the gaps between blocks would be wrong.
-    if len(reservations) and not opening:
-        _add_segments(reservations, rows.take(counted & pool), trace)
+    if len(reservations):
+        holder = containing(reservations, rows.take(counted & pool))
+        backs_pool = np.isin(np.arange(len(reservations)), holder)
+        if (holder < 0).any():
+            backs_pool |= _grows_pool(reservations, rows.take(pool))
+        elif len(holder) and not opening:  # else the gaps between blocks would be wrong
+            held = reservations.take(backs_pool).columns()
+            trace.segments = Segments(**{name: held[name] for name in _SEGMENT_COLUMNS})
+            trace.features.add("segments")
+        trace.driver_blocks = reservations.take(~backs_pool)
 
 
 def containing(blocks: Blocks, events: Events) -> Column:
@@ -141,13 +150,22 @@ def _blocks(rows: Events, partner: Column, chosen: Column, trace: Trace) -> Bloc
     )
 
 
-def _add_segments(reservations: Blocks, pooled: Events, trace: Trace) -> None:
-    """The driver's allocations that pool blocks lie in. The runtime keeps others for itself."""
-    holder = containing(reservations, pooled)
-    if not len(holder) or (holder < 0).any():
-        return
-    held = reservations.take(np.unique(holder))
-    trace.segments = Segments(
-        held.size, held.device, held.address, held.alloc_ns, held.free_ns, held.site, held.process
-    )
-    trace.features.add("segments")
+def _grows_pool(reservations: Blocks, events: Events) -> Column:
+    """An expandable segment's pages have addresses of their own, so only its growth shows them.
+
+    They are the last to be reserved before the event at which the pool's total rises by as much.
+    """
+    pages = np.zeros(len(reservations), bool)
+    events = events.take(events.total >= 0)
+    for row in groups(events.process, events.device, events.allocator)[0]:
+        process, device = events.process[row], events.device[row]
+        same = (events.process == process) & (events.device == device)
+        pool = events.take(same & (events.allocator == events.allocator[row]))
+        own = np.flatnonzero((reservations.process == process) & (reservations.device == device))
+        own = own[reservations.alloc_ns[own] != BEFORE]
+        following = np.searchsorted(pool.time_ns, reservations.alloc_ns[own])
+        growth = np.append(np.diff(pool.total, prepend=0), 0)[following]
+        reserved = np.cumsum(reservations.size[own])
+        later = reserved[np.searchsorted(following, following, "right") - 1] - reserved
+        pages[own] |= later < growth
+    return pages
