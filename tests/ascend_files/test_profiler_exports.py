@@ -50,6 +50,17 @@ def test_each_file_alone_under_any_name(tmp_path):
         assert peaks(write_csv(tmp_path / "d", rows)) == {"npu:2": PROFILE.peak}
 
 
+def test_flows_survive_a_tool_that_writes_long_integers_as_floats(tmp_path):
+    (tmp_path / "a").write_text(json.dumps(json.loads(PROFILE.timeline(), parse_int=float)))
+    assert read(tmp_path / "a").kernels.op.tolist() == [*range(12), -1]
+
+
+def test_levels_without_a_pool_say_what_is_missing(tmp_path):
+    rows = [row for row in PROFILE.level_rows() if not row[0].startswith("PTA")]
+    with pytest.raises(OpscopeError, match="npu:2 has only samples"):
+        read(write_csv(tmp_path / "a", rows))
+
+
 def test_a_summary_says_which_file_to_give(tmp_path):
     rows = [["Step", "Computing", "Communication(Not Overlapped)"], [1, 2.0, 3.0]]
     done = cli("report", write_csv(tmp_path / "step_trace_time.csv", rows), status=2)

@@ -55,7 +55,6 @@ class Event(Struct, gc=False):
     tid: int | str | None = 0
     ts: Raw = Raw(b"0")
     dur: Raw = Raw(b"0")
-    id: int | str | None = None
 
 
 E = TypeVar("E", bound=Struct)

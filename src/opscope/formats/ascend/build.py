@@ -34,9 +34,10 @@ def read_captures(captures: Sequence[Capture]) -> Trace:
     traces = [_read_capture(capture) for capture in captures]
     filled = [trace for trace in traces if trace.counts or any(map(len, trace.tables().values()))]
     if not filled:
+        reason = "".join(f" ({caveat.rstrip('.')})" for caveat in traces[0].caveats[:1])
         raise OpscopeError(
-            f"{captures[0].root} has no kernels, operators or memory events that can be read:"
-            " give a profile that was exported to its end"
+            f"{captures[0].root} has no kernels, operators or memory events that can be read"
+            f"{reason}: give a profile that was exported to its end"
         )
     latest = _latest_of_each_rank(filled)
     separate_hosts(latest, exclusive=True)  # two ranks cannot share an NPU

@@ -48,6 +48,11 @@ def find_levels(readings: Readings, allocations: Allocations, trace: Trace) -> L
         sampled = own.take(own.component == trace.strings.find(_PROCESS))
         if len(pool) or len(blocks):
             levels.append(Levels(sampled.time_ns, device, driver=sampled.reserved))
+        elif len(sampled):
+            trace.caveats.append(
+                f"{trace.strings[device]} has only samples of the whole process's memory, which"
+                " give no peak: profile with profile_memory=True."
+            )
     joined = Levels.concatenate(levels)
     return joined.take(np.argsort(joined.time_ns, kind="stable"))
 

@@ -37,6 +37,7 @@ class _Args(Struct, frozen=True, gc=False):
 
 
 class _Event(Event, gc=False):
+    id: int | float | str | None = None  # of a flow; `jq` makes a float of a long one
     args: _Args | None = None
 
 
