@@ -114,7 +114,7 @@ def main():
     assert study.timelines  # shared with the other passes
     tracemalloc.start()
     began = time.process_time()
-    (finding,) = leaks.find(study, [])
+    (finding,) = leaks.find(study)
     seconds, peak = time.process_time() - began, tracemalloc.get_traced_memory()[1]
     print(f"{count:,} blocks: {seconds:.2f} s, {peak / 1e6:.0f} MB; {finding.message}")
 

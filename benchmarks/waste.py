@@ -16,7 +16,7 @@ import torch
 import opscope
 from opscope._loading import load_trace
 from opscope.analysis import postmortem, waste
-from opscope.analysis.diff import compare
+from opscope.analysis.diff.compare import compare
 from opscope.analysis.options import Options
 from opscope.analysis.study import Study
 from opscope.trace.model import NEVER
@@ -98,9 +98,9 @@ def main(operators=10_000_000):
     study = Study(trace, Options())
     _, baseline = measure("timeline", lambda: Study(trace, Options()).timelines)
     assert study.timelines
-    findings, _ = measure("waste", lambda: waste.find(study, []), baseline)
+    findings, _ = measure("waste", lambda: waste.find(study), baseline)
     assert findings[0].kind == "late_free", findings
-    measure("post-mortem", lambda: postmortem.find(study, []), baseline)
+    measure("post-mortem", lambda: postmortem.find(study), baseline)
     other = long_run(True, operators)
     measure("diff", lambda: compare(trace, other), baseline)
 

@@ -24,7 +24,7 @@ from opscope._loading import load_trace
 from opscope._recording import record
 from opscope._results import Trace
 from opscope._text import printable
-from opscope.cli.commands.run import add_arguments
+from opscope.cli.commands.run import add_arguments, split_list
 from opscope.trace import model
 from opscope.trace.table import Pool
 
@@ -63,12 +63,11 @@ def _parse(line: str) -> argparse.Namespace:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    def split(text: str | None) -> list[str]:
-        return [part.strip() for part in text.split(",")] if text else []
-
     names = ("engine", "max_size", "steps", "job", "check_steps", "strict", "watch", "watch_dump")
-    lists = {"check": split(args.check_rules) or args.check, "check_ops": split(args.check_ops)}
-    return {name: getattr(args, name) for name in names} | lists
+    return {name: getattr(args, name) for name in names} | {
+        "check": split_list(args.check_rules) or args.check,
+        "check_ops": split_list(args.check_ops),
+    }
 
 
 def _compile(shell: Any, line: str, cell: str) -> Callable[[], Any]:

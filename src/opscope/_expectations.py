@@ -20,9 +20,8 @@ from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import Device
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import allocated, device_names
-from opscope.report.console import columns, cut, open_console, text
-from opscope.report.findings import render_finding
-from opscope.report.source import short_place, source_line
+from opscope.report.console import open_console, text
+from opscope.report.findings import line_table, render_finding
 from opscope.trace.model import BEFORE, Levels, Trace
 
 _LEAKS = ("leak", "pinned_view")
@@ -109,14 +108,7 @@ def _overruns(
             f"over budget by {format_bytes(used - budget)}: a peak of {format_bytes(used)} on"
             f" {device}, where {format_bytes(budget)} is allowed"
         )
-        table = columns("rlc")
-        for line in peak.by_line[:_LINES]:
-            table.add_row(
-                text(f"  {format_bytes(line.bytes)}"),
-                text(short_place(line.file, line.line)),
-                cut(source_line(line.file, line.line, begin_ns)),
-            )
-        yield table
+        yield line_table(peak.by_line[:_LINES], begin_ns)
 
 
 def _budget_blind_spots(trace: Trace, expected: Expectations) -> Iterator[tuple[str, str]]:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import html
-import io
 
 from opscope._units import format_bytes
 from opscope.analysis.results import Report
-from opscope.report.console import open_console
 from opscope.report.html import render_page
-from opscope.report.terminal import print_report
+from opscope.report.terminal import report_text
 from opscope.trace.model import Trace
 
 MAX_PAGE_BYTES = 2**22  # each output is saved in the notebook's file
@@ -18,9 +16,7 @@ _FRAME_STYLE = "width:100%;height:720px;border:1px solid #8884;resize:vertical"
 
 
 def report_html(trace: Trace, report: Report) -> str:
-    stream = io.StringIO()
-    print_report(report, open_console(stream))
-    summary = f"<pre>{html.escape(stream.getvalue())}</pre>"
+    summary = f"<pre>{html.escape(report_text(report))}</pre>"
     page = render_page(trace, report, _MOST_BLOCKS)
     if len(page) > MAX_PAGE_BYTES:
         return f"{summary}<p>The page ({format_bytes(len(page))}) is too large to embed.</p>"

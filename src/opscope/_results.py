@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 from typing import TYPE_CHECKING, Any
 
 from opscope._config import load_options
 from opscope._loading import load_trace
-from opscope._reporting import report_path
+from opscope._reporting import report_path, report_trace
 from opscope.analysis import results
-from opscope.analysis.summary import summarise
 from opscope.report.json import to_json
 from opscope.trace import model
 
@@ -19,23 +17,24 @@ if TYPE_CHECKING:
     from opscope.trace.sql import Rows
 
 
-class Report(dict[str, Any]):
+class _Fields(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class Report(_Fields):
     """What `report --json` prints. Keys are attributes too: `report.findings[0].location.line`."""
 
     def __init__(self, report: results.Report, trace: model.Trace) -> None:
         super().__init__(json.loads(to_json(report), object_hook=_Fields))
         self._report, self._trace = report, trace
 
-    def __getattr__(self, name: str) -> Any:
-        return _field(self, name)
-
     def __repr__(self) -> str:
-        from opscope.report.console import open_console
-        from opscope.report.terminal import print_report
+        from opscope.report.terminal import report_text
 
-        stream = io.StringIO()
-        print_report(self._report, open_console(stream))
-        return stream.getvalue()
+        return report_text(self._report)
 
     def _repr_html_(self) -> str:
         from opscope._notebook import report_html
@@ -43,30 +42,22 @@ class Report(dict[str, Any]):
         return report_html(self._trace, self._report)
 
 
-class _Fields(dict[str, Any]):
-    def __getattr__(self, name: str) -> Any:
-        return _field(self, name)
-
-
-def _field(fields: dict[str, Any], name: str) -> Any:
-    if name not in fields:
-        raise AttributeError(name)
-    return fields[name]
-
-
 class Trace:
     """Each SQL table is an attribute, such as `trace.ops` or `trace.blocks`."""
 
     def __init__(self, trace: model.Trace) -> None:
         self._trace = trace
+        self._path = os.path.abspath(trace.path)  # the working folder may change
 
     def report(self, **thresholds: Any) -> Report:
         """Run the analyses. `thresholds` override those of `[tool.opscope]`."""
         options, trace = load_options(**thresholds), self._trace
         ranked = len({process.rank for process in trace.processes} - {None}) > 1
-        return Report(
-            report_path(trace.path, options) if ranked else summarise(trace, options), trace
-        )
+        if not ranked:
+            return Report(report_trace(trace, options), trace)
+        report = report_path(self._path, options)  # each rank is analysed alone
+        report.source.path = trace.path
+        return Report(report, trace)
 
     def sql(self, query: str) -> Rows:
         from opscope.trace import sql

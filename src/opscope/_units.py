@@ -1,4 +1,4 @@
-"""Sizes and durations as people read and type them."""
+"""Sizes, durations and counts as people read and type them."""
 
 from __future__ import annotations
 
@@ -32,3 +32,8 @@ def parse_bytes(size: str | int) -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def counted(number: int, noun: str) -> str:
+    """As in `1 block`, `1,024 blocks` or `2 processes`."""
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"

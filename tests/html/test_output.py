@@ -1,4 +1,4 @@
-"""Where `--html` will and will not write."""
+"""Where `--html` and `--csv` will and will not write."""
 
 import json
 
@@ -19,18 +19,19 @@ def profile(tmp_path):
 @pytest.mark.parametrize(
     ("command", "output", "why"),
     [
-        ("report traces/trace.json", "traces/trace.json", "is the input"),
-        ("report traces/trace.json", "link.html", "is the input"),
-        ("report traces", "link.html", "is part of the input"),
-        ("report traces", "traces", "is a folder"),
-        ("report traces", "missing/page.html", "is not a folder"),
-        ("report traces", "x" * 300, "too long"),
-        ("diff traces/trace.json traces/trace.json", "link.html", "is the input"),
+        ("report traces/trace.json --html", "traces/trace.json", "is the input"),
+        ("report traces/trace.json --html", "link.html", "is the input"),
+        ("report traces --html", "link.html", "is part of the input"),
+        ("report traces --html", "traces", "is a folder"),
+        ("report traces --html", "missing/page.html", "is not a folder"),
+        ("report traces --html", "x" * 300, "too long"),
+        ("diff traces/trace.json traces/trace.json --html", "link.html", "is the input"),
+        ("diff traces/trace.json traces/trace.json --csv", "traces/trace.json", "is the input"),
     ],
 )
 def test_a_bad_output_is_one_line_and_spares_the_input(profile, tmp_path, command, output, why):
     before = profile.read_bytes()
-    done = cli(*command.split(), "--html", output, status=2, cwd=tmp_path)
+    done = cli(*command.split(), output, status=2, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert why in line
     assert profile.read_bytes() == before

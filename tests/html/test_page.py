@@ -8,11 +8,11 @@ import threading
 import pytest
 from support import SHARED, cli, line_of, needs_shared, report, run_program, write_program
 
+from opscope._reporting.page import report_with_page
 from opscope._units import format_bytes
 from opscope.analysis.options import Options
 from opscope.analysis.results import Finding, Place, Related
 from opscope.analysis.summary import summarise
-from opscope.cli.pages import write_report_page
 from opscope.report.html import render_page, render_ranks_page
 from opscope.trace import model
 from opscope.trace.sites import Frame, Site
@@ -298,7 +298,8 @@ def test_a_failed_request_is_where_the_page_opens(show, tmp_path):
 )
 def test_other_tools_files_show_the_peaks_of_their_reports(show, tmp_path, name, cards):
     file = tmp_path / "page.html"
-    result = write_report_page(os.fspath(SHARED / "corpus" / name), Options(), str(file), None)
+    result, page = report_with_page(os.fspath(SHARED / "corpus" / name), Options(), None)
+    file.write_text(page, "utf-8")
     view = show(file)
     for title in cards:
         expect(view.card(title)).to_be_visible()

@@ -127,6 +127,6 @@ def test_a_leak_among_blocks_with_no_stacks(seed):
         trace.blocks = Blocks(sizes, trace.strings.add("npu:0"), alloc_ns=alloc, free_ns=free)
         trace.steps = Steps(100 * np.arange(steps), 100 * np.arange(steps) + 100, np.arange(steps))
         study = Study(trace, Options())
-        found = [finding.bytes_per_step for finding in leaks.find(study, [])]
+        found = [finding.bytes_per_step for finding in leaks.find(study)]
         assert found == [pytest.approx(size, rel=0.1)] * leaking
         assert leaks.explained_blocks(study)[sizes == size].any() == leaking

@@ -95,6 +95,20 @@ def test_local_processes_agree_and_leave_an_unguarded_script_alone(job, tmp_path
     assert (tmp_path / "runs").read_text() == "x"
 
 
+def test_one_ranks_folder_names_the_rank_however_it_is_read(parts, tmp_path):
+    result = report(parts[1], "--html", tmp_path / "page.html")
+    assert {finding["rank"] for finding in result["findings"]} == {1}
+    assert result["findings"][0]["ranks"] == [1]
+    assert result == report(parts[1]) == opscope.load(parts[1]).report()
+
+
+def test_a_loaded_job_outlasts_a_change_of_folder(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(job.parent)
+    trace = opscope.load(job.name)
+    monkeypatch.chdir(tmp_path)
+    assert len(trace.report().ranks) == 12
+
+
 def test_a_dask_cluster_agrees(job, tmp_path):
     distributed = pytest.importorskip("distributed")
     with distributed.LocalCluster(

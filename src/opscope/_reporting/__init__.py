@@ -21,15 +21,20 @@ def report_path(
     """`scheduler` is the address of a Dask cluster, on which to analyse a job's ranks."""
     job = open_path(path)
     if isinstance(job, Trace):
-        report = summarise(job, options)
-        ranks = {p.rank for p in job.processes if p.rank or (p.world_size or 0) > 1}
-        if len(ranks) == 1 and (rank := ranks.pop()) is not None:
-            for finding in report.findings:
-                finding.rank, finding.ranks = rank, [rank]
-        return report
+        return report_trace(job, options)
     from opscope._reporting.job import report_job
 
     return report_job(job, options, scheduler)
+
+
+def report_trace(trace: Trace, options: Options) -> Report:
+    """For a trace of at most one rank. Its findings name that rank, if it is one of several."""
+    report = summarise(trace, options)
+    ranks = {p.rank for p in trace.processes if p.rank or (p.world_size or 0) > 1}
+    if len(ranks) == 1 and (rank := ranks.pop()) is not None:
+        for finding in report.findings:
+            finding.rank, finding.ranks = rank, [rank]
+    return report
 
 
 def rank_traces(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,6 @@ from opscope.trace.table import Column
 UNKNOWN = "unknown"
 NO_MODULE = "(no module)"
 NO_SCOPE = "(no scope)"
-_NO_LINE = ("", 0)
 _LIBRARY_LINES = 5
 
 
@@ -52,35 +52,42 @@ def breakdown(trace: Trace, rows: Column, unexplained: int = 0) -> Breakdown:
     categories: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     scopes: Counter[str] = Counter()
-    lines: dict[tuple[str, int], LineBytes] = {}
-    inside: dict[tuple[str, int], dict[tuple[str, int], LineBytes]] = defaultdict(dict)
+    lines = LineTotals()
     for (site_id, category, module), size, count in parts:
         site = trace.sites[site_id]
         categories[trace.strings[category] or UNKNOWN] += size
         modules[trace.strings[module] or site.module or NO_MODULE] += size
         scopes[site.scope or NO_SCOPE] += size
-        key = _add_line(lines, site.location, size, count)
-        if library := site.library_location:
-            _add_line(inside[key], library, size, count)
-    for key, called in inside.items():
-        lines[key].inside = _largest_first(called)[:_LIBRARY_LINES]
+        file, line, _ = site.location or Frame("", 0)
+        library = site.library_location
+        inside = [LineBytes(library.file, library.line, size, count)] if library else []
+        lines.add([LineBytes(file, line, size, count, inside)])
     return Breakdown(
         dict(categories.most_common()),
         dict(modules.most_common()),
         dict(scopes.most_common()),
-        _largest_first(lines),
+        lines.largest_first(),
     )
 
 
-def _add_line(
-    lines: dict[tuple[str, int], LineBytes], frame: Frame | None, size: int, count: int
-) -> tuple[str, int]:
-    key = (frame.file, frame.line) if frame else _NO_LINE
-    line = lines.setdefault(key, LineBytes(*key, 0))
-    line.bytes += size
-    line.blocks += count
-    return key
+class LineTotals:
+    """Adds up the bytes of each line, and of the library lines inside it."""
 
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, int], tuple[LineBytes, LineTotals]] = {}
 
-def _largest_first(lines: dict[tuple[str, int], LineBytes]) -> list[LineBytes]:
-    return sorted(lines.values(), key=lambda line: (-line.bytes, line.file, line.line))
+    def add(self, lines: Iterable[LineBytes]) -> None:
+        for line in lines:
+            key = line.file, line.line
+            if key not in self._lines:
+                self._lines[key] = LineBytes(*key, 0), LineTotals()
+            total, inside = self._lines[key]
+            total.bytes += line.bytes
+            total.blocks += line.blocks
+            inside.add(line.inside)
+
+    def largest_first(self) -> list[LineBytes]:
+        for total, inside in self._lines.values():
+            total.inside = inside.largest_first()[:_LIBRARY_LINES]
+        totals = (total for total, _ in self._lines.values())
+        return sorted(totals, key=lambda line: (-line.bytes, line.file, line.line))

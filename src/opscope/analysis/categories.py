@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from opscope._codes import Origin, Role
+from opscope.analysis.backward import backward_sites
 from opscope.trace.model import NEVER, Trace
-from opscope.trace.sites import Site
 from opscope.trace.table import Column
 
 _SLICE = 1 << 21
@@ -20,7 +20,7 @@ _IN_BACKWARD, _FOR_GRAPH, _IN_MODULE, _ACCUMULATED = 1, 2, 4, 8
 def categorise(trace: Trace) -> None:
     """Earlier rules win: tag, gradient, input, activation, temporary."""
     blocks, sites, number = trace.blocks, trace.sites, trace.strings.add
-    backward = np.array([_in_backward(site) for site in sites])
+    backward = backward_sites(trace)
     in_module = np.array([bool(site.module) for site in sites])
     use = _uses(trace, backward, in_module)
     from_backward = backward[blocks.site]
@@ -51,11 +51,6 @@ def categorise(trace: Trace) -> None:
     tagged = np.flatnonzero(blocks.category)
     category[tagged] = blocks.category[tagged]
     trace.blocks = replace(blocks, category=category)
-
-
-def _in_backward(site: Site) -> bool:
-    """Without operators, the engine's work between two nodes shows only in the stack."""
-    return bool(site.node or (site.stack and site.stack[0].function == "_engine_run_backward"))
 
 
 def _uses(trace: Trace, backward: Column, in_module: Column) -> Column:

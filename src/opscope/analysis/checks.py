@@ -39,7 +39,7 @@ _REMEDIES = {
 }
 
 
-def find(study: Study, earlier: list[Finding]) -> list[Finding]:
+def find(study: Study) -> list[Finding]:
     """Errors first, and among them the earliest: what comes later may only follow from it."""
     trace = study.trace
     causes: dict[tuple[int, int], Note] = {}

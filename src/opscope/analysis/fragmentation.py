@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope._units import format_bytes
-from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
+from opscope._units import counted, format_bytes
+from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, fold, place, related
 from opscope.analysis.study import Study
 from opscope.analysis.timeline import replay
 from opscope.trace.model import BEFORE, Blocks, Segments, Trace
@@ -80,15 +80,12 @@ def explain_oom(trace: Trace, oom_row: int) -> OomCause | None:
     return OomCause(fragmented, requested, allocated, reserved, gap, known_free, message)
 
 
-def find(study: Study, earlier: list[Finding]) -> list[Finding]:
+def find(study: Study) -> list[Finding]:
     trace = study.trace
     caches = set(zip(trace.segments.process.tolist(), trace.segments.device.tolist(), strict=True))
     found = [f for process, device in sorted(caches) if (f := _examine(study, device, process))]
-    by_cause: dict[object, Finding] = {}
-    for finding in sorted(found, key=lambda finding: -finding.bytes):
-        worst = by_cause.setdefault(finding.location or finding.device, finding)
-        worst.ranks = sorted({*worst.ranks, *finding.ranks})
-    return list(by_cause.values())
+    found.sort(key=lambda finding: -finding.bytes)
+    return fold(found, lambda finding: finding.location or finding.device)
 
 
 def blind_spots(study: Study) -> dict[str, str]:
@@ -150,21 +147,19 @@ def _finding(
     )
     if len(rows):
         message += (
-            f" {format_bytes(int(cache.used[pinned].sum()))} in {_count(len(rows), 'block')} kept"
+            f" {format_bytes(int(cache.used[pinned].sum()))} in {counted(len(rows), 'block')} kept"
             f" {format_bytes(int(cache.size[pinned].sum()))} in"
-            f" {_count(int(pinned.sum()), 'segment')} from being released."
+            f" {counted(int(pinned.sum()), 'segment')} from being released."
         )
     remedy = "Allocate long-lived tensors before short-lived large ones"
     if not cache.expandable.all():
         vendor = "NPU" if trace.strings[device].startswith("npu") else "CUDA"
         remedy += f", or set PYTORCH_{vendor}_ALLOC_CONF=expandable_segments:True"
-    rank = trace.processes[process].rank if trace.processes else None
     return Finding(
         kind="fragmentation",
         severity="advice",
         message=message,
-        rank=rank,
-        ranks=[] if rank is None else [rank],
+        rank=trace.processes[process].rank if trace.processes else None,
         location=place(worst_lines[0][0]) if worst_lines else None,
         related=related(*(("pins a segment", line) for line, _ in worst_lines)),
         bytes=saving,
@@ -178,10 +173,6 @@ def _finding(
         },
         blocks=rows[np.argsort(-share, kind="stable")][:MAX_FINDING_BLOCKS].tolist(),
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _cache_at(trace: Trace, device: int, process: int, time_ns: int) -> _Cache | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -55,6 +56,16 @@ class Finding(Struct, kw_only=True):
 
 
 MAX_FINDING_BLOCKS = 200
+
+
+def fold(findings: Iterable[Finding], cause: Callable[[Finding], Hashable]) -> list[Finding]:
+    """The first finding of each cause, with the ranks of them all: processes run the same code."""
+    firsts: dict[Hashable, Finding] = {}
+    for finding in findings:
+        first = firsts.setdefault(cause(finding), finding)
+        ranks = {*first.ranks, *finding.ranks, finding.rank}
+        first.ranks = sorted(rank for rank in ranks if rank is not None)
+    return list(firsts.values())
 
 
 class LineBytes(Struct):

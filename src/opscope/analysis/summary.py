@@ -15,7 +15,7 @@ from opscope.analysis.study import Study
 from opscope.analysis.suppressions import unsuppressed
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
 
-# Each has `find(study, earlier_findings) -> list[Finding]`, worst first,
+# Each has `find(study) -> list[Finding]`, worst first,
 # and `blind_spots(study) -> dict[kind, why it cannot be looked for]`.
 _PASSES = (postmortem, checks, leaks, waste, fragmentation)
 
@@ -25,7 +25,7 @@ def summarise(trace: Trace, options: Options) -> Report:
     findings: list[Finding] = []
     not_analysed: dict[str, str] = {}
     for analysis in _PASSES:
-        findings += analysis.find(study, findings)
+        findings += analysis.find(study)
         not_analysed |= analysis.blind_spots(study)
     kept = unsuppressed(findings, options.suppress)
     begin, end = trace.span()

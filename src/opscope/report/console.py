@@ -51,3 +51,9 @@ def columns(alignments: str) -> Table:
 def cut(value: object, style: str = "") -> Text:
     """Text for a `c` column."""
     return Text(printable(str(value)), style, no_wrap=True, overflow="ellipsis")
+
+
+def sparkline(levels: list[int], encoding: str) -> str:
+    sparks = "▁▂▃▄▅▆▇█" if encoding.startswith("utf") else "_.-=+*%#"
+    top = max([1, *levels])
+    return "".join(sparks[max(level, 0) * (len(sparks) - 1) // top] for level in levels)

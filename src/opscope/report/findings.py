@@ -1,13 +1,15 @@
-"""Findings as text."""
+"""The verdict as text, for the terminal and the page alike."""
 
 from __future__ import annotations
+
+from collections import defaultdict
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from opscope._units import format_bytes
 from opscope.analysis.ranks.wording import describe_ranks
-from opscope.analysis.results import Finding, Place
+from opscope.analysis.results import Finding, LineBytes, Place, Report
 from opscope.report.console import columns, cut, text
 from opscope.report.source import short_place, source_line
 
@@ -34,16 +36,27 @@ def render_finding(finding: Finding, begin_ns: int, brief: bool = False) -> Rend
         for other in finding.related:
             if other.role != "allocated" or Place(other.file, other.line) != finding.location:
                 add_place(other.role, other.file, other.line, "")
-    details = [] if brief else [("held by", finding.holder), *_evidence_rows(finding)]
+    details = [] if brief else [("held by", finding.holder), *evidence_rows(finding)]
     for label, value in [*details, ("fix", finding.remedy)]:
         if value:
             table.add_row(text(f"  {label}", "dim"), text(value))
     return Group(heading, table)
 
 
-def _evidence_rows(finding: Finding) -> list[tuple[str, str]]:
+def line_table(lines: list[LineBytes], begin_ns: int, sign: str = "") -> RenderableType:
+    table = columns("rlc")
+    for line in lines:
+        table.add_row(
+            f"  {sign}{format_bytes(line.bytes)}",
+            text(short_place(line.file, line.line), "bold"),
+            cut(source_line(line.file, line.line, begin_ns)),
+        )
+    return table
+
+
+def evidence_rows(finding: Finding) -> list[tuple[str, str]]:
     rows = [
-        (key.replace("_", " "), format_bytes(value) if _is_size(key, value) else plain(value))
+        (key.replace("_", " "), format_bytes(value) if _is_size(key, value) else _plain(value))
         for key, value in finding.evidence.items()
         if value not in (None, "", [], {})
     ]
@@ -55,9 +68,25 @@ def _is_size(key: str, value: object) -> bool:
     return isinstance(value, int) and "bytes" in key
 
 
-def plain(value: object) -> str:
+def _plain(value: object) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {plain(item)}" for key, item in value.items())
+        return ", ".join(f"{key} {_plain(item)}" for key, item in value.items())
     if isinstance(value, list) and not all(isinstance(item, (int, float)) for item in value):
-        return "; ".join(map(plain, value))
+        return "; ".join(map(_plain, value))
     return str(value)
+
+
+def kinds_not_analysed(report: Report) -> dict[str, list[str]]:
+    """For each reason, the kinds of finding that could not be looked for."""
+    kinds = defaultdict(list)
+    for kind, reason in report.not_analysed.items():
+        kinds[reason].append(kind)
+    return kinds
+
+
+def incompleteness(report: Report) -> str:
+    if report.source.complete:
+        return ""
+    # Ranks decide where there are any: a dead rank's data loader lives on for some seconds.
+    running = any(each.state == "running" for each in report.ranks or report.processes)
+    return "still running" if running else "incomplete"

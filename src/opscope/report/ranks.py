@@ -9,11 +9,12 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from opscope._units import format_bytes
-from opscope.analysis.ranks.outliers import main_device
+from opscope.analysis.ranks.outliers import main_peak
 from opscope.analysis.ranks.wording import describe_ranks
 from opscope.analysis.results import RankSummary, Report
 from opscope.report.console import columns, cut, text
-from opscope.report.source import short_place, source_line
+from opscope.report.findings import line_table
+from opscope.report.source import short_place
 
 _ROWS = 8
 _OUTLIERS = 2
@@ -44,11 +45,6 @@ def _outcome(rank: RankSummary) -> str:
     return f"followed: {failure}" if rank.followed else failure
 
 
-def _peak(rank: RankSummary) -> int | None:
-    device = main_device(rank.peak_allocated_bytes)
-    return rank.peak_allocated_bytes[device] if device else None
-
-
 def _rows(ranks: Sequence[RankSummary], full: bool) -> list[list[RankSummary]]:
     """The ranks of each row."""
     apart = full or sum(rank.state != "missing" for rank in ranks) <= _ROWS
@@ -77,7 +73,7 @@ def _table(ranks: Sequence[RankSummary], full: bool) -> RenderableType:
             cut(numbers if full or len(numbers) < 32 else f"{len(row):,} ranks"),
             cut(hosts.pop() if len(hosts) == 1 else f"{len(hosts):,} hosts"),
             _range([rank.steps for rank in read], "{:,}".format),
-            _range([peak for rank in read if (peak := _peak(rank))], format_bytes),
+            _range([peak for rank in read if (peak := main_peak(rank))], format_bytes),
             _range([rank.findings for rank in read], str),
             text(", ".join(notes), "red" if row[0].failure and not row[0].followed else ""),
         )
@@ -101,13 +97,7 @@ def _outliers(report: Report, full: bool) -> Iterator[RenderableType]:
             f"Rank {worst.rank} peaks {format_bytes(worst.outlier_bytes)} above the typical rank"
             + (f" (alike: {also})" if others else "")
         )
-        lines = columns("rlc")
-        for line in worst.outlier_lines[: None if full else _LINES]:
-            lines.add_row(
-                f"  +{format_bytes(line.bytes)}",
-                text(short_place(line.file, line.line), "bold"),
-                cut(source_line(line.file, line.line, report.source.begin_ns)),
-            )
-        yield lines
+        lines = worst.outlier_lines[: None if full else _LINES]
+        yield line_table(lines, report.source.begin_ns, sign="+")
     if not full and (rest := sum(map(len, groups[_OUTLIERS:]))):
         yield text(f"and {rest:,} more outliers: add --full", "dim")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import shlex
 import signal
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise, zip_longest
 
@@ -12,11 +12,11 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from opscope._settings import CHECK_RULES
-from opscope._units import format_bytes, format_duration
+from opscope._units import counted, format_bytes, format_duration
 from opscope.analysis.breakdown import NO_SCOPE
 from opscope.analysis.results import Device, DeviceTime, LineBytes, Report
-from opscope.report.console import columns, cut, text
-from opscope.report.findings import render_finding
+from opscope.report.console import columns, cut, open_console, sparkline, text
+from opscope.report.findings import incompleteness, kinds_not_analysed, render_finding
 from opscope.report.ranks import render_ranks
 from opscope.report.source import library_place, short_place, source_line
 
@@ -24,7 +24,6 @@ _ROWS = 5
 _FINDINGS = 3
 _DOMINANT_LINE = 0.25  # of the peak: such a line shows the library lines inside it
 _NOTHING_RECORDED = "Nothing to report: no operator or tensor was recorded."
-_SPARKS = "▁▂▃▄▅▆▇█"
 
 
 def print_report(
@@ -61,6 +60,12 @@ def print_report(
     console.print(Text.assemble("\nNext: ", text(step, "bold")), soft_wrap=True)
 
 
+def report_text(report: Report) -> str:
+    stream = io.StringIO()
+    print_report(report, open_console(stream))
+    return stream.getvalue()
+
+
 def _print(console: Console, part: RenderableType) -> None:
     """Without the spaces that pad a table's rows, which wrap once a window is narrowed."""
     for segments in console.render_lines(part, pad=False):
@@ -83,13 +88,11 @@ def _heading(report: Report, width: int) -> Iterator[RenderableType]:
         "allocation": counts.allocations,
         "kernel": counts.kernels,
     }
-    facts = [_counted(count, noun) for noun, count in amounts.items() if count]
+    facts = [counted(count, noun) for noun, count in amounts.items() if count]
     if source.duration_ns:
         facts.append(format_duration(source.duration_ns))
     if not source.complete:
-        # A dead rank's data loader lives on for some seconds.
-        running = any(each.state == "running" for each in report.ranks or report.processes)
-        facts.append("still running" if running else "incomplete")
+        facts.append(incompleteness(report))
     elif not report.ranks and report.processes and (status := report.processes[0].exit_status):
         facts.append("interrupted" if status == -signal.SIGINT else f"exit status {status}")
     path, summary = text(source.path, "bold"), text(", ".join(facts))
@@ -97,10 +100,6 @@ def _heading(report: Report, width: int) -> Iterator[RenderableType]:
     yield Text.assemble(path, "  " if fits else "\n", summary)
     for caveat in report.caveats:
         yield text(caveat, "yellow")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def _findings(report: Report, full: bool) -> Iterator[RenderableType]:
@@ -115,11 +114,8 @@ def _findings(report: Report, full: bool) -> Iterator[RenderableType]:
             "No findings in what could be analysed." if report.not_analysed else "No findings."
         )
     if report.suppressed:
-        yield text(f"{_counted(report.suppressed, 'finding')} suppressed", "dim")
-    reasons = defaultdict(list)
-    for kind, reason in report.not_analysed.items():
-        reasons[reason].append(kind)
-    for reason, kinds in reasons.items():
+        yield text(f"{counted(report.suppressed, 'finding')} suppressed", "dim")
+    for reason, kinds in kinds_not_analysed(report).items():
         if set(CHECK_RULES) <= set(kinds):
             kinds = [kind for kind in kinds if kind not in CHECK_RULES] + ["tensor corruption"]
         yield text(f"Not analysed: {', '.join(kinds)} ({reason})", "dim")
@@ -135,12 +131,6 @@ def _peak_heading(name: str, device: Device) -> Text:
     ]
     details = "".join(f" {part}" for part in when if part)
     return Text.assemble(text(f"Peak on {name}: {size}", "bold"), text(details))
-
-
-def sparkline(levels: list[int], encoding: str = "utf-8") -> str:
-    sparks = _SPARKS if encoding.startswith("utf") else "_.-=+*%#"
-    top = max(*levels, 1, 1)
-    return "".join(sparks[max(level, 0) * (len(sparks) - 1) // top] for level in levels)
 
 
 def _peak(
@@ -203,7 +193,7 @@ def _lines(device: Device, rows: int | None, begin_ns: int) -> RenderableType:
                 inside = f"  in {library_place(part.file, part.line, rows is None)}"
                 add(part.bytes, with_code(inside, part, "dim"), "dim")
     if rest := device.by_line[len(shown) :]:
-        add(sum(line.bytes for line in rest), text(_counted(len(rest), "other line"), "dim"))
+        add(sum(line.bytes for line in rest), text(counted(len(rest), "other line"), "dim"))
     return table
 
 

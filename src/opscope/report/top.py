@@ -9,9 +9,8 @@ from rich.text import Text
 
 from opscope._units import format_bytes, format_duration
 from opscope.analysis.status import Activity, JobStatus, Line, Memory, ProcessStatus
-from opscope.report.console import columns, cut, text
+from opscope.report.console import columns, cut, sparkline, text
 from opscope.report.source import short_place, source_line
-from opscope.report.terminal import sparkline
 
 _LINES = 10
 _FEWEST_LINES = 3

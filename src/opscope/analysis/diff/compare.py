@@ -21,22 +21,17 @@ from opscope.analysis.diff.results import (
 from opscope.analysis.diff.sequences import Aligned, align_windows, describe
 from opscope.analysis.diff.window import Window, window
 from opscope.analysis.operators import operator_costs
-from opscope.analysis.peak import TIMELINE_POINTS
 from opscope.analysis.results import OpCost, Place
 from opscope.trace.model import Trace
 
-Steps = tuple[int, int] | None
 
-
-def compare(a: Trace, b: Trace, steps: Steps = None, rank: int | None = None) -> Diff:
-    """With `steps`, the first of them in `a` and the second in `b`, which may be one trace."""
-    return compare_in_full(a, b, steps, rank)[0]
-
-
-def compare_in_full(
-    a: Trace, b: Trace, steps: Steps = None, rank: int | None = None
+def compare(
+    a: Trace, b: Trace, steps: tuple[int, int] | None = None, rank: int | None = None
 ) -> tuple[Diff, Aligned | None]:
-    """The comparison, and every row of the alignment that it sums up."""
+    """The comparison, and every row of the alignment that it sums up.
+
+    With `steps`, it compares the first of them in `a` with the second in `b`, which may be `a`.
+    """
     step_a, step_b = steps or (None, None)
     first, second = window(a, step_a, rank), window(b, step_b, rank)
     lines = match_lines(a, b)
@@ -93,7 +88,7 @@ def _device(a: Window, in_a: str, b: Window, in_b: str, lines: dict[Place, Place
         _memory(_divide(a, in_a, at_peak), _divide(b, in_b, at_peak), lines)
         for at_peak in (True, False)
     )
-    return DeviceChange(peak=peak, end=end, a_timeline=_curve(a, in_a), b_timeline=_curve(b, in_b))
+    return DeviceChange(peak=peak, end=end)
 
 
 def _divide(window: Window, device: str, at_peak: bool) -> Breakdown:
@@ -101,15 +96,6 @@ def _divide(window: Window, device: str, at_peak: bool) -> Breakdown:
         return Breakdown({}, {}, {}, [])
     row = timeline.levels.argmax() if at_peak else -1
     return breakdown_at(window.trace, device, int(timeline.times[row]), int(timeline.levels[row]))
-
-
-def _curve(window: Window, device: str) -> list[int]:
-    if not (timeline := window.timelines.get(device)):
-        return []
-    first, last = window.trace.span()
-    begin, end = max(window.begin_ns, first), min(window.end_ns, last + 1)
-    edges = begin + np.linspace(0, end - begin, TIMELINE_POINTS + 1).astype(np.int64)
-    return timeline.highest(edges).tolist()
 
 
 def _memory(a: Breakdown, b: Breakdown, lines: dict[Place, Place]) -> MemoryChange:

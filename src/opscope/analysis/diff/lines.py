@@ -14,14 +14,14 @@ import numpy as np
 from opscope.analysis.results import Place
 from opscope.trace.model import Trace
 
-Conduct = dict[int, frozenset[str]]  # what each line of a file did
+LineWork = dict[int, frozenset[str]]  # for each line of a file: its function, and what it ran
 
 
 def match_lines(a: Trace, b: Trace) -> dict[Place, Place]:
     """The place in `b` of each line of `a` that has one."""
     by_operators = bool(len(a.ops) and len(b.ops))
-    in_a = _conduct(a, by_operators)
-    in_b = in_a if a is b else _conduct(b, by_operators)
+    in_a = _work_of_lines(a, by_operators)
+    in_b = in_a if a is b else _work_of_lines(b, by_operators)
     return {
         Place(file_a, line_a): Place(file_b, line_b)
         for file_a, file_b in _match_files(in_a, in_b).items()
@@ -29,17 +29,17 @@ def match_lines(a: Trace, b: Trace) -> dict[Place, Place]:
     }
 
 
-def _conduct(trace: Trace, by_operators: bool) -> dict[str, Conduct]:
-    deeds: dict[int, set[str]] = defaultdict(set)
+def _work_of_lines(trace: Trace, by_operators: bool) -> dict[str, LineWork]:
+    work: dict[int, set[str]] = defaultdict(set)
     if by_operators:
         ops, names = trace.ops, len(trace.strings)
         for key in np.unique(ops.site.astype(np.int64) * names + ops.name).tolist():
-            deeds[key // names].add(trace.strings[key % names])
+            work[key // names].add(trace.strings[key % names])
     for number in np.flatnonzero(np.bincount(trace.blocks.site)).tolist():
-        if number not in deeds:
-            deeds[number] = {frame.function for frame in trace.sites[number].stack[:1]}
-    files: dict[str, Conduct] = defaultdict(dict)
-    for number, done in deeds.items():
+        if number not in work:
+            work[number] = {frame.function for frame in trace.sites[number].stack[:1]}
+    files: dict[str, LineWork] = defaultdict(dict)
+    for number, done in work.items():
         site = trace.sites[number]
         if frame := site.location:
             lines = files[frame.file]
@@ -48,13 +48,13 @@ def _conduct(trace: Trace, by_operators: bool) -> dict[str, Conduct]:
     return files
 
 
-def _match_files(a: dict[str, Conduct], b: dict[str, Conduct]) -> dict[str, str]:
+def _match_files(a: dict[str, LineWork], b: dict[str, LineWork]) -> dict[str, str]:
     """By the longest common end of their paths, and then renamed ones by what they did."""
-    deeds_a, deeds_b = ({f: set(lines.values()) for f, lines in side.items()} for side in (a, b))
+    work_a, work_b = ({f: set(lines.values()) for f, lines in side.items()} for side in (a, b))
     scored = []
     for x in a:
         for y in b:
-            alike = len(deeds_a[x] & deeds_b[y]) / min(len(deeds_a[x]), len(deeds_b[y]))
+            alike = len(work_a[x] & work_b[y]) / min(len(work_a[x]), len(work_b[y]))
             if (shared := _common_ending(x, y)) or alike >= 0.5 or len(a) == len(b) == 1:
                 scored.append((shared, alike, x, y))
     matched: dict[str, str] = {}
@@ -69,11 +69,11 @@ def _common_ending(a: str, b: str) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(*parts, strict=False))))
 
 
-def _match_within(a: Conduct, b: Conduct) -> dict[int, int]:
+def _match_within(a: LineWork, b: LineWork) -> dict[int, int]:
     lines_a, lines_b = sorted(a), sorted(b)
     matcher = SequenceMatcher(None, [a[n] for n in lines_a], [b[n] for n in lines_b], False)
     anchors = [(i + k, j + k) for i, j, size in matcher.get_matching_blocks() for k in range(size)]
-    if sum(b.get(line) == deeds for line, deeds in a.items()) >= len(anchors):
+    if sum(b.get(line) == work for line, work in a.items()) >= len(anchors):
         return {line: line for line in a if line in b}  # nothing suggests that any line moved
 
     matched = {lines_a[i]: lines_b[j] for i, j in anchors}

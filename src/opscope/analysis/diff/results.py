@@ -51,8 +51,6 @@ class MemoryChange(Struct, kw_only=True):
 class DeviceChange(Struct, kw_only=True):
     peak: MemoryChange
     end: MemoryChange
-    a_timeline: list[int] = []  # the highest level in each of equal spans of time
-    b_timeline: list[int] = []
 
 
 class OpChange(Struct, kw_only=True):

@@ -195,7 +195,9 @@ def _grouped(
     places = Pool()
     lines = np.array([places.add(site.location) for site in side.window.trace.sites])
     keys = lines[side.site[rows]] * len(side.names) + side.name[rows]
-    _, firsts, group, counts = np.unique(keys, True, True, True)
+    _, firsts, group, counts = np.unique(
+        keys, return_index=True, return_inverse=True, return_counts=True
+    )
     a_bytes, b_bytes = (
         np.zeros(len(counts)) if at is None else np.bincount(group, sequence.allocated[at])
         for sequence, at in ((a, in_a), (b, in_b))

@@ -9,10 +9,11 @@ import numpy as np
 from opscope.analysis.leaks import marks
 from opscope.analysis.leaks.causes import Cause, find_causes
 from opscope.analysis.leaks.wording import to_finding
-from opscope.analysis.results import Finding
+from opscope.analysis.results import Finding, fold
 from opscope.analysis.study import Study
 from opscope.trace.table import Column
 
+# The advice on waste asks for the same causes, in order to leave their blocks out.
 _causes: WeakKeyDictionary[Study, list[Cause]] = WeakKeyDictionary()
 
 
@@ -24,15 +25,9 @@ def _causes_of(study: Study) -> list[Cause]:
     return _causes[study]
 
 
-def find(study: Study, earlier: list[Finding]) -> list[Finding]:
-    findings: dict[object, Finding] = {}
-    for cause in _causes_of(study):
-        finding = to_finding(study.trace, cause)
-        # Ranks and a loader's workers run the same code. The worst of them speaks for all.
-        first = findings.setdefault((finding.kind, finding.location or id(cause)), finding)
-        if finding.rank is not None and finding.rank not in first.ranks:
-            first.ranks = sorted([*first.ranks, finding.rank])
-    return [*findings.values(), *marks.find(study)]
+def find(study: Study) -> list[Finding]:
+    found = [to_finding(study.trace, cause) for cause in _causes_of(study)]
+    return fold(found, lambda f: (f.kind, f.location or id(f))) + marks.find(study)
 
 
 def explained_blocks(study: Study) -> Column:

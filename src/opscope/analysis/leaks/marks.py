@@ -7,7 +7,6 @@ from collections import defaultdict
 import numpy as np
 
 from opscope._codes import Origin
-from opscope._errors import OpscopeError
 from opscope._units import format_bytes
 from opscope.analysis.leaks.notes import Scans
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
@@ -19,8 +18,6 @@ from opscope.trace.table import Column
 
 def _times(trace: Trace, process: int, names: tuple[str, ...]) -> list[int] | str:
     """Each is the next mark of its name, or the Nth for `NAME:N`. Text says what is missing."""
-    if len(names) == 2:
-        raise OpscopeError("--leak-marks takes three names, A,B,C, or one that is marked thrice")
     own = trace.marks.take(trace.marks.process == process)
     times = [-1]
     for position in range(3):

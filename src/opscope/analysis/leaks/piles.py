@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope._codes import Origin
+from opscope.analysis.backward import backward_sites
 from opscope.trace.model import BEFORE, Trace
-from opscope.trace.sites import Site
 from opscope.trace.table import Column
 
 SLICE = 1 << 20
@@ -41,7 +41,7 @@ def blocks_by_site(
     What backward frees was there for a purpose, and is left out.
     """
     blocks = trace.blocks
-    backward = np.array([_is_in_backward(site) for site in trace.sites])
+    backward = backward_sites(trace)
     own = (blocks.alloc_ns != BEFORE) & (blocks.origin != Origin.INHERITED)
     if len(trace.processes) > 1:
         own &= blocks.process == process
@@ -70,11 +70,6 @@ def blocks_by_site(
         devices = blocks.device[part_rows]
         for device in np.flatnonzero(np.bincount(devices)):
             yield int(blocks.site[part_rows[0]]), part_rows[devices == device]
-
-
-def _is_in_backward(site: Site) -> bool:
-    """Without operators, what the engine frees between two nodes is known only by its stack."""
-    return bool(site.node) or any(f.function == "_engine_run_backward" for f in site.stack[:1])
 
 
 def _in_time_order(alloc_ns: Column, own: Column) -> Iterator[Column]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from opscope._units import format_bytes
+from opscope._units import counted, format_bytes
 from opscope.analysis.leaks.causes import Cause
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.trace.model import Trace
@@ -75,8 +75,7 @@ def _message(cause: Cause) -> str:
             f" {format_bytes(pin.wasted)} wasted"
         )
     if cause.growth and cause.rate < 1024:
-        nodes = cause.growth.nodes_per_step
-        return f"the autograd graph grows by {nodes:,} node{'s' * (nodes != 1)} a step"
+        return f"the autograd graph grows by {counted(cause.growth.nodes_per_step, 'node')} a step"
     pile = cause.piles[0]
     each = "a step" if pile.across_steps else "in each iteration of a loop"
     what = "the autograd graph keeps" if cause.in_graph else "memory grows by"

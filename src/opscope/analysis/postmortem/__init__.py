@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from opscope.analysis.postmortem.crashes import find_crashes
 from opscope.analysis.postmortem.ooms import find_ooms
-from opscope.analysis.results import Finding
+from opscope.analysis.results import Finding, fold
 from opscope.analysis.study import Study
 
 
-def find(study: Study, earlier: list[Finding]) -> list[Finding]:
+def find(study: Study) -> list[Finding]:
     ooms, starved = find_ooms(study.trace)
-    return ooms + find_crashes(study.trace, starved)
+    found = ooms + find_crashes(study.trace, starved)
+    return fold(found, lambda f: (f.kind, f.severity, f.location, f.op))
 
 
 def blind_spots(study: Study) -> dict[str, str]:

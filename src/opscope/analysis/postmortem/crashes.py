@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import signal
 
 import numpy as np
 
 from opscope._units import format_bytes
-from opscope.analysis.postmortem.scene import add_live, fold, raised
+from opscope.analysis.postmortem.scene import add_live, raised, signal_name
 from opscope.analysis.results import Finding, place, related
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.table import Column
@@ -40,7 +39,7 @@ def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
     findings = []
     for number, process in enumerate(trace.processes):
         status = process.exit_status
-        name = _signal_name(-status) if status and status < 0 else None
+        name = signal_name(-status) if status and status < 0 else None
         abrupt = name or (process.state == "died" and status != 0)
         if not abrupt or name in _NO_CRASH or number in starved:
             continue
@@ -55,14 +54,7 @@ def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
                 continue
         own = in_flight[trace.ops.process[in_flight] == number]
         findings.append(_crash(trace, number, name, own))
-    return fold(findings)
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+    return findings
 
 
 def _parent(trace: Trace, number: int) -> int | None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from opscope._units import format_bytes, parse_bytes
 from opscope.analysis.fragmentation import explain_oom
-from opscope.analysis.postmortem.scene import Live, Raised, add_live, fold, raised
-from opscope.analysis.results import SEVERITIES, Finding, place, related
+from opscope.analysis.postmortem.scene import Live, Raised, add_live, raised
+from opscope.analysis.results import Finding, place, related
 from opscope.trace.model import Process, Trace
 
 _MESSAGE = re.compile(
@@ -48,18 +48,15 @@ def find_ooms(trace: Trace) -> tuple[list[Finding], set[int]]:
             findings.append(_raised_only(trace, process, error))
         if error or fatal is not None:
             starved.add(process)
-    return fold(sorted(findings, key=lambda f: SEVERITIES.index(f.severity))), starved
+    return findings, starved
 
 
 def _is_about_memory(error: Raised) -> bool:
+    generic = error.type in ("RuntimeError", "AcceleratorError", "OSError")
+    says_so = generic and bool(_MESSAGE.search(error.message))
     # A launcher's exception quotes its child's, which has a finding of its own.
-    own = error.type in ("RuntimeError", "AcceleratorError", "OSError")
     quotes = "Traceback" in error.message
-    return not quotes and (error.type.endswith("MemoryError") or (own and _says_oom(error)))
-
-
-def _says_oom(error: Raised) -> bool:
-    return bool(_MESSAGE.search(error.message))
+    return not quotes and (error.type.endswith("MemoryError") or says_so)
 
 
 def _process(trace: Trace, number: int) -> Process:

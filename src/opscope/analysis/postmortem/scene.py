@@ -1,7 +1,8 @@
-"""What was live, and what had been raised, when something went wrong."""
+"""How a process ended, and what was live then."""
 
 from __future__ import annotations
 
+import signal
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,13 @@ def raised(trace: Trace, process: int) -> Raised | None:
     return None
 
 
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
 class Live(NamedTuple):
     size: int
     largest_category: str
@@ -67,12 +75,3 @@ def add_live(finding: Finding, trace: Trace, process: int, time_ns: int) -> Live
         finding.evidence["live"] = ", ".join(shares)
     finding.blocks = rows[np.argsort(-blocks.size[rows])][:MAX_FINDING_BLOCKS].tolist()
     return Live(size, next(iter(parts.by_category), UNKNOWN))
-
-
-def fold(findings: list[Finding]) -> list[Finding]:
-    """One finding for all the processes that failed in the same way."""
-    by_cause: dict[object, Finding] = {}
-    for finding in findings:
-        first = by_cause.setdefault((finding.severity, finding.location, finding.op), finding)
-        first.ranks = sorted({*first.ranks, *([] if finding.rank is None else [finding.rank])})
-    return list(by_cause.values())

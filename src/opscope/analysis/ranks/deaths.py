@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from opscope.analysis.results import Place
-from opscope.trace.model import Note, Trace
-from opscope.trace.sites import Frame, user_frame
+from opscope.analysis.postmortem.scene import Raised, raised, signal_name
+from opscope.analysis.results import Place, place
+from opscope.trace.model import Trace
 
 _TOGETHER_NS = 10**9
 _REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -45,45 +45,33 @@ def death_of(trace: Trace) -> Death | None:
     if trace.format != "opscope":  # a cut file says nothing of its program
         return None
     process, status = trace.processes[0], trace.processes[0].exit_status
-    notes = {note.kind: note for note in trace.notes if note.process == 0}
-    ended = notes.get("ended")
-    if process.state != "running" and (raised := notes.get("exception")):
-        return _by_exception(raised)
+    if process.state != "running" and (error := raised(trace, 0)):
+        return _by_exception(error)
     if process.state != "died" and not status:
         return None
     number = -status if status and status < 0 else None
-    if ended.data["stopped"] if ended else number in _REQUESTS_TO_STOP:
+    # A recorded launcher notes when each rank ended, and whether it had stopped that rank itself.
+    ended = next((n for n in reversed(trace.notes) if n.kind == "ended" and n.process == 0), None)
+    if ended.data.get("stopped") if ended else number in _REQUESTS_TO_STOP:
         blame = Blame.STOPPED
     else:
         blame = Blame.OWN if number and number not in _AMBIGUOUS else Blame.UNCLEAR
     how = f"exited with status {status}" if status else "ended without closing its log"
     closed_ns = process.end_ns if process.state == "finished" else None
     time_ns = closed_ns or (ended.time_ns if ended else None)
-    return Death(blame, f"was killed by {_signal_name(number)}" if number else how, time_ns)
+    return Death(blame, f"was killed by {signal_name(number)}" if number else how, time_ns)
 
 
-def _by_exception(note: Note) -> Death:
-    name, message = str(note.data.get("type")), str(note.data.get("message", ""))
-    if name in ("KeyboardInterrupt", "SignalException"):
+def _by_exception(error: Raised) -> Death:
+    if error.type in ("KeyboardInterrupt", "SignalException"):
         blame = Blame.STOPPED
-    elif name in _PEER_ERRORS or (
-        name in ("RuntimeError", "DistBackendError") and _PEER_MESSAGES.search(message)
+    elif error.type in _PEER_ERRORS or (
+        error.type in ("RuntimeError", "DistBackendError") and _PEER_MESSAGES.search(error.message)
     ):
         blame = Blame.PEER
     else:
         blame = Blame.OWN
-    try:
-        frame = user_frame([Frame(str(f[0]), int(f[1])) for f in note.data.get("stack", [])])
-    except (TypeError, ValueError, LookupError):
-        frame = None
-    return Death(blame, f"raised {name}", note.time_ns, frame and Place(frame.file, frame.line))
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+    return Death(blame, f"raised {error.type}", error.time_ns, place(error.location))
 
 
 def judge(deaths: Mapping[int, Death]) -> tuple[int | None, set[int]]:

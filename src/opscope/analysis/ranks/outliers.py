@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from opscope.analysis.results import Device, LineBytes
+from opscope.analysis.results import Device, LineBytes, RankSummary
 
 _MIN_SHARE = 0.2  # of the typical peak
 _MIN_BYTES = 2**20
@@ -29,6 +29,11 @@ def main_device(peaks: Mapping[str, int]) -> str | None:
     """The busiest accelerator, or else the CPU."""
     used = [name for name, peak in peaks.items() if peak]
     return max(used, key=lambda name: (not name.startswith("cpu"), peaks[name]), default=None)
+
+
+def main_peak(rank: RankSummary) -> int:
+    device = main_device(rank.peak_allocated_bytes)
+    return rank.peak_allocated_bytes[device] if device else 0
 
 
 def usage_of(device: Device, steps: int) -> Usage:

@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscope.analysis.breakdown import NO_MODULE, NO_SCOPE, UNKNOWN
+from opscope.analysis.breakdown import NO_MODULE, NO_SCOPE, UNKNOWN, LineTotals
 from opscope.analysis.peak import TIMELINE_POINTS
 from opscope.analysis.results import Device, LineBytes
 from opscope.analysis.timeline import Timeline, accumulate
 from opscope.trace.model import BEFORE
 from opscope.trace.table import Column
-
-_LIBRARY_LINES = 5
 
 
 class Sum(NamedTuple):
@@ -51,7 +49,7 @@ class SharedPeak:
         self._divisions: dict[str, Counter[str]] = {
             name: Counter() for name in ("by_category", "by_module", "by_scope")
         }
-        self._lines = _Lines()
+        self._lines = LineTotals()
 
     def add(self, part: Device) -> None:
         for name, total in self._divisions.items():
@@ -75,24 +73,3 @@ class SharedPeak:
             setattr(device, name, dict(total.most_common()))
         device.by_line = self._lines.largest_first()
         return device
-
-
-class _Lines:
-    def __init__(self) -> None:
-        self._lines: dict[tuple[str, int], tuple[LineBytes, _Lines]] = {}
-
-    def add(self, lines: Iterable[LineBytes]) -> None:
-        for line in lines:
-            key = line.file, line.line
-            if key not in self._lines:
-                self._lines[key] = LineBytes(*key, 0), _Lines()
-            total, inside = self._lines[key]
-            total.bytes += line.bytes
-            total.blocks += line.blocks
-            inside.add(line.inside)
-
-    def largest_first(self) -> list[LineBytes]:
-        for total, inside in self._lines.values():
-            total.inside = inside.largest_first()[:_LIBRARY_LINES]
-        totals = (total for total, _ in self._lines.values())
-        return sorted(totals, key=lambda line: (-line.bytes, line.file, line.line))

@@ -14,7 +14,7 @@ from operator import add
 import numpy as np
 
 from opscope.analysis.leaks import explained_blocks
-from opscope.analysis.results import Finding
+from opscope.analysis.results import Finding, fold
 from opscope.analysis.study import Study
 from opscope.analysis.timeline import live_blocks
 from opscope.analysis.waste.advice import advise
@@ -50,7 +50,7 @@ def blind_spots(study: Study) -> dict[str, str]:
     return dict.fromkeys(_KINDS, why)
 
 
-def find(study: Study, earlier: list[Finding]) -> list[Finding]:
+def find(study: Study) -> list[Finding]:
     trace = study.trace
     if "accesses" not in trace.features or not len(trace.accesses):
         return []
@@ -58,15 +58,16 @@ def find(study: Study, earlier: list[Finding]) -> list[Finding]:
     if sight.replays_graphs:
         return []
     stacks, explained = Stacks(trace), explained_blocks(study)
-    found = [f for device in study.timelines for f in _on(study, device, sight, stacks, explained)]
-    by_cause: dict[object, Finding] = {}
-    for finding in sorted(found, key=lambda finding: -finding.bytes):
-        worst = by_cause.setdefault((finding.kind, finding.location or finding.message), finding)
-        worst.ranks = sorted({*worst.ranks, *finding.ranks})
-    return list(by_cause.values())
+    found = [
+        finding
+        for device in study.timelines
+        for finding in _advise_on(study, device, sight, stacks, explained)
+    ]
+    found.sort(key=lambda finding: -finding.bytes)
+    return fold(found, lambda finding: (finding.kind, finding.location or finding.message))
 
 
-def _on(
+def _advise_on(
     study: Study, device: str, sight: Sight, stacks: Stacks, explained: Column
 ) -> Iterator[Finding]:
     trace, timeline = study.trace, study.timelines[device]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opscope._units import format_bytes
+from opscope._units import counted, format_bytes
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.waste.fixes import Fact, Fix
 from opscope.analysis.waste.holders import Sort
@@ -123,8 +123,9 @@ class _Words:
             moved = " to ".join(map(self._at, fix.moved))
             moved = moved.replace("line ", "lines ", 1).replace(" line ", " ")
         drop = f", and `del` its result after {self.last}" if fix.last_use else ""
+        waited = counted(fix.waited_ops, "operator")
         return (
-            f"{self.subject} is not used until {self.next}, {_operators(fix.waited_ops)} later.",
+            f"{self.subject} is not used until {self.next}, {waited} later.",
             f"Move {moved} to just before {self.next}{drop}.",
         )
 
@@ -137,9 +138,8 @@ class _Words:
         between = f"{self.last} and {self.next}"
         if self.last == self.next:
             between = f"one use by {self.next} and the next"
-        message = (
-            f"{self.subject} lies idle for {_operators(self.fix.waited_ops)} between {between}."
-        )
+        waited = counted(self.fix.waited_ops, "operator")
+        message = f"{self.subject} lies idle for {waited} between {between}."
         if Fact.OVERWRITTEN in self.facts:
             return message, (
                 f"Allocate it just before {self.next}, which overwrites it anyway, and `del` it"
@@ -148,7 +148,3 @@ class _Words:
         if self.on_host:
             return message, f"Load or rebuild it just before {self.next}, and drop it after use."
         return message, f"Keep it on the CPU, and move it to the device just before {self.next}."
-
-
-def _operators(count: int) -> str:
-    return f"{count:,} operator{'s' * (count != 1)}"

@@ -22,7 +22,8 @@ def set_aside(lives: Lives, peak_ns: int, idle_ops: int) -> Fix | None:
     if not len(lives.use_first) or (sort == Sort.MODEL and lives.is_trained()):
         return None
     # Gap i follows the i-th statement that makes or uses any of its blocks.
-    starts, which = np.unique(np.concatenate([lives.made_first, lives.use_first]), True)
+    starts = np.concatenate([lives.made_first, lives.use_first])
+    starts, which = np.unique(starts, return_index=True)
     ends = np.concatenate([lives.made_last, lives.use_last])[which]
     made = which < len(lives.made_first)
     begin_ns, end_ns = program.end_ns(ends), np.append(program.begin_ns[starts[1:]], NEVER)

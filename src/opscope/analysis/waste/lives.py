@@ -72,7 +72,9 @@ class Lives:
             return last
         # The tensors of one model, or of one dict, can only be dropped together.
         whole = self.made_first.astype(np.int64) * len(self.program.trace.sites)
-        _, unit = np.unique(whole + self.site * (self.holder.sort == Sort.TENSOR), False, True)
+        _, unit = np.unique(
+            whole + self.site * (self.holder.sort == Sort.TENSOR), return_inverse=True
+        )
         major = (self.size * _MINOR >= self.size.mean()) | (self.holder.sort == Sort.MODEL)
         latest = np.full(len(last), -1)
         np.maximum.at(latest, unit[major], last[major])

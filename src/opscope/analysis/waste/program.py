@@ -37,9 +37,10 @@ class Stacks:
 def shared_depth(a: Stack, b: Stack) -> int:
     """The depth of the innermost call that both stacks can be in, or -1."""
     same = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))))
-    if same < min(len(a), len(b)) and (a[same].file, a[same][2]) == (b[same].file, b[same][2]):
-        return same
-    return same - 1
+    if same == min(len(a), len(b)):
+        return same - 1
+    one_function = (a[same].file, a[same].function) == (b[same].file, b[same].function)
+    return same if one_function else same - 1
 
 
 class Program:

@@ -6,7 +6,8 @@ import argparse
 import re
 
 from opscope._errors import OpscopeError
-from opscope.cli.reporting import progress
+from opscope.cli.outputs import check_output, open_output
+from opscope.cli.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,24 +24,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from opscope._loading import load_trace
-    from opscope.analysis.diff.compare import compare_in_full
+    from opscope.analysis.diff.compare import compare
     from opscope.report.diff import print_diff, write_csv
 
     steps = _steps(args.steps)
     if not args.b and not steps:
         raise OpscopeError("nothing to compare with: give a second run, or --steps M,N")
+    for flag, file in (("--html", args.html), ("--csv", args.csv)):
+        check_output(flag, file, args.a, args.b or args.a)
     with progress(f"Comparing {args.a}"):
         a = load_trace(args.a)
         b = a if args.b in (None, args.a) else load_trace(args.b)
-        diff, aligned = compare_in_full(a, b, steps, args.rank)
+        diff, aligned = compare(a, b, steps, args.rank)
         if args.html:
-            from opscope.cli.pages import write_diff_page
+            from opscope.report.html.diff import render_diff_page
 
-            write_diff_page(diff, a, b, args.html)
+            with open_output(args.html) as stream:
+                stream.write(render_diff_page(diff, a, b))
         if args.csv:
             if not aligned:
                 raise OpscopeError("the two have no sequence in common to align: leave out --csv")
-            with open(args.csv, "w", newline="", encoding="utf-8") as stream:
+            with open_output(args.csv) as stream:
                 write_csv(aligned, stream)
     if args.json:
         from opscope.report.json import to_json

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from opscope._text import printable
-from opscope.cli.reporting import progress
+from opscope.cli.progress import progress
 
 if TYPE_CHECKING:
     from opscope.formats.export import Job

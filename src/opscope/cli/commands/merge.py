@@ -6,6 +6,7 @@ import argparse
 import shlex
 
 from opscope._text import printable
+from opscope._units import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,5 +21,5 @@ def run(args: argparse.Namespace) -> int:
 
     count = gather(args.paths, args.output)
     command = f"opscope report {shlex.quote(args.output)}"
-    print(f"Merged {count:,} process{'es' * (count > 1)}.\nNext: {printable(command)}")
+    print(f"Merged {counted(count, 'process')}.\nNext: {printable(command)}")
     return 0

@@ -14,6 +14,7 @@ from opscope._errors import OpscopeError
 from opscope._settings import CHECK_RULES, ENGINES, LEVELS, Settings, create_recording
 from opscope._text import printable
 from opscope._units import parse_bytes
+from opscope.cli.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="DIR", help="a new or empty folder (default: NAME-TIME.opscope)")
     add("--level", choices=LEVELS, default="ops", help="memory: allocations only, for long jobs")
-    add("--engine", choices=ENGINES, default="auto")
+    add("--engine", choices=ENGINES, default="auto", help="auto: native if it can be compiled")
     add(
         "--max-size",
         metavar="SIZE",
@@ -61,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
         max_size=parse_bytes(args.max_size) if args.max_size else None,
         steps=args.steps,
         job=args.job,
-        check=_split(args.check_rules) or list(CHECK_RULES if checked else ()),
-        check_ops=_split(args.check_ops),
+        check=split_list(args.check_rules) or list(CHECK_RULES if checked else ()),
+        check_ops=split_list(args.check_ops),
         check_steps=args.check_steps,
         strict=args.strict,
         watch=args.watch,
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _split(text: str | None) -> list[str]:
+def split_list(text: str | None) -> list[str]:
     return [part.strip() for part in text.split(",")] if text else []
 
 
@@ -116,9 +117,14 @@ def _default_path(name: str, job: str | None) -> str:
 def _summarise(path: str) -> None:
     """Whatever happens here, the exit status stays the program's."""
     try:
-        from opscope.cli.reporting import print_summary
+        from opscope._config import load_options
+        from opscope._reporting import report_path
+        from opscope.report.console import open_console
+        from opscope.report.terminal import print_report
 
-        print_summary(path, sys.stderr)
+        with progress(f"Analysing {path}"):
+            report = report_path(path, load_options())
+        print_report(report, open_console(sys.stderr))
     except KeyboardInterrupt:
         pass
     except Exception as error:

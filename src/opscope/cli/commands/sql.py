@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from opscope.cli.reporting import progress
+from opscope.cli.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

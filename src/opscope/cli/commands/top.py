@@ -46,26 +46,24 @@ def run(args: argparse.Namespace) -> int:
     statuses = _follow(job, args.interval)
     status = next(statuses)
 
-    def frame(height: int | None = None) -> RenderableType:
+    def frame(status: JobStatus, height: int | None = None) -> RenderableType:
         size = console.width, height
         return render_frame(args.path, status, time.time_ns(), size, console.encoding)
 
     if args.once or not job.running:
-        console.print(frame())
+        console.print(frame(status))
     elif sys.stdout.isatty() and not console.is_dumb_terminal:
         try:
-            with Live(
-                frame(console.height), console=console, screen=True, auto_refresh=False
-            ) as live:
-                live.refresh()
-                for status in statuses:  # noqa: B007
-                    live.update(frame(console.height), refresh=True)
+            with Live(console=console, screen=True, auto_refresh=False) as live:
+                live.update(frame(status, console.height), refresh=True)
+                for status in statuses:
+                    live.update(frame(status, console.height), refresh=True)
         finally:
-            console.print(frame(console.height))
+            console.print(frame(status, console.height))
     else:
-        console.print(frame())
-        for status in statuses:  # noqa: B007
-            console.print(text(""), frame())
+        console.print(frame(status))
+        for status in statuses:
+            console.print(text(""), frame(status))
     if not job.running:
         command = text(f"opscope report {shlex.quote(args.path)}", "bold")
         console.print(text("").append("\nNext: ").append_text(command), soft_wrap=True)

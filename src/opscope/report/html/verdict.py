@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections import defaultdict
 from typing import Any
 
 from msgspec import to_builtins
 
-from opscope._units import format_bytes
+from opscope.analysis.ranks.outliers import main_peak
 from opscope.analysis.ranks.wording import describe_ranks
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, Report
-from opscope.report.findings import plain
+from opscope.report.findings import evidence_rows, incompleteness, kinds_not_analysed
 from opscope.report.source import short_place, source_line, source_lines
 
 _CONTEXT = 2  # lines on each side of a finding's own
@@ -25,26 +24,25 @@ def source_name(path: str) -> str:
 
 def verdict_data(report: Report) -> dict[str, Any]:
     source = report.source
-    reasons = defaultdict(list)
-    for kind, reason in report.not_analysed.items():
-        reasons[reason].append(kind)
-    running = any(process.state == "running" for process in report.processes)
     return {
         "name": source_name(source.path),
         "format": source.format,
-        "state": "" if source.complete else "still running" if running else "incomplete",
+        "state": incompleteness(report),
         "duration": source.duration_ns,
         "counts": to_builtins(report.counts),
-        "findings": [finding_data(finding, source.begin_ns) for finding in report.findings],
+        "findings": [_finding(finding, source.begin_ns) for finding in report.findings],
         "suppressed": report.suppressed,
-        "notAnalysed": [{"kinds": kinds, "reason": reason} for reason, kinds in reasons.items()],
+        "notAnalysed": [
+            {"kinds": kinds, "reason": reason}
+            for reason, kinds in kinds_not_analysed(report).items()
+        ],
         "caveats": report.caveats,
         "ranks": [
             {
                 "rank": rank.rank,
                 "state": "died first" if rank.first_to_die else rank.state,
                 "steps": rank.steps,
-                "peak": max(rank.peak_allocated_bytes.values(), default=0),
+                "peak": main_peak(rank),
                 "findings": rank.findings,
             }
             for rank in report.ranks
@@ -53,7 +51,7 @@ def verdict_data(report: Report) -> dict[str, Any]:
     }
 
 
-def finding_data(finding: Finding, begin_ns: int) -> dict[str, Any]:
+def _finding(finding: Finding, begin_ns: int) -> dict[str, Any]:
     at = finding.location
     return {
         "kind": finding.kind,
@@ -71,17 +69,9 @@ def finding_data(finding: Finding, begin_ns: int) -> dict[str, Any]:
         ],
         "holder": finding.holder,
         "remedy": finding.remedy,
-        "evidence": [
-            [key.replace("_", " "), _evidence(key, value)]
-            for key, value in finding.evidence.items()
-            if value not in (None, "", [], {})
-        ],
+        "evidence": evidence_rows(finding),
         "someBlocks": len(finding.blocks) >= MAX_FINDING_BLOCKS,
     }
-
-
-def _evidence(key: str, value: object) -> str:
-    return format_bytes(value) if isinstance(value, int) and "bytes" in key else plain(value)
 
 
 def line_data(file: str, line: int, begin_ns: int) -> dict[str, Any]:
