@@ -20,7 +20,8 @@ _RUNTIME_PACKAGE = re.compile(r"(?:torch|torch_npu|opscope|functorch)/")
 _RUNTIME = re.compile(
     r"/lib(?:64)?/python\d\.\d+t?/|/Python\d+/Lib/|/envs/[^/]+/[Ll]ib/"
     r"|^(?:torch|torch_npu)/|/torch/(?:_\w+|nn|autograd|optim|utils|cuda|distributed|amp)[/.]"
-    r"|/opscope/(?:capture/|check/|_\w+\.py$)|/torchinductor_|^<(?:frozen |eval_with_key|built-in)"
+    r"|/opscope/(?:capture/|check/|_\w+(?:/\w+)?\.py$)"
+    r"|/torchinductor_|^<(?:frozen |eval_with_key|built-in)"
     r"|\.(?:cpp|cc|c|h|hpp|cu|so[.\d]*)$|^\?*$"
 )
 

@@ -105,7 +105,7 @@ class Definitions:
         elif table == "frame":
             parent, file, line, function = values
             frame = Frame(self._texts[file], line % 2**31, self._texts[function])
-            self._stacks[number] = (frame, *self._stacks[parent])
+            self._stacks[number] = _called(frame, self._stacks[parent])
         elif table == "site":
             numbers[table][number] = trace.sites.add(self._site(*values))
         elif table == "layout":
@@ -153,6 +153,13 @@ class Definitions:
             self.damaged = True
             return np.maximum(positions, 0)
         return positions
+
+
+def _called(frame: Frame, callers: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    # multiprocessing starts a child with `python -c`, and that line is not the user's.
+    if len(callers) == 1 and callers[0].file == "<string>" and "/multiprocessing/" in frame.file:
+        return (frame,)
+    return (frame, *callers)
 
 
 def _layout(dtype: str, itemsize: int, device: str, shape: list[Any], strides: Any) -> Layout:

@@ -19,7 +19,7 @@ _Number = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 
 
 class _Claim(msgspec.Struct):
-    """A process's latest `rank` note. capture/ranks.py writes it."""
+    """A process's latest `rank` note. capture/ranks/identity.py writes it."""
 
     rank: _Number | None = None
     world_size: _Number | None = None
