@@ -134,7 +134,7 @@ class _Modules:
     def _tag(self, module: Module, number: int) -> None:
         for attribute, category in (("_parameters", "parameter"), ("_buffers", "buffer")):
             if tensors := vars(module).get(attribute):
-                self.session.tag(list(tensors.values()), category, number)
+                self.session.tag(dict(tensors), category, number)
 
     def retag_now_and_then(self) -> None:
         """`.to()` and loading give parameters new memory without telling any hook."""

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _MAX_DEPTH = 12
 
 
-def tensors_in(value: Any, attributes: bool = False) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, attributes: bool = False) -> Iterable[torch.Tensor]:
     """Through containers and wrapper subclasses, and through objects' attributes if asked."""
+    if type(value) in _PLAIN:
+        return (value,)
+    if type(value) is dict and _PLAIN.issuperset(map(type, items := list(value.values()))):
+        return items
+    return _search(value, attributes)
+
+
+def _search(value: Any, attributes: bool) -> Iterator[torch.Tensor]:
     seen: set[int] = set()
     pending = [(value, 0)]
     while pending:

@@ -6,8 +6,6 @@
 
 namespace opscope {
 
-inline bool is_segment(uint8_t origin) { return origin >= kSegment; }
-
 inline uint64_t block_key(uint64_t address, uint8_t device, bool segment = false) {
   return address ^ uint64_t{device} << 55 ^ uint64_t { segment } << 63;
 }
@@ -31,7 +29,7 @@ inline void change_level(Recording& recording, const Block& block, int64_t chang
 inline void log_free(Thread& thread, const Block& block, uint32_t site) {
   change_level(thread.recording, block, -block.size);
   thread.writer.free(thread.now(), block.serial, site);
-  growth::on_free(thread, block);
+  growth::on_free(block);
 }
 
 // The caller fills in the address, size, site, device, origin and stream.
@@ -49,7 +47,7 @@ inline Block add_block(Thread& thread, Block block) {
   if (stale.serial) {  // its address is in use again, so it was freed unseen
     change_level(thread.recording, stale, -stale.size);
     thread.writer.free(block.time, stale.serial, 0);
-    growth::on_free(thread, stale);
+    growth::on_free(stale);
   }
   change_level(thread.recording, block, block.size);
   thread.writer.alloc(block);
@@ -65,7 +63,7 @@ inline void remove_block(Thread& thread, uint64_t key, Context context) {
 inline void on_allocation(Thread& thread, Block block, Context context) {
   block.site = current_site(thread, context);
   if (!thread.op.function) link_new_nodes(thread, block.site);
-  growth::on_allocation(thread, add_block(thread, block), context);
+  growth::on_allocation(thread, add_block(thread, block));
 }
 
 inline void on_out_of_memory(Thread& thread, uint8_t device, uint64_t size, int64_t device_free,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import importlib.util
@@ -30,7 +31,7 @@ class BuildError(Exception):
 
 
 def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()) -> ModuleType:
-    """Import the module `name`, building it from `source` and the headers beside it if need be."""
+    """Import the module `name`, building it from `source` and the files beside it if need be."""
     if sys.platform != "linux":
         raise BuildError("it is built only on Linux")
     options = [*torch_flags(), *flags, *shlex.split(os.environ.get("OPSCOPE_CXXFLAGS", ""))]
@@ -41,12 +42,13 @@ def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()
     )
     # The install's own paths are left out, so environments with the same torch share a build.
     digest.update(repr([option for option in options if "/" not in option]).encode())
-    for file in sorted([source, *source.parent.glob("*.h")]):
+    sources = sorted(source.parent.glob("*.cpp"))
+    for file in [*sources, *sorted(source.parent.glob("*.h"))]:
         digest.update(file.read_bytes())
     try:
         library = _cache_folder() / f"{name}-{digest.hexdigest()[:20]}.so"
         if not library.exists():
-            _build(source, options, library, what)
+            _build(sources, options, library, what)
         spec = importlib.util.spec_from_file_location(name, library)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
@@ -93,12 +95,12 @@ def _compiler() -> list[str]:
     raise BuildError(f"{problem}; install g++, or set CXX to a C++20 compiler")
 
 
-def _build(source: Path, options: list[str], library: Path, what: str) -> None:
+def _build(sources: list[Path], options: list[str], library: Path, what: str) -> None:
     compiler = _compiler()
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError("Python's headers were not found; install python3-dev")
     log = library.with_suffix(".log")
-    heading = shlex.join([*compiler, str(source), *options]) + "\n"
+    heading = shlex.join([*compiler, *map(str, sources), *options]) + "\n"
     failed = BuildError(f"the build failed; see {log}, mend the cause and delete that file")
     with open(library.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -107,17 +109,30 @@ def _build(source: Path, options: list[str], library: Path, what: str) -> None:
         recent = log.exists() and time.time() - log.stat().st_mtime < _RETRY_SECONDS
         if recent and log.read_text().startswith(heading):
             raise failed
-        say_once(f"building {what} for torch {torch.__version__} (once, about 30 s)...")
+        say_once(f"building {what} for torch {torch.__version__} (once, about 15 s)...")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             output = Path(scratch, library.name)
-            done = subprocess.run(
-                [*compiler, str(source), *options, "-o", str(output)],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-            if done.returncode or not output.exists():
-                log.write_text(heading + done.stdout + done.stderr)
+            objects = {source: Path(scratch, f"{source.stem}.o") for source in sources}
+            errors = _run_together(
+                [[*compiler, "-c", source, *options, "-o", objects[source]] for source in sources]
+            ) or _run_together([[*compiler, *objects.values(), *options, "-o", output]])
+            if errors or not output.exists():
+                log.write_text(heading + errors)
                 raise failed
             output.replace(library)  # whole or absent, whoever is reading
+
+
+def _run_together(commands: list[list[str | Path]]) -> str:
+    """The output of those that fail, which is never empty if one does."""
+    with contextlib.ExitStack() as running:
+        jobs = []
+        for command in commands:
+            output = running.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            jobs.append((running.enter_context(job), output))
+        errors = ""
+        for job, output in jobs:
+            if job.wait():
+                output.seek(0)
+                errors += f"{output.read()}exit status {job.returncode}\n"
+        return errors

@@ -65,14 +65,11 @@ inline PyObject* take_sightings(Thread& thread, PyObject*) {
     std::lock_guard guard(state.sightings_mutex);
     sightings.swap(state.sightings);
   }
-  PyObject* list = PyList_New(sightings.size());
-  for (size_t i = 0; list && i < sightings.size(); ++i) {
-    auto& [block, allocated_after] = sightings[i];
-    PyList_SET_ITEM(list, i,
-                    Py_BuildValue("bKKKIK", block.device, block.address, block.size, block.time,
-                                  block.site, allocated_after));
-  }
-  return list;
+  return list_of(sightings, [](const Sighting& sighting) {
+    auto& [block, allocated_after] = sighting;
+    return Py_BuildValue("bKKKIK", block.device, block.address, block.size, block.time, block.site,
+                         allocated_after);
+  });
 }
 
 inline PyObject* place_alloc(Thread& thread, PyObject* args) {

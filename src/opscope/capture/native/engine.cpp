@@ -1,5 +1,5 @@
 // The native engine's Python module. capture/engine.py says what each function does.
-// This is the only translation unit: torch's headers take most of the time to compile.
+// All but graphs.cpp is one translation unit: torch's headers take most of the time to compile.
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -14,6 +14,7 @@ namespace {
 // The child must not write to its parent's files, nor wait for a lock that another thread held.
 void after_fork_in_child() {
   if (Recording* recording = g_recording.exchange(nullptr)) recording->log.close_files();
+  if (t_thread) t_thread->shortcuts.undo();  // it may have forked inside an operator
   g_main_thread = PyThread_get_thread_ident();
 }
 
@@ -41,8 +42,7 @@ PyObject* add_role_rule(PyObject*, PyObject* args) {
 
 PyObject* start(PyObject*, PyObject* args) {
   const char* folder;
-  unsigned long long volume_bytes, clock_offset;
-  unsigned long long spare_bytes;
+  unsigned long long volume_bytes, spare_bytes, clock_offset;
   PyObject *inherited, *serve;
   if (!PyArg_ParseTuple(args, "yKKKOO", &folder, &volume_bytes, &spare_bytes, &clock_offset,
                         &inherited, &serve))
@@ -56,7 +56,7 @@ PyObject* start(PyObject*, PyObject* args) {
   wrap_allocator();
   watch_code_objects();
   forget_forward_sites();
-  growth::on_start(*recording);
+  growth::on_start();
   g_recording = recording;
   g_node_callback.enable(true);
   Py_RETURN_NONE;
@@ -84,11 +84,6 @@ PyObject* record_operators(PyObject*, PyObject* on) {
 PyObject* mute(PyObject*, PyObject* on) {
   t_muted += on == Py_True ? 1 : -1;
   Py_RETURN_NONE;
-}
-
-PyObject* block_tuple(const Block& block) {
-  return Py_BuildValue("KKKKIIIbb", block.serial, block.address, block.size, block.time, block.site,
-                       block.category, block.module, block.device, block.origin);
 }
 
 PyObject* tag(Thread& thread, PyObject* args) {
@@ -119,19 +114,13 @@ PyObject* live_blocks(Thread& thread, PyObject*) {
   poll(thread, SIZE_MAX);
   std::vector<Block> blocks = thread.recording.blocks.values();
   std::erase_if(blocks, [](const Block& block) { return is_segment(block.origin); });
-  PyObject* list = PyList_New(blocks.size());
-  for (size_t i = 0; list && i < blocks.size(); ++i)
-    PyList_SET_ITEM(list, i, block_tuple(blocks[i]));
-  return list;
+  return list_of(blocks, block_tuple);
 }
 
 PyObject* polled_addresses(Thread& thread, PyObject*) {
   std::vector<Block> blocks = thread.recording.blocks.values();
   std::erase_if(blocks, [](const Block& block) { return !block.polled; });
-  PyObject* list = PyList_New(blocks.size());
-  for (size_t i = 0; list && i < blocks.size(); ++i)
-    PyList_SET_ITEM(list, i, PyLong_FromUnsignedLongLong(blocks[i].address));
-  return list;
+  return list_of(blocks, [](auto& block) { return PyLong_FromUnsignedLongLong(block.address); });
 }
 
 PyObject* name_module(Thread& thread, PyObject* args) {

@@ -33,6 +33,8 @@ enum Origin : uint8_t {
   kMappedRange,
 };
 
+constexpr bool is_segment(uint8_t origin) { return origin >= kSegment; }
+
 constexpr uint64_t kLow40 = (1ull << 40) - 1;
 constexpr uint32_t kKeptVolumes = 14;
 constexpr uint32_t kMaxSite = (1u << 24) - 1;

@@ -2,14 +2,7 @@
 // capture/fallback/growth.py does the same for the Python engine, and explains the signals.
 #pragma once
 
-#if __has_include(<torch/csrc/autograd/node.h>)
-#include <torch/csrc/autograd/node.h>
-#else
-#include <torch/csrc/autograd/function.h>
-#endif
-#include <torch/csrc/autograd/saved_variable.h>
-#include <torch/csrc/autograd/variable.h>
-
+#include "graphs.h"
 #include "sites.h"
 
 // Its own header would add seconds to the build.
@@ -70,7 +63,7 @@ inline void raise(Track& track, Signal signal) {
   if (count == (signal == kSize ? kSwellings : due_after(track.scanned[signal].get()))) want_scan();
 }
 
-inline void on_start(Recording&) {
+inline void on_start() {
   memset(static_cast<void*>(g_tracks), 0, g_tracks_used.get() * sizeof(Track));
   g_tracks_used.set(0);
   g_loop_due.set(kFirstLoop);
@@ -85,8 +78,8 @@ inline uint32_t run_of(Thread& thread, uint32_t site, uint32_t live) {
   return runs += std::exchange(last_site, site) != site || live >= kLongRun;
 }
 
-inline void on_allocation(Thread& thread, const Block& block, Context) {
-  if (!block.site || block.origin >= kSegment) return;
+inline void on_allocation(Thread& thread, const Block& block) {
+  if (!block.site || is_segment(block.origin)) return;
   Track& track = track_of(block.site);
   uint32_t live = track.live.set(track.live.get() + 1);
   if (uint32_t run = run_of(thread, block.site, live); run != track.run.get()) {
@@ -102,10 +95,10 @@ inline void on_allocation(Thread& thread, const Block& block, Context) {
   }
 }
 
-inline void on_free(Thread&, const Block& block) {
+inline void on_free(const Block& block) {
   Track& track = g_tracks[block.site % kTracks];
   uint32_t live = track.live.get();
-  if (!live || block.origin >= kSegment) return;
+  if (!live || is_segment(block.origin)) return;
   track.live.set(live - 1);
   if (track.counts[kLoop].set(track.counts[kLoop].get() + 1) == g_loop_due.get()) {
     g_loop_due.set(2 * g_loop_due.get());
@@ -113,21 +106,12 @@ inline void on_free(Thread&, const Block& block) {
   }
 }
 
-// `topological_nr()` would also mark the node as having a parent.
-inline uint64_t depth_of(const torch::autograd::Node* node) {
-  struct Exposed : torch::autograd::Node {
-    using torch::autograd::Node::topological_nr_;
-  };
-  return node->*&Exposed::topological_nr_;
-}
-
-inline void on_graph_built(Thread&, const at::RecordFunction& function, uint32_t site) {
+inline void on_graph_built(const at::RecordFunction& function, uint32_t site) {
   if (function.outputs().empty() || !function.outputs()[0].isTensor()) return;
-  const at::Tensor& output = function.outputs()[0].toTensor();
-  auto* node = output.defined() ? torch::autograd::impl::grad_fn_unsafe(output) : nullptr;
-  if (!node || depth_of(node) <= g_tracks[site % kTracks].deepest.get()) return;
+  uint64_t depth = graphs::depth_behind(function.outputs()[0].toTensor());
+  if (depth <= g_tracks[site % kTracks].deepest.get()) return;
   Track& track = track_of(site);
-  track.deepest.set(depth_of(node));
+  track.deepest.set(depth);
   raise(track, kDepth);
 }
 
@@ -173,8 +157,7 @@ inline PyObject* node_site(Thread&, PyObject* args) {
 // object right after the header of the Python one.
 inline PyObject* has_unpack_hook(PyObject*, PyObject* saved) {
   if (!std::string_view(Py_TYPE(saved)->tp_name).ends_with("_autograd.SavedTensor")) Py_RETURN_TRUE;
-  return PyBool_FromLong(
-      (*reinterpret_cast<torch::autograd::SavedVariable**>(saved + 1))->has_hooks());
+  return PyBool_FromLong(graphs::has_hooks(*reinterpret_cast<void**>(saved + 1)));
 }
 
 // The live blocks of the given sites, and those of at least the given size.
@@ -185,17 +168,11 @@ inline PyObject* growing_blocks(Thread& thread, PyObject* args) {
   std::unordered_set<uint32_t> sites;
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(wanted); ++i)
     sites.insert(PyLong_AsUnsignedLong(PyList_GET_ITEM(wanted, i)));
-  PyObject* rows = PyList_New(0);
-  for (const Block& block : thread.recording.blocks.values()) {
-    if (!rows || block.origin >= kSegment || (block.size < large && !sites.count(block.site)))
-      continue;
-    PyObject* row =
-        Py_BuildValue("KKKKIIIbb", block.serial, block.address, block.size, block.time, block.site,
-                      block.category, block.module, block.device, block.origin);
-    if (row) PyList_Append(rows, row);
-    Py_XDECREF(row);
-  }
-  return rows;
+  std::vector<Block> blocks = thread.recording.blocks.values();
+  std::erase_if(blocks, [&](const Block& block) {
+    return is_segment(block.origin) || (block.size < large && !sites.count(block.site));
+  });
+  return list_of(blocks, block_tuple);
 }
 
 inline PyMethodDef g_methods[] = {

@@ -94,7 +94,8 @@ inline PyObject* describe_outputs(const Open& open, const at::RecordFunction& fu
     auto add = [&](const c10::TensorImpl* tensor) {
       if (!list) return;
       auto storage = reinterpret_cast<uint64_t>(operands::addressable_storage(tensor));
-      uint8_t role = storage && tensor->numel_default() && given.find(storage) ? kView : open.output_role;
+      uint8_t role =
+          storage && tensor->numel_default() && given.find(storage) ? kView : open.output_role;
       PyObject* operand = operands::describe(tensor, index, role);
       if (!operand || PyList_Append(list, operand)) Py_CLEAR(list);
       Py_XDECREF(operand);
@@ -200,11 +201,7 @@ inline PyObject* deliver(PyObject*, PyObject* args) {
 }
 
 inline PyObject* scalars(PyObject*, PyObject* handle) {
-  const auto& arguments = static_cast<Open*>(PyLong_AsVoidPtr(handle))->arguments;
-  PyObject* list = PyList_New(arguments.size());
-  for (size_t i = 0; list && i < arguments.size(); ++i)
-    PyList_SET_ITEM(list, i, operands::scalar(arguments[i]));
-  return list;
+  return list_of(static_cast<Open*>(PyLong_AsVoidPtr(handle))->arguments, operands::scalar);
 }
 
 inline PyMethodDef g_methods[] = {

@@ -25,6 +25,7 @@ struct Chunk {
   size_t bytes = 0;
   uint64_t offset = 0;
   uint32_t volume = 0;
+  uint64_t bytes_so_far = 0;  // of this one and its thread's earlier ones
 
   void unmap() {
     if (begin) munmap(begin, bytes);
@@ -78,15 +79,17 @@ class Log {
     return definition_bytes_ > std::max<uint64_t>(volume_bytes_, 1 << 22);
   }
 
-  // Replaces `chunk` with a fresh one. They start small, as most threads write little.
+  // Replaces `chunk` with a fresh one. They start small, as most threads write little, and double.
   bool renew(Chunk& chunk) {
     chunk.unmap();
-    chunk.bytes = std::max(page_, std::min({4 * chunk.bytes, kLargestChunk, volume_bytes_ / 4}));
+    chunk.bytes = std::max(page_, std::min({chunk.bytes_so_far, kHugePage, volume_bytes_ / 4}));
     chunk.bytes -= chunk.bytes % page_;
     {
       std::lock_guard guard(mutex_);
       if (volume() && used_ && used_ + chunk.bytes > room_) next_volume();
       if (!(chunk.volume = volume())) return false;
+      chunk.bytes = std::min(chunk.bytes, kHugePage - used_ % kHugePage);  // to align the next
+      chunk.bytes_so_far += chunk.bytes;
       // With only a hole in the file, a full disk would be a SIGBUS at the first store.
       int error;
       while ((error = posix_fallocate(events_, used_, chunk.bytes)) == EINTR) {}
@@ -97,6 +100,7 @@ class Log {
       chunk.offset = used_;
       used_ += chunk.bytes;
     }
+    if (chunk.bytes == kHugePage) madvise(chunk.begin, chunk.bytes, MADV_HUGEPAGE);
     madvise(chunk.begin, chunk.bytes, kPopulateWrite);  // one call in place of a fault a page
     return true;
   }
@@ -119,8 +123,8 @@ class Log {
   }
 
  private:
-  static constexpr size_t kLargestChunk = 1 << 19;
-  static constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE; older kernels refuse it
+  static constexpr size_t kHugePage = 1 << 21;  // where a file system has them, they cost far less
+  static constexpr int kPopulateWrite = 23;     // MADV_POPULATE_WRITE; older kernels refuse it
 
   static std::string numbered(const char* stem, uint32_t number) {
     return stem + ("." + std::to_string(number));

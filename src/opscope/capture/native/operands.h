@@ -129,10 +129,7 @@ inline PyObject* scalar(const c10::IValue& value) {
   if (value.isInt()) return PyLong_FromLongLong(value.toInt());
   if (value.isDouble()) return PyFloat_FromDouble(value.toDouble());
   if (!value.isList()) Py_RETURN_NONE;
-  c10::ArrayRef<c10::IValue> items = value.toListRef();
-  PyObject* list = PyList_New(items.size());
-  for (size_t i = 0; list && i < items.size(); ++i) PyList_SET_ITEM(list, i, scalar(items[i]));
-  return list;
+  return list_of(value.toListRef(), scalar);
 }
 
 }  // namespace opscope::operands

@@ -48,6 +48,7 @@ inline void begin_operator(Thread& thread, const at::RecordFunction& function, c
 }
 
 inline void end_operator(Thread& thread, const at::RecordFunction& function) {
+  thread.shortcuts.undo();
   const OpenOperator& open = thread.op;
   bool copied = false;
   auto output = [&](const c10::TensorImpl* tensor) {
@@ -70,8 +71,18 @@ inline void end_operator(Thread& thread, const at::RecordFunction& function) {
   thread.writer.end(thread.now(), built_graph);
   uint32_t site = open.site;
   thread.op = {};
-  if (built_graph) growth::on_graph_built(thread, function, site);
+  if (built_graph) growth::on_graph_built(function, site);
   growth::after_operator();
+}
+
+// The output of an in-place operator tells only how deep a graph has grown.
+inline bool needs_outputs(const at::RecordFunction& function, const Operator& op) {
+  if (!op.in_place) return true;
+  bool known_to_autograd = false;
+  for_each_input(function, op, [&](const c10::TensorImpl* tensor, uint8_t) {
+    known_to_autograd |= tensor->autograd_meta() != nullptr;
+  });
+  return known_to_autograd && c10::GradMode::is_enabled();
 }
 
 inline std::unique_ptr<at::ObserverContext> on_operator_begin(const at::RecordFunction& function) {
@@ -81,7 +92,10 @@ inline std::unique_ptr<at::ObserverContext> on_operator_begin(const at::RecordFu
     if (thread->op.opaque && !t_muted) log_nested_inputs(*thread, function);
   } else if (!t_muted) {
     const Operator* op = thread->operators.find(function);
-    op ? begin_operator(*thread, function, *op) : open_engine_span(*thread, function);
+    if (!op) return open_engine_span(*thread, function), nullptr;
+    begin_operator(*thread, function, *op);
+    if (!thread->op.opaque)
+      thread->shortcuts.take(function, on_operator_begin, needs_outputs(function, *op));
   }
   return nullptr;
 }

@@ -77,7 +77,7 @@ inline Block polled_block(Thread& thread, c10::StorageImpl* storage, Block fresh
   recording.polled_identities.put(identity, true);
   ++recording.polled_storages[block.serial];
   recording.any_polled = true;
-  if (!shared) growth::on_allocation(thread, block, Context::kLocked);
+  if (!shared) growth::on_allocation(thread, block);
   return block;
 }
 

@@ -118,12 +118,50 @@ PyObject* while_recording(PyObject*, PyObject* args) {
   }
 }
 
-// A converter for "O&". The layout of torch's Python objects changes, so Python is asked.
-inline int parse_tensor(PyObject* tensor, void* impl) {
+// The fields of capture/engine.py's `Block`.
+inline PyObject* block_tuple(const Block& block) {
+  return Py_BuildValue("KKKKIIIbb", block.serial, block.address, block.size, block.time, block.site,
+                       block.category, block.module, block.device, block.origin);
+}
+
+template <class Items, class Convert>
+PyObject* list_of(const Items& items, Convert convert) {
+  PyObject* list = PyList_New(items.size());
+  for (size_t i = 0; list && i < items.size(); ++i) {
+    PyObject* item = convert(items[i]);
+    PyList_SET_ITEM(list, i, item);
+    if (!item) Py_CLEAR(list);
+  }
+  return list;
+}
+
+// The layout of torch's Python objects changes, so Python is asked for a tensor's TensorImpl until
+// an answer has shown which word holds it.
+inline PyTypeObject* g_tensor_base = nullptr;
+inline size_t g_impl_word = 0;
+
+inline void learn_impl_word(PyObject* tensor, void* impl) {
+  PyTypeObject* base = Py_TYPE(tensor);
+  while (base->tp_base != &PyBaseObject_Type) base = base->tp_base;
+  void **first = reinterpret_cast<void**>(tensor), **end = first + base->tp_basicsize / sizeof impl;
+  if (void** found = std::find(first, end, impl); found != end) {
+    g_tensor_base = base;
+    g_impl_word = found - first;
+  }
+}
+
+// A converter for "O&".
+inline int parse_tensor(PyObject* tensor, void* result) {
+  void*& impl = *static_cast<void**>(result);
+  if (g_tensor_base && PyObject_TypeCheck(tensor, g_tensor_base)) {
+    impl = reinterpret_cast<void**>(tensor)[g_impl_word];
+    return 1;
+  }
   PyObject* address = PyObject_CallOneArg(g_impl_address, tensor);
   if (!address) return 0;
-  *static_cast<void**>(impl) = PyLong_AsVoidPtr(address);
+  impl = PyLong_AsVoidPtr(address);
   Py_DECREF(address);
+  learn_impl_word(tensor, impl);
   return 1;
 }
 

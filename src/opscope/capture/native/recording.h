@@ -11,6 +11,7 @@
 #include "definitions.h"
 #include "device_state.h"
 #include "schemas.h"
+#include "shortcuts.h"
 #include "writer.h"
 
 namespace opscope {
@@ -117,6 +118,7 @@ struct Thread {
   uint32_t events_since_poll = 0;
 
   OpenOperator op;
+  Shortcuts shortcuts;
   std::vector<Access> deferred;
   Backward backward;
   std::vector<BackwardSpan> spans;

@@ -26,6 +26,7 @@ struct Operator {
   uint8_t output_role = kOutput;
   bool may_return_input = false;
   bool returns_alias = false, returns_written = false;
+  bool in_place = false;  // it returns its first argument, in the memory that that had
   bool built_in = false;  // its schema is never replaced
   uint64_t name_hash = 0;
 
@@ -64,6 +65,8 @@ inline std::shared_ptr<const Operator> describe_operator(const c10::FunctionSche
     op->returns_alias |= schema_role(result) != kRead;
     op->returns_written |= result.alias_info() && result.alias_info()->isWrite();
   }
+  op->in_place = op->built_in && op->returns_written && schema.name().ends_with('_') &&
+                 (op->roles[0] == kUpdate || op->roles[0] == kWrite);
   if (rules.roles.count("return")) op->output_role = rules.roles["return"];
   return op;
 }

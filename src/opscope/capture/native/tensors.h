@@ -33,10 +33,12 @@ inline c10::StorageImpl* plain_storage(const c10::TensorImpl* tensor) {
   if (!device && take_over(storage)) {
     // What backward meets for the first time was saved by a forward pass before the recording.
     earlier |= passed_through || thread.backward.node;
-    block.origin = recording.forked && passed_through ? kInherited : earlier ? kEarlier : kAllocated;
+    block.origin = recording.forked && passed_through ? kInherited
+                   : earlier                          ? kEarlier
+                                                      : kAllocated;
     if (!earlier) block.site = current_site(thread, Context::kLocked);
     block = add_block(thread, block);
-    growth::on_allocation(thread, block, Context::kLocked);
+    growth::on_allocation(thread, block);
     return block;
   }
   block.polled = true;

@@ -1,0 +1,19 @@
+// What the engine asks of autograd's graph. graphs.cpp answers, and is compiled beside the rest:
+// autograd's headers alone take as long as all of it.
+#pragma once
+
+#include <cstdint>
+
+namespace at {
+class Tensor;
+}
+
+namespace opscope::graphs {
+
+// The longest path from the node that made this tensor to a leaf. It is 0 without a node.
+uint64_t depth_behind(const at::Tensor& tensor);
+
+// Takes the address of a torch::autograd::SavedVariable.
+bool has_hooks(const void* saved);
+
+}  // namespace opscope::graphs
