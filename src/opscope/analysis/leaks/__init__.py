@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opscope.analysis.leaks import marks
-from opscope.analysis.leaks.causes import Cause, find_causes
+from opscope.analysis.leaks.cause import Cause
+from opscope.analysis.leaks.gathering import find_causes
 from opscope.analysis.leaks.wording import to_finding
 from opscope.analysis.results import Finding, fold
 from opscope.analysis.study import Study
@@ -35,7 +36,7 @@ def explained_blocks(study: Study) -> Column:
     mask = np.zeros(len(study.trace.blocks), bool)
     for cause in _causes_of(study):
         mask[cause.rows] = True
-    mask[marks.survivors(study)] = True
+    mask[marks.survivors(study, study.trace.blocks)] = True
     return mask
 
 

@@ -11,7 +11,7 @@ from opscope._units import format_bytes
 from opscope.analysis.leaks.notes import Scans
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.study import Study
-from opscope.trace.model import Trace
+from opscope.trace.model import Blocks, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
@@ -45,8 +45,8 @@ def problem(study: Study) -> str | None:
     return None
 
 
-def survivors(study: Study) -> Column:
-    blocks, found = study.trace.blocks, [np.zeros(0, np.int64)]
+def survivors(study: Study, blocks: Blocks) -> Column:
+    found = [np.zeros(0, np.int64)]
     for process, times in enumerate(_checks(study)):
         if not isinstance(times, str):
             made = (times[0] <= blocks.alloc_ns) & (blocks.alloc_ns <= times[1])
@@ -56,9 +56,19 @@ def survivors(study: Study) -> Column:
 
 
 def find(study: Study) -> list[Finding]:
+    from_driver = _find(study, study.trace.driver_blocks)
+    for finding in from_driver:
+        finding.message += ", outside the framework's pools"
+        finding.remedy = "free it through the runtime, unless it is the runtime's own"
+        finding.blocks = []  # it may only name rows of `Trace.blocks`
+    return sorted(
+        _find(study, study.trace.blocks) + from_driver, key=lambda finding: -finding.bytes
+    )
+
+
+def _find(study: Study, blocks: Blocks) -> list[Finding]:
     """One finding for each line and device of each process."""
-    trace, rows = study.trace, survivors(study)
-    blocks = trace.blocks
+    trace, rows = study.trace, survivors(study, blocks)
     keys = np.stack([blocks.process[rows], blocks.device[rows], blocks.site[rows]], axis=1)
     distinct, inverse = np.unique(keys, axis=0, return_inverse=True)
     order = np.argsort(inverse.ravel(), kind="stable")
@@ -67,16 +77,17 @@ def find(study: Study) -> list[Finding]:
     for (process, device, site), part in zip(distinct.tolist(), parts, strict=False):
         lines[process, device, trace.sites[site].location].append(part)
     scans = {process: Scans(trace, process) for process in {key[0] for key in lines}}
-    findings = [
-        _finding(study, scans[process], np.concatenate(found), frame)
+    return [
+        _finding(study, blocks, scans[process], np.concatenate(found), frame)
         for (process, _, frame), found in lines.items()
     ]
-    return sorted(findings, key=lambda finding: -finding.bytes)
 
 
-def _finding(study: Study, scans: Scans, rows: Column, frame: Frame | None) -> Finding:
+def _finding(
+    study: Study, blocks: Blocks, scans: Scans, rows: Column, frame: Frame | None
+) -> Finding:
     trace, names = study.trace, study.options.leak_marks
-    blocks, first = trace.blocks, rows[0]
+    first = rows[0]
     size = int(blocks.size[rows].sum())
     a, b, c = (names[position % len(names)] for position in range(3))
     sightings = scans.samples.get(int(blocks.site[first]), [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,13 +13,20 @@ from opscope.analysis.opaque import opaque_ops
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.table import Column
 
-_SAMPLE = 4096  # blocks of a large pile that stand for it
+_SAMPLE = 8192  # blocks of a large pile that stand for it
+_FEWEST_READ = 3  # additions: a look at the first and the last is no use of the pile
 
 
-def sample(pile: Pile) -> slice:
-    """Of its older half, evenly."""
-    older = int(np.searchsorted(pile.rounds, (pile.rounds[-1] + 1) / 2))
-    return slice(0, older, older // _SAMPLE + 1)
+def sample(pile: Pile) -> Column:
+    """Sorted positions in the pile. At random, since a stride could miss one place in each step."""
+    if len(pile.rows) <= _SAMPLE:
+        return np.arange(len(pile.rows))
+    return np.sort(np.random.default_rng(0).choice(len(pile.rows), _SAMPLE, replace=False))
+
+
+def _older_half(pile: Pile) -> Column:
+    chosen = sample(pile)
+    return chosen[2 * pile.rounds[chosen] <= pile.rounds[-1]]
 
 
 class Uses:
@@ -50,8 +58,13 @@ class Uses:
 
     def needed(self, pile: Pile, least_bytes: float = 0) -> bool:
         """Whether old blocks are used long after they were made, and not only the latest few."""
-        trace, part = self._trace, sample(pile)
-        rows, rounds, total = pile.rows[part], pile.rounds[part], int(pile.rounds[-1]) + 1
+        read, _ = self._late_uses(pile, least_bytes)
+        return len(np.unique(pile.rounds[read])) >= min(2, (int(pile.rounds[-1]) + 2) // 2)
+
+    def _late_uses(self, pile: Pile, least_bytes: float = 0) -> tuple[Column, Column]:
+        """For each late use of the pile's older half: its position, and if it is in backward."""
+        trace, total, older = self._trace, int(pile.rounds[-1]) + 1, _older_half(pile)
+        rows, rounds = pile.rows[older], pile.rounds[older]
         later = np.minimum(rounds + np.maximum((total - rounds) // 2, 2), total - 1)
         late_ns = trace.blocks.alloc_ns[pile.rows[np.searchsorted(pile.rounds, later)]]
         accesses, positions = self.of(rows)
@@ -63,7 +76,30 @@ class Uses:
         traversed[positions[backward & ~late]] = True
         late &= ~(backward & traversed[positions])
         late &= self.layout_bytes[trace.accesses.layout[accesses]] >= least_bytes
-        return len(np.unique(rounds[positions[late]])) >= min(2, (total + 1) // 2)
+        return older[positions[late]], backward[late]
+
+    def reach_afterwards(self, pile: Pile) -> float:
+        """How far back a line reads, as a share of the pile, that first does so once it is full."""
+        ops, chosen = self._trace.ops, sample(pile)
+        accesses, positions = self.of(pile.rows[chosen])
+        op = self._trace.accesses.op[accesses]
+        site, while_growing = ops.site[op], ops.begin_ns[op] <= pile.peak_ns
+        afterwards = ~np.isin(site, site[while_growing]) & ~self.backward[site]
+        rounds = np.unique(pile.rounds[chosen[positions[afterwards]]])
+        return 1 - rounds[0] / (pile.rounds[-1] + 1) if len(rounds) >= _FEWEST_READ else 0
+
+    def unread_part(self, pile: Pile) -> Pile | None:
+        """Where each addition has several blocks: those at the places in it that are never read."""
+        read, in_backward = self._late_uses(pile)
+        if not len(read) or in_backward.any():
+            return None
+        places = np.arange(len(pile.rows)) - np.searchsorted(pile.rounds, pile.rounds)
+        unread = np.isin(places, np.setdiff1d(places[_older_half(pile)], places[read]))
+        size = int(self._trace.blocks.size[pile.rows[unread]].sum())
+        if not size:
+            return None
+        rows, rounds, rate = pile.rows[unread], pile.rounds[unread], pile.rate * size / pile.bytes
+        return replace(pile, rows=rows, rounds=rounds, rate=rate, bytes=size)
 
     @cached_property
     def _opaque(self) -> Column:
@@ -80,29 +116,3 @@ class Uses:
     def used_elsewhere(self, rows: Column, site: int) -> bool:
         accesses, _ = self.of(rows)
         return bool((self._trace.ops.site[self._trace.accesses.op[accesses]] != site).any())
-
-
-def allocations_between(trace: Trace, process: int, begin_ns: int, end_ns: int) -> Column:
-    """How many each site made."""
-    blocks, counts = trace.blocks, np.zeros(len(trace.sites), np.int64)
-    for start in range(0, len(blocks), SLICE):
-        part = slice(start, start + SLICE)
-        alloc = blocks.alloc_ns[part]
-        inside = (begin_ns < alloc) & (alloc <= end_ns) & (blocks.process[part] == process)
-        counts += np.bincount(blocks.site[part][inside], minlength=len(counts))
-    return counts
-
-
-def has_levelled_off(trace: Trace, process: int, pile: Pile) -> bool:
-    """Whether the loop that fed the pile went on without making it larger."""
-    visible_ns = max(pile.began_ns, trace.processes[process].detail_from_ns)
-    if visible_ns >= pile.peak_ns:
-        return True
-    during = allocations_between(trace, process, visible_ns, pile.peak_ns)
-    after = allocations_between(trace, process, pile.peak_ns, pile.released_ns)
-    visible = (pile.peak_ns - visible_ns) / (pile.peak_ns - pile.began_ns)
-    loop = 2 * during >= max((pile.additions - 1) * visible, 1)
-    if not loop.any():
-        return False
-    went_on = float(np.median(after[loop] / during[loop])) * visible
-    return went_on > max(0.25, 2.5 / (pile.additions - 1))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from opscope._units import counted, format_bytes
-from opscope.analysis.leaks.causes import Cause
+from opscope.analysis.leaks.cause import Cause
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
-from opscope.trace.model import Trace
+from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame, Site
 
 _REMEDIES = {
@@ -36,17 +36,11 @@ def to_finding(trace: Trace, cause: Cause) -> Finding:
         *(("allocated", frame) for frame in allocated[:1]),
         ("kept", kept if cause.pin else None),
         ("graph retained", retained),
-        (
-            "graph made",
-            None if extended and extended[:2] in {a[:2] for a in allocated} else extended,
-        ),
+        ("graph made", None if place(extended) in map(place, allocated) else extended),
         *(("allocated", frame) for frame in allocated[1:3]),
     ]
-    others = [
-        (role, frame)
-        for index, (role, frame) in enumerate(others)
-        if frame and (not (index or cause.pin) or frame[:2] != (location or ())[:2])
-    ]
+    always = 1 if allocated and not cause.pin else 0  # a leak names its allocation, wherever it is
+    others[always:] = [pair for pair in others[always:] if place(pair[1]) != place(location)]
     op = blocks.op[piles[0].rows[-1]] if piles else -1
     return Finding(
         kind=cause.kind,
@@ -80,7 +74,10 @@ def _message(cause: Cause) -> str:
     each = "a step" if pile.across_steps else "in each iteration of a loop"
     what = "the autograd graph keeps" if cause.in_graph else "memory grows by"
     more = " more" if cause.in_graph else ""
-    return f"{what} {format_bytes(cause.rate)}{more} {each}, {format_bytes(cause.bytes)} in all"
+    message = f"{what} {format_bytes(cause.rate)}{more} {each}, {format_bytes(cause.bytes)} in all"
+    if pile.released_ns != NEVER and not (pile.across_steps or cause.in_graph):
+        message += "; it is freed later, but has no use until then"
+    return message
 
 
 def _evidence(trace: Trace, cause: Cause) -> dict[str, object]:
