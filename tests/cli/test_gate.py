@@ -12,6 +12,11 @@ def leaks(*arguments, **options):
     return [f for f in report(LEAKY, *arguments, **options)["findings"] if f["kind"] == "leak"]
 
 
+@pytest.fixture(scope="module")
+def leak_line(tmp_path_factory):
+    return leaks(cwd=tmp_path_factory.mktemp("plain"))[0]["location"]["line"]
+
+
 @pytest.mark.parametrize(
     ("kinds", "status"), [("leak", 1), ("oom, leak", 1), ("warning", 1), ("oom", 0), ("error", 0)]
 )
@@ -35,9 +40,8 @@ def test_gate_says_what_it_could_not_look_for(tmp_path):
         ('kind = "oom"', False),
     ],
 )
-def test_suppressions_are_found_from_a_subfolder(tmp_path, rule, suppressed):
-    line = leaks(cwd=tmp_path)[0]["location"]["line"]
-    text = f"[tool.opscope]\nsuppress = [{{{rule.format(line=line)}}}]"
+def test_suppressions_are_found_from_a_subfolder(tmp_path, leak_line, rule, suppressed):
+    text = f"[tool.opscope]\nsuppress = [{{{rule.format(line=leak_line)}}}]"
     (tmp_path / "pyproject.toml").write_text(text)
     (tmp_path / "sub").mkdir()
     done = cli(

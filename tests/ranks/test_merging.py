@@ -20,6 +20,7 @@ from opscope._reporting import rank_traces, report_path
 from opscope._reporting.curves import CurveStore
 from opscope._settings import create_recording
 from opscope.analysis.options import Options
+from opscope.analysis.outline import Outline
 from opscope.analysis.ranks.deaths import Blame, Death, judge
 from opscope.analysis.ranks.shared import add_up
 from opscope.analysis.summary import summarise
@@ -174,7 +175,7 @@ def test_hosts_of_one_job_create_its_folder_at_once(tmp_path):
 def test_the_sum_of_stored_curves_is_exact_whatever_the_window(seed):
     rng = np.random.default_rng(seed)
     store, stored = CurveStore(io.BytesIO(), int(rng.choice([1, 600, 10**6]))), []
-    total = np.zeros(6000, np.int64)
+    total, events = np.zeros(6000, np.int64), []
     for _ in range(rng.integers(1, 8)):
         start = rng.integers(0, 3000)
         times = np.unique(rng.integers(start, start + 3000, rng.integers(1, 3000)))
@@ -183,8 +184,11 @@ def test_the_sum_of_stored_curves_is_exact_whatever_the_window(seed):
         own = np.bincount(times, changes, 6000).astype(np.int64).cumsum()
         assert all(store.level_at(stored[-1], t) == own[t] for t in rng.integers(0, 6000, 20))
         total += own
+        events += times[changes != 0].tolist()
     found = add_up(store.windows(stored), (0, 5999))
-    assert found == (total.max(), total.argmax(), total.reshape(60, -1).max(axis=1).tolist())
+    outline = Outline(0, 5999)
+    outline.add(accumulate(np.arange(6000), np.diff(total, prepend=0)), np.sort(events))
+    assert found == (total.max(), total.argmax(), outline.points())
 
 
 @pytest.mark.parametrize("at_start", [True, False])

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from opscope._codes import Role
 from opscope._settings import CHECK_RULES
-from opscope.analysis.results import SEVERITIES, Finding, place, related
+from opscope.analysis.results import MAX_FINDING_BLOCKS, SEVERITIES, Finding, place, related
 from opscope.analysis.study import Study
-from opscope.trace.model import Note, Trace
+from opscope.trace.model import NEVER, Note, Trace
 from opscope.trace.sites import Frame, Site, user_frame
 
 _KINDS = (*CHECK_RULES, "watch_changed")
@@ -112,18 +113,27 @@ def _finding(trace: Trace, note: Note) -> Finding | None:
         op=_typed(data.get("op"), str) or None,
         remedy=_REMEDIES.get(problem, _REMEDIES[kind]),
         evidence=evidence,
-        blocks=_blocks(trace, note.process, entries),
+        blocks=_blocks(trace, note, entries),
     )
 
 
-def _blocks(trace: Trace, process: int, entries: list[dict[str, Any]]) -> list[int]:
-    serials = [
-        serial for entry in entries if 0 < (serial := _typed(entry.get("serial"), int)) < 2**62
-    ]
-    if not serials:
+def _blocks(trace: Trace, note: Note, entries: list[dict[str, Any]]) -> list[int]:
+    """The block that the note names, or else what its operator last wrote at one of its places."""
+    blocks, ops, accesses = trace.blocks, trace.ops, trace.accesses
+    serials = (_typed(entry.get("serial"), int) for entry in entries)
+    if serial := next((serial for serial in serials if 0 < serial < NEVER), None):
+        return np.flatnonzero((blocks.serial == serial) & (blocks.process == note.process)).tolist()
+    sites = [trace.sites.find(e["site"]) for e in entries if isinstance(e.get("site"), Site)]
+    name = trace.strings.find(_typed(note.data.get("op"), str))
+    rows = np.flatnonzero(ops.site == sites[0] if sites else [])
+    rows = rows[(ops.process[rows] == note.process) & (ops.begin_ns[rows] <= note.time_ns)]
+    named = rows[ops.name[rows] == name]  # none, for an operator inside another
+    if not len(rows):
         return []
-    blocks = trace.blocks
-    return np.flatnonzero((blocks.serial == serials[0]) & (blocks.process == process)).tolist()
+    op = (named if len(named) else rows)[-1]
+    own = accesses.take(slice(*np.searchsorted(accesses.op, np.array([op, op + 1], np.int32))))
+    written = (own.block >= 0) & (own.role != Role.READ) & (own.role != Role.VIEW)
+    return np.unique(own.block[written])[:MAX_FINDING_BLOCKS].tolist()
 
 
 def _frame(entry: dict[str, Any]) -> Frame | None:

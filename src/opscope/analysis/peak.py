@@ -6,11 +6,11 @@ import numpy as np
 
 from opscope._codes import Origin
 from opscope.analysis.breakdown import breakdown_at
+from opscope.analysis.outline import Outline
 from opscope.analysis.results import Device, place
+from opscope.analysis.step_ratios import step_ratios
 from opscope.analysis.timeline import Timeline, counted_blocks, reported, reserved
 from opscope.trace.model import Trace
-
-TIMELINE_POINTS = 60
 
 
 def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
@@ -20,7 +20,8 @@ def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
     blocks, counted = trace.blocks, counted_blocks(trace, device)
     reserved_curve, driver_curve = reserved(trace, device), reported(trace, device, "driver")
     shown = max([begin, *(process.detail_from_ns for process in trace.processes)])
-    edges = shown + np.linspace(0, end + 1 - shown, TIMELINE_POINTS + 1).astype(np.int64)
+    outline = Outline(shown, end)
+    outline.add(timeline, timeline.times)
     result = Device(
         peak_allocated_bytes=peak,
         peak_reserved_bytes=reserved_curve.peak if reserved_curve else None,
@@ -32,7 +33,8 @@ def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
         by_module=parts.by_module,
         by_scope=parts.by_scope,
         by_line=parts.by_line,
-        timeline=timeline.highest(edges).tolist(),
+        timeline=outline.points(),
+        step_ratios=step_ratios(trace, timeline),
     )
     process = 0
     last = np.flatnonzero(counted & (blocks.alloc_ns == peak_ns))

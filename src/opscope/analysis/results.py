@@ -83,6 +83,15 @@ class OpCost(Struct):
     allocated_bytes: int
 
 
+class StepRatio(Struct):
+    """How low memory fell within one step, against how high it rose."""
+
+    step: int
+    min_bytes: int
+    max_bytes: int
+    ratio: float
+
+
 class Device(Struct, kw_only=True):
     peak_allocated_bytes: int
     peak_reserved_bytes: int | None = None
@@ -97,7 +106,8 @@ class Device(Struct, kw_only=True):
     by_module: dict[str, int] = {}
     by_scope: dict[str, int] = {}
     by_line: list[LineBytes] = []
-    timeline: list[int] = []  # the highest level in each of equal spans of time
+    timeline: list[int] = []  # the highest level in equal shares of the time that had events
+    step_ratios: list[StepRatio] = []  # the lowest and the highest
 
 
 class KernelCost(Struct):

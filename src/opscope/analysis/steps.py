@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
@@ -14,6 +16,8 @@ from opscope.trace.table import Column
 _MIN_ITERATIONS = 3
 _SAMPLE = 100_000  # events
 _SAME_LOOP = 0.7  # of the longest loop's share of the run
+_MOST_REPEATS = 16  # of one point within one iteration
+_STEADY = 0.75  # of the events must keep the rhythm: a line that only logs now and then breaks it
 # Loops under these functions go over a model's parts.
 _SETUP = {
     *("__init__", "reset_parameters", "load_state_dict", "from_pretrained", "__deepcopy__"),
@@ -32,9 +36,11 @@ def infer_steps(trace: Trace) -> None:
         if (trace.steps.process == number).any():
             continue
         sites, names, begins, ends = _events(trace, number)
-        starts, last = _iterations(sites, names, setup)
+        frees = partial(_frees_before, trace, number)
+        starts, last = _iterations(sites, names, begins, setup, frees)
         if len(starts) and _only_prepares(working[sites], last):
-            later, later_last = _iterations(sites[last + 1 :], names[last + 1 :], setup)
+            rest = slice(last + 1, None)
+            later, later_last = _iterations(sites[rest], names[rest], begins[rest], setup, frees)
             if len(later) >= _MIN_ITERATIONS or process.exit_status or process.state != "finished":
                 starts, last = later + last + 1, later_last + last + 1
         if len(starts) >= _MIN_ITERATIONS and not _over_layers(
@@ -80,7 +86,16 @@ def _events(trace: Trace, process: int) -> tuple[Column, Column, Column, Column]
     return blocks.site[new], np.zeros_like(new), blocks.alloc_ns[new], blocks.alloc_ns[new]
 
 
-def _iterations(sites: Column, names: Column, setup: Column) -> tuple[Column, int]:
+def _frees_before(trace: Trace, process: int, times: Column) -> Column:
+    """For each of these sorted times, how many blocks the process has freed since the first."""
+    blocks = trace.blocks
+    rows = np.flatnonzero((times[0] < blocks.free_ns) & (blocks.free_ns <= times[-1]))
+    return np.searchsorted(np.sort(blocks.free_ns[rows[blocks.process[rows] == process]]), times)
+
+
+def _iterations(
+    sites: Column, names: Column, times: Column, setup: Column, frees: Callable[[Column], Column]
+) -> tuple[Column, int]:
     """The events that begin the iterations, and the last event of the loop."""
     # A point in the program is a site and an operator: one line often runs several.
     used = np.zeros(int(names.max(initial=0)) + 1, bool)
@@ -111,4 +126,30 @@ def _iterations(sites: Column, names: Column, setup: Column) -> tuple[Column, in
             anchors = np.flatnonzero(points == np.flatnonzero(rarer & (count == usual))[0])
             after = np.searchsorted(starts, anchors[:-1])
             starts = starts[np.unique(np.append(0, after[after < len(starts)]))]
+    else:
+        some = starts[:1000]
+        starts = starts[:: _repeats_in_a_pass(some, frees(times[some]))]
     return starts, int(last[in_loop].max())
+
+
+def _repeats_in_a_pass(events: Column, frees: Column) -> int:
+    """How often a line passes one point each time it runs, as `x * 2 + 1` allocates four times.
+
+    It shows as a rhythm: in which of the events come straight after another, and in the frees.
+    """
+    beats = np.where(np.diff(events) == 1, np.diff(frees), -1)
+    for period in range(1, min(_MOST_REPEATS, len(events) // _MIN_ITERATIONS) + 1):
+        steady = beats[period:]  # the first pass has no earlier result to free
+        if len(steady) > period and np.mean(steady[period:] == steady[:-period]) > _STEADY:
+            return period
+    return 1
+
+
+def main_steps(trace: Trace) -> Steps:
+    """Those of the process that marks most, or else of the first: a worker has its own loop."""
+    counts = np.bincount(trace.steps.process, minlength=1)
+    guessed = [row for row, process in enumerate(trace.processes) if process.step_source == "loop"]
+    marked = counts * ~np.isin(np.arange(len(counts)), guessed)
+    return trace.steps.take(
+        trace.steps.process == (marked if marked.any() else counts > 0).argmax()
+    )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from opscope._codes import Origin
 from opscope.analysis import checks, fragmentation, leaks, postmortem, waste
 from opscope.analysis.device_time import device_time
@@ -11,6 +9,7 @@ from opscope.analysis.operators import operator_costs
 from opscope.analysis.options import Options
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import SEVERITIES, Counts, Finding, ProcessSummary, Report, Source
+from opscope.analysis.steps import main_steps
 from opscope.analysis.study import Study
 from opscope.analysis.suppressions import unsuppressed
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
@@ -70,9 +69,6 @@ def _counts(trace: Trace) -> Counts:
 
 
 def _step_count(trace: Trace) -> int:
-    """That of the main process: a data loader's worker has a loop of its own."""
-    counts = np.bincount(trace.steps.process, minlength=len(trace.processes))
-    marked = [row for row, process in enumerate(trace.processes) if process.step_source != "loop"]
     if len(trace.step_memory):  # it still numbers the steps that were merged to save space
         return int(trace.step_memory.step.max()) + 1
-    return int(counts[marked].max(initial=0) or next((count for count in counts if count), 0))
+    return len(main_steps(trace))

@@ -31,10 +31,16 @@ class Timeline:
 
     def highest(self, edges: Column) -> Column:
         """The highest level within each span between consecutive, sorted `edges`."""
+        return self._extremes(np.maximum, edges)
+
+    def lowest(self, edges: Column) -> Column:
+        return self._extremes(np.minimum, edges)
+
+    def _extremes(self, extreme: np.ufunc, edges: Column) -> Column:
         starts = np.searchsorted(self.times, edges, "right") - 1
         lasts = np.maximum(np.searchsorted(self.times, edges[1:], "left") - 1, starts[:-1])
-        inner = np.maximum.reduceat(self.levels[: starts[-1] + 1], starts)[:-1]
-        return np.maximum(inner, self.levels[lasts])
+        inner = extreme.reduceat(self.levels[: starts[-1] + 1], starts)[:-1]
+        return extreme(inner, self.levels[lasts])
 
 
 def accumulate(times: Column, changes: Column) -> Timeline:

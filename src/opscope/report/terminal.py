@@ -144,6 +144,11 @@ def _peak(
     totals = {"reserved": device.peak_reserved_bytes, "driver total": device.peak_driver_bytes}
     if known := [f"{key} {format_bytes(size)}" for key, size in totals.items() if size]:
         yield text(f"At most: allocated {format_bytes(peak)}, {', '.join(known)}")
+    if rows is None and device.step_ratios:
+        ends = (f"{each.ratio:.0%} in step {each.step}" for each in device.step_ratios)
+        yield text(
+            f"A step's lowest level, against its highest: {' to '.join(dict.fromkeys(ends))}"
+        )
     if not peak:
         return
 

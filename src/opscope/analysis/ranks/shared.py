@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.analysis.breakdown import NO_MODULE, NO_SCOPE, UNKNOWN, LineTotals
-from opscope.analysis.peak import TIMELINE_POINTS
+from opscope.analysis.outline import Outline
 from opscope.analysis.results import Device, LineBytes
 from opscope.analysis.timeline import Timeline, accumulate
 from opscope.trace.model import BEFORE
@@ -24,8 +24,7 @@ class Sum(NamedTuple):
 
 def add_up(windows: Iterable[tuple[Column, Column]], span: tuple[int, int]) -> Sum:
     """Each window has the times and changes of level of all ranks, later than the one before."""
-    edges = span[0] + np.linspace(0, span[1] + 1 - span[0], TIMELINE_POINTS + 1).astype(np.int64)
-    highest = np.zeros(TIMELINE_POINTS, np.int64)
+    outline = Outline(*span)
     peak, peak_ns = 0, BEFORE
     level, since = 0, BEFORE
     for times, changes in windows:
@@ -36,9 +35,9 @@ def add_up(windows: Iterable[tuple[Column, Column]], span: tuple[int, int]) -> S
         if curve.peak > peak:
             peak, peak_ns = curve.peak, curve.peak_ns
         ended = Timeline(np.append(curve.times, last + 1), np.append(curve.levels, 0))
-        highest = np.maximum(highest, ended.highest(edges))
-    highest = np.maximum(highest, accumulate(np.array([since]), np.array([level])).highest(edges))
-    return Sum(peak, peak_ns, highest.tolist())
+        outline.add(ended, np.sort(times[changes != 0]))
+    outline.add(accumulate(np.array([since]), np.array([level])), np.zeros(0, np.int64))
+    return Sum(peak, peak_ns, outline.points())
 
 
 class SharedPeak:

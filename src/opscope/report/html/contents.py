@@ -10,6 +10,7 @@ import numpy as np
 from opscope.analysis.breakdown import NO_MODULE, UNKNOWN
 from opscope.analysis.overview.activity import activity
 from opscope.analysis.results import Device, DeviceTime, Report
+from opscope.analysis.steps import main_steps
 from opscope.report.html.catalogue import Catalogue
 from opscope.report.html.memory import memory_data, relative
 from opscope.report.html.packing import Steps, first_rows, pack
@@ -115,11 +116,7 @@ def _evenly(count: int, limit: int) -> slice:
 
 
 def _steps(trace: Trace, begin_ns: int) -> dict[str, Any]:
-    """Those of the first process that marks its steps: a loader's worker has a loop of its own."""
-    stepping = np.unique(trace.steps.process).tolist()
-    loops = {row for row, process in enumerate(trace.processes) if process.step_source == "loop"}
-    main = min(stepping, key=loops.__contains__, default=0)
-    every = trace.steps.take(trace.steps.process == main)
+    every = main_steps(trace)
     steps = every.take(_evenly(len(every), _MOST_STEPS))
     return {
         "begin": Steps(relative(steps.begin_ns, begin_ns)),
