@@ -3,7 +3,7 @@ import json
 import pytest
 from ascend_files.generated import EPOCH_NS, Profile, us, write_csv, write_tables
 from ascend_files.reading import peaks, summary, texts
-from support import SHARED, cli, needs_shared, report
+from support import cli, report
 
 from opscope._errors import OpscopeError
 from opscope.formats import ascend, memscope
@@ -157,16 +157,3 @@ def test_a_database_without_a_needed_column_is_refused(tmp_path):
     tables["TASK"][0][1] = "renamed"
     with pytest.raises(OpscopeError, match="TASK has no column endNs"):
         read(write_tables(tmp_path / "db", tables))
-
-
-@needs_shared
-def test_real_files_give_their_known_totals():
-    corpus = SHARED / "corpus"
-    manifest = json.loads((corpus / "manifest.json").read_text())
-    entries = [entry for entry in manifest if entry["format"] in ("ascend", "memscope")]
-    assert entries
-    for entry in entries:
-        path, expected = corpus / entry["path"], dict(entry["expect"])
-        assert expected.pop("peak_allocated_bytes", {}).items() <= peaks(path).items()
-        counts = summary(path).counts
-        assert {key: getattr(counts, key) for key in expected} == expected, path

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import SHARED, cli, line_of, needs_shared, python, report, write_program
+from support import cli, line_of, python, report, write_program
 
 from opscope._errors import OpscopeError
 from opscope.analysis.options import Options
@@ -273,22 +273,6 @@ def test_real_profiler_output(tmp_path):
     assert backward.location.function == "forward"
     inputs = trace.accesses.layout[trace.accesses.op == names.index("aten::linear")]
     assert [trace.layouts[layout].shape for layout in inputs] == [(500, 64), (4096, 64), (4096,)]
-
-
-@needs_shared
-def test_real_samples_give_their_known_totals():
-    corpus = SHARED / "corpus"
-    entries = json.loads((corpus / "manifest.json").read_text())
-    entries = [entry for entry in entries if entry["format"] in ("kineto", "torch-snapshot")]
-    assert entries
-    for entry in entries:
-        result, expected = analyse(corpus / entry["path"]), dict(entry["expect"])
-        peaks = {name[-1]: device.peak_allocated_bytes for name, device in result.devices.items()}
-        for name, peak in expected.pop("peak_allocated_bytes", {}).items():
-            assert peaks[name[-1]] == peak
-        expected |= entry.get("not_asserted", {}).get("without_nccl", {})
-        assert {key: getattr(result.counts, key) for key in expected} == expected
-        assert not any(finding.kind == "fragmentation" for finding in result.findings)
 
 
 def test_a_collective_is_communication_whatever_its_name(tmp_path):

@@ -4,94 +4,23 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse, islice
 from operator import itemgetter
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import DTypeLike
-
 from opscope._errors import OpscopeError
 from opscope.formats import cells
-from opscope.formats.cells import MISSING, BadCell, Rounded, fold
+from opscope.formats.cells import fold
+from opscope.formats.chunk import Chunk
 from opscope.formats.files import MAX_VALUE_BYTES, damaged
 from opscope.formats.text import TextFile, head_text
-from opscope.trace.table import Column
 
 CHUNK_ROWS = 1024  # few enough to stay in the processor's cache
 _HEADER_WITHIN_LINES = 50
 _END = "\x1eend"  # a row added after the file: it is swallowed if the file ends inside quotes
 _NOT_DATA = re.compile(r"\s*(?:#|```|sep=|(?:(?:grand )?totals?|合计|总计):?\s*$)", re.IGNORECASE)
-
-
-@dataclass
-class Chunk:
-    """Some rows of a table of text. Columns go by their folded names."""
-
-    path: Path
-    titles: dict[str, str]  # as the file spells them
-    columns: dict[str, Sequence[str]]
-    rows: Sequence[int]  # their numbers, for messages
-    mark: str = "."
-    rounded: str = ""  # a time that has lost its digits, if `times` met one
-
-    def text(self, *names: str) -> Sequence[str]:
-        """The first of these columns that the file has, or else blanks."""
-        return self.columns.get(self._choose(names)) or ("",) * len(self.rows)
-
-    def convert(
-        self, meaning: Callable[[str], int], *names: str, dtype: DTypeLike = np.int64
-    ) -> Column:
-        """What each cell stands for. `meaning` may raise BadCell."""
-        try:
-            return cells.mapped(self.text(*names), meaning, dtype)
-        except BadCell as error:
-            raise self.bad_cell(self._choose(names), error) from None
-
-    def numbers(self, *names: str, scale: int = 1) -> Column:
-        name = self._choose(names)
-        if name not in self.columns:
-            return np.full(len(self.rows), MISSING)
-        try:
-            return cells.numbers(self._without_unit(name), scale, self.mark)
-        except BadCell as error:
-            raise self.bad_cell(name, error) from error
-
-    def times(self, *names: str, scale: int) -> Column:
-        """Like `numbers`, but times that a spreadsheet rounded become 0, and set `rounded`."""
-        try:
-            return self.numbers(*names, scale=scale)
-        except OpscopeError as error:
-            if not isinstance(error.__cause__, Rounded):
-                raise
-            self.rounded = error.__cause__.cell.strip()
-            return cells.mapped(self.text(*names), lambda cell: MISSING * cells.is_blank(cell))
-
-    def require(self, valid: Column, *names: str) -> None:
-        if not valid.all():
-            name, row = self._choose(names), int(valid.argmin())
-            problem = "is missing or out of range: correct it, or export the file again"
-            raise self._error(name, row, problem)
-
-    def bad_cell(self, name: str, error: BadCell) -> OpscopeError:
-        row = next((i for i, cell in enumerate(self.text(name)) if error.cell in cell), 0)
-        return self._error(name, row, str(error))
-
-    def _error(self, name: str, row: int, problem: str) -> OpscopeError:
-        title, cell = self.titles.get(name, name), self.text(name)[row].strip()[:80]
-        return OpscopeError(f"{self.path}, row {self.rows[row]}: {title} {cell!r} {problem}")
-
-    def _without_unit(self, name: str) -> Sequence[str]:
-        """A spreadsheet's number format can repeat the header's unit in each cell."""
-        column, unit = self.columns[name], re.search(r"\((\w+)\)", self.titles[name])
-        if unit and unit[1] in "".join(column):
-            return [cell.strip().removesuffix(unit[1]) for cell in column]
-        return column
-
-    def _choose(self, names: Sequence[str]) -> str:
-        return next((name for name in names if name in self.columns), names[0])
 
 
 @dataclass
@@ -104,7 +33,7 @@ class Sheet:
     lines_above: int
     complete: bool = True  # known once the chunks are exhausted
     caveats: list[str] = field(default_factory=list)
-    _last_used: int = 0
+    _last_used: int = 0  # the position of the last column that is read
 
     @property
     def names(self) -> list[str]:
@@ -118,11 +47,11 @@ class Sheet:
             raise OpscopeError(
                 f"{self.path} has two columns named {self.header[twice[0]]!r}: remove one of them"
             )
-        least = 1 + max(i for i, name in enumerate(names) if name and name not in optional)
+        min_width = 1 + max(i for i, name in enumerate(names) if name and name not in optional)
         self._last_used = max(used.values(), default=0)
         titles = {name: self.header[index].strip() for name, index in used.items()}
         mark = "." if self.delimiter == "," else ""
-        for count, (rows, numbers) in enumerate(self._rows(least)):
+        for count, (rows, numbers) in enumerate(self._rows(min_width)):
             columns: dict[str, Sequence[str]] = {
                 name: list(map(itemgetter(index), rows)) for name, index in used.items()
             }
@@ -135,7 +64,7 @@ class Sheet:
         measured = [i for i, title in enumerate(self.header) if "(" in title]
         return [row[i] for row in rows for i in measured if not row[i].endswith("\t")]
 
-    def _rows(self, least: int) -> Iterator[tuple[list[list[str]], Sequence[int]]]:
+    def _rows(self, min_width: int) -> Iterator[tuple[list[list[str]], Sequence[int]]]:
         if csv.field_size_limit() < MAX_VALUE_BYTES:
             csv.field_size_limit(MAX_VALUE_BYTES)
         number = self.lines_above + 2
@@ -149,8 +78,8 @@ class Sheet:
                     following = list(islice(reader, CHUNK_ROWS))
                     if len(following) < CHUNK_ROWS or _END in "".join(following[-1]):
                         rows, following = rows + following, []
-                        self._trim_end(rows, lines.ended, least)
-                    kept = self._data_rows(rows, number, least)
+                        self._trim_end(rows, lines.ended, min_width)
+                    kept = self._data_rows(rows, number, min_width)
                     if kept[0]:
                         yield kept
                     number, rows = number + len(rows), following
@@ -159,7 +88,7 @@ class Sheet:
                 raise damaged(self.path, f"near line {line}: {error}") from None
             self.complete &= not file.source.truncated
 
-    def _trim_end(self, rows: list[list[str]], ended: bool, least: int) -> None:
+    def _trim_end(self, rows: list[list[str]], ended: bool, min_width: int) -> None:
         """Remove the added last row, and a row that the end of the file cut."""
         if rows.pop() != [_END]:
             self.complete = False
@@ -168,22 +97,26 @@ class Sheet:
             if not rows:  # the header itself may be cut
                 self.complete = False
                 return
+            # With no line end, a row is taken for cut if it has fewer cells than the others, or if
+            # its last cell is read and looks like the start of one above.
             last, width = rows[-1] or [""], len(self.header)
             earlier = {row[-1] for row in rows[:-1] if len(row) == width}
             shortened = last[-1] not in earlier and any(c.startswith(last[-1]) for c in earlier)
-            narrowest = min((len(row) for row in rows[:-1] if len(row) >= least), default=least)
+            narrowest = min(
+                (len(row) for row in rows[:-1] if len(row) >= min_width), default=min_width
+            )
             if len(last) < min(narrowest, width) or (
                 len(last) == self._last_used + 1 and shortened
             ):
                 rows.pop()
                 self.complete = not "".join(last).strip() or bool(_NOT_DATA.match(last[0]))
 
-    def _too_short(self, row: list[str], least: int) -> bool:
+    def _too_short(self, row: list[str], min_width: int) -> bool:
         """Some exports leave a row a cell or two short, among the counters that are not read."""
-        return len(row) < least and len(row) <= max(self._last_used + 1, least - 3)
+        return len(row) < min_width and len(row) <= max(self._last_used + 1, min_width - 3)
 
     def _data_rows(
-        self, rows: list[list[str]], first: int, least: int
+        self, rows: list[list[str]], first: int, min_width: int
     ) -> tuple[list[list[str]], Sequence[int]]:
         """The rows that hold data, each as wide as the header, and their numbers."""
         width = len(self.header)
@@ -202,12 +135,12 @@ class Sheet:
                 continue
             if len(row) > width:
                 row = _rejoin_braces(row, self.delimiter)
-            if self._too_short(row, least) or any(map(str.strip, row[width:])):
+            if self._too_short(row, min_width) or any(map(str.strip, row[width:])):
                 raise OpscopeError(
                     f"{self.path}, row {number} has {len(row)} cells where the header has {width}:"
                     " remove the row, or export the file again"
                 )
-            if len(row) < least and not self.caveats:
+            if len(row) < min_width and not self.caveats:
                 self.caveats.append(f"{self.path.name}, row {number} lacks a cell: check it.")
             kept.append(row + [""] * (width - len(row)))
             numbers.append(number)
@@ -239,15 +172,6 @@ def find_sheet(path: Path, is_header: Callable[[set[str]], bool]) -> Sheet | Non
                 if is_header(set(map(fold, header))):
                     return Sheet(path, delimiter, header, above)
     return None
-
-
-def require_columns(
-    path: Path, names: Collection[str], required: Mapping[str, Sequence[str]]
-) -> None:
-    """`required` maps a column's usual title to the folded names that it can have."""
-    for title, choices in required.items():
-        if not set(choices) & set(names):
-            raise OpscopeError(f"{path} has no {title} column: give the file as it was written")
 
 
 def _rejoin_braces(row: list[str], delimiter: str) -> list[str]:

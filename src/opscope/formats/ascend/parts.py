@@ -84,14 +84,11 @@ def task_kind(task_type: str, name: str) -> int:
         return NOT_A_KERNEL  # parts of a collective, which is listed whole elsewhere
     if _COMPUTE_TASK.fullmatch(kind.replace("vectorcore", "vec")):
         return KernelKind.COMPUTE
-    if (
-        _OTHER_TASK.fullmatch(kind)
-        or label in (kind, "", "na")
-        or re.fullmatch(r"[A-Z_ ]{8,}", name)
-    ):
+    unnamed = label in (kind, "", "na") or re.fullmatch(r"[A-Z_ ]{8,}", name)  # as "EVENT_WAIT"
+    named_as_other = _OTHER_TASK.fullmatch(label) and " " in name  # as "Notify Wait"
+    if _OTHER_TASK.fullmatch(kind) or unnamed or named_as_other or label in ("sdma", "rdmasend"):
         return NOT_A_KERNEL
-    known = _OTHER_TASK.fullmatch(label) and " " in name  # such as "Notify Wait" of type "Other"
-    return NOT_A_KERNEL if known or label in ("sdma", "rdmasend") else KernelKind.COMPUTE
+    return KernelKind.COMPUTE
 
 
 def first_release(release: Column, active_release: Column) -> Column:

@@ -20,7 +20,8 @@ from opscope.formats.ascend.parts import (
 from opscope.formats.ascend.products import is_header
 from opscope.formats.cann import device_name
 from opscope.formats.cells import MISSING, fold, is_blank, mapped_pairs
-from opscope.formats.delimited import Chunk, find_sheet, require_columns
+from opscope.formats.chunk import Chunk, require_columns
+from opscope.formats.delimited import find_sheet
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Kernels, Steps, Trace
 from opscope.trace.table import Column
 

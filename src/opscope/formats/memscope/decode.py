@@ -12,7 +12,7 @@ import numpy as np
 from opscope.formats import cells
 from opscope.formats.cann import device_name, parse_stack
 from opscope.formats.cells import LARGEST, MISSING, BadCell, fold, is_blank, mapped, mapped_pairs
-from opscope.formats.delimited import Chunk
+from opscope.formats.chunk import Chunk
 from opscope.formats.memscope.events import Allocator, Events, Kind, layout, operator_name
 from opscope.trace.model import Trace
 from opscope.trace.sites import Site

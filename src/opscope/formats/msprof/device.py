@@ -21,7 +21,14 @@ _PLACEHOLDER, _EVENT_RECORD = 3, 4
 _FLIP_TAG = 14
 
 _HEADER = {"head": (0, "<u2"), "magic": (2, "<u2"), "ticks": (8, "<i8")}
-_STARS = layout(64, **_HEADER, s=(4, "<u2"), t=(6, "<u2"), context=(18, "<u2"), thread=(22, "<u2"))
+_STARS = layout(
+    64,
+    **_HEADER,
+    stream_word=(4, "<u2"),
+    task_word=(6, "<u2"),
+    context=(18, "<u2"),
+    thread=(22, "<u2"),
+)
 _WIDE_STARS = layout(32, **_HEADER, task_id=(4, "<u4"))
 _HWTS = layout(64, **_HEADER, task_id=(6, "<u2"), stream=(16, "<u4"))
 _TRACK = layout(
@@ -100,7 +107,7 @@ def read_device(data: DataFolder, number: int, clock: Clock, chip: Chip, expande
 
 def _unpack(records: Column, expanded: bool) -> tuple[Column, Column]:
     """The stream and the task id, which the hardware shuffles between two words."""
-    s, t = records["s"], records["t"]
+    s, t = records["stream_word"], records["task_word"]
     if expanded:
         swapped = (s & 0x8000 != 0) & ~np.isin(records["head"] >> 10, [_PLACEHOLDER, _EVENT_RECORD])
         return np.where(swapped, t, s) & 0x7FFF, np.where(swapped, t & 0x8000 | s & 0x7FFF, t)

@@ -22,6 +22,7 @@ _CLOCK_SKEW_NS = 100_000  # a run can seem to begin before its task was submitte
 def join(host: Host, device: Device, chip: Chip, losses: Losses) -> tuple[Columns, int]:
     """The kernels, with the columns of both sides, and how many tasks the host has no record of."""
     tasks, runs = take(host.tasks, host.tasks["device"] == device.number), device.runs
+    # For each run, its row of `tasks`.
     task = _match_by_batch(tasks, runs, chip)
     if (losses or (chip.flips and not len(device.flip_streams))) and not chip.wide_ids:
         # Batches count flips, so they mean nothing on a stream of which one side lost some.

@@ -38,7 +38,7 @@ def _collections(path: Path) -> list[Path]:
     elif _is_side(path.resolve()):
         candidates = [path.resolve().parent]
     else:
-        nested = [*path.glob("PROF_*"), *path.glob("*_ascend_pt/PROF_*")]
+        nested = [*path.glob("PROF_*"), *path.glob("*_ascend_*/PROF_*")]
         candidates = [path] if _sides(path) else sorted(nested)
     return [folder for folder in candidates if _sides(folder)]
 
