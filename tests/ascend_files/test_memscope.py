@@ -260,3 +260,16 @@ def test_a_log_of_messages(tmp_path):
     assert peaks(log) == {"npu:0": 80}
     log.write_bytes(log.read_bytes()[:-100])
     assert not read(log).complete
+
+
+def test_the_three_mark_check_sees_a_leak_outside_the_pools(tmp_path):
+    dump = Dump()
+    dump.add("MSTX", "Mark", "m")
+    dump.add("MALLOC", "HAL", ptr=2**40, size=2**21)  # a segment, which stays cached
+    dump.malloc(2**40, 512)
+    dump.add("MALLOC", "HAL", ptr=2**30, size=300, line=8)
+    dump.add("MSTX", "Mark", "m")
+    dump.free(2**40, 512)
+    dump.add("MSTX", "Mark", "m")
+    (leak,) = report(write_csv(tmp_path / "dump", dump.rows()), "--leak-marks", "m")["findings"]
+    assert (leak["kind"], leak["bytes"], leak["location"]["line"]) == ("leak", 300, 8)
