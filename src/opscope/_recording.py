@@ -117,7 +117,7 @@ def step() -> None:
 def mark(name: str) -> None:
     """Name this moment."""
     if session := _session():
-        session.engine.mark(session.part.label(str(name)))
+        session.mark(str(name))
 
 
 @contextlib.contextmanager

@@ -54,6 +54,29 @@ def test_old_detail_goes_and_the_live_set_stays_exact(tmp_path, engine, steps):
         assert allocated == 4000 + 12000 * (step < steps // 2) + 28 * (step // 10 + 1)
 
 
+def test_new_names_and_saves_in_every_step_stay_within_the_budget(tmp_path):
+    source = """
+        import pickle, opscope, torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+        with opscope.record("run", max_size="2MiB"):
+            for step in range(6000):
+                with opscope.scope(f"request {step}"):
+                    model(torch.ones(4))
+                opscope.mark("done " + "".join(chr(97 + int(digit)) for digit in str(step)))
+                pickle.dumps(torch.ones(256))
+                opscope.step()
+    """
+    python(write_program(tmp_path, source), cwd=tmp_path)
+    (definitions,) = tmp_path.glob("run/*/definitions")
+    assert definitions.stat().st_size < 2 * 2**20 // 16
+    trace = opscope.load(tmp_path / "run")
+    scopes = trace.sql("SELECT scope FROM ops WHERE scope IS NOT NULL ORDER BY begin_ns")
+    assert list(scopes)[-1] == ("request #",)
+    assert list(trace.marks["name"])[-1] == "(other)"
+    assert any("replaced by #" in caveat for caveat in trace.report().caveats)
+
+
 @pytest.mark.parametrize("engine", ["native", "python"])
 def test_default_budget_stops_growing_on_a_disk_that_others_fill(tmp_path, engine):
     source = """

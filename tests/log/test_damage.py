@@ -52,6 +52,8 @@ def test_newer_version_is_refused_naming_both(copy):
     message = cli("report", copy, status=2).stderr
     assert "version 99" in message
     assert "version 1" in message
+    (copy / "recording.json").write_text(json.dumps({"format": "opscope"}))
+    assert "damaged" in cli("report", copy, status=2).stderr
 
 
 def test_cut_events_are_a_prefix_marked_incomplete(copy):

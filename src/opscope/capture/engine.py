@@ -167,12 +167,13 @@ def _native() -> Loaded | str:
         module: Any = load_extension("_opscope_engine", source, "the native engine")
     except BuildError as error:
         return str(error)
-    direct_stacks = module.set_up(
-        torch.nn.Module._wrapped_call_impl.__code__,
-        torch._C._dynamo.eval_frame.set_eval_frame,
-        _impl_address,
-        threading.main_thread().ident,
-    )
+    try:
+        module_call = torch.nn.Module._wrapped_call_impl.__code__
+        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    except AttributeError as error:
+        return f"this torch is not one that it knows ({error}); upgrade opscope"
+    main_thread = threading.main_thread().ident
+    direct_stacks = module.set_up(module_call, set_eval_frame, _impl_address, main_thread)
     for operator, rules in roles.RULES.items():
         for argument, role in rules.roles.items():
             module.add_role_rule(operator, argument, role, rules.only_if)

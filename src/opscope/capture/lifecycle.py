@@ -43,6 +43,9 @@ def start(settings: Settings, automatic: bool = False, inherited: list[int] | No
             f"not recording, and the program goes on: cannot write to {settings.path}: {error}"
         )
         return
+    except (AttributeError, ImportError, TypeError) as error:  # as with a torch that has changed
+        say_once(f"not recording, and the program goes on: this torch is not supported: {error!r}")
+        return
     checked = settings.check or settings.watch
     for name in (*_COMPANIONS, *([_CHECKER] if checked else [])):
         _attach(name, session)

@@ -17,7 +17,7 @@ from typing import Any
 from opscope import _log
 from opscope._settings import MIN_SIZE
 
-_DEFAULT_MAX_SIZE = 2 * 2**30
+_DEFAULT_MAX_SIZE = 2**30  # some 16 million operators, which a report reads in about 3 GB
 _SHARE_OF_FREE_DISK = 0.05
 
 

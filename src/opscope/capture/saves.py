@@ -13,13 +13,41 @@ from opscope.capture.faults import contained
 from opscope.capture.session import Session
 
 _MIN_BYTES = 1024
-_sessions: list[Session] = []
+_BYTES_A_NOTE = 256  # four times its size, so that these take a quarter of the definitions' share
+
+
+class _Saves:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._notes_left = session.part.volume_bytes // _BYTES_A_NOTE
+        self._sites: set[int] = set()
+
+    def note(self, storage: Any) -> None:
+        session = self._session
+        with session.muted():
+            untyped = getattr(storage, "_untyped_storage", storage)
+            if untyped.nbytes() < _MIN_BYTES or untyped.device.type == "meta":
+                return
+            tensor = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+            found = session.engine.block_of(tensor)
+        if not found:
+            return
+        block = Block(*found)
+        if self._notes_left:
+            self._notes_left -= 1
+            session.note("saved", {"serial": block.serial})
+        elif block.site not in self._sites:  # notes are never dropped, so one must do for a line
+            self._sites.add(block.site)
+            session.note("often_saved", {}, block.site)
+
+
+_current: list[_Saves] = []
 
 
 def attach(session: Session) -> None:
     _register()
-    _sessions.append(session)
-    session.cleanup.callback(_sessions.remove, session)
+    _current.append(_Saves(session))
+    session.cleanup.callback(_current.clear)
 
 
 @cache
@@ -30,12 +58,5 @@ def _register() -> None:
 
 @contained
 def _note(storage: Any) -> None:
-    for session in _sessions:
-        with session.muted():
-            untyped = getattr(storage, "_untyped_storage", storage)
-            if untyped.nbytes() < _MIN_BYTES or untyped.device.type == "meta":
-                return
-            tensor = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
-            block = session.engine.block_of(tensor)
-        if block:
-            session.note("saved", {"serial": Block(*block).serial})
+    for saves in _current:
+        saves.note(storage)

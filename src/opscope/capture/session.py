@@ -18,6 +18,7 @@ from opscope._settings import Settings, parse_steps
 from opscope.capture import custom_ops
 from opscope.capture import engine as engines
 from opscope.capture.faults import contained
+from opscope.capture.names import Names
 from opscope.capture.part import Part, disk_budget
 from opscope.capture.tensors import tensors_in
 
@@ -44,6 +45,7 @@ class Session:
         self._scopes = threading.local()
         self._max_size, spare_bytes = disk_budget(settings.path, settings.max_size)
         self.part = Part(settings.path, self._max_size, self.engine.fail)
+        self._names = Names(self.part.volume_bytes, self.caveat)
         self.write_meta()
         folder, part = os.fsencode(self.part.folder), self.part
         self.engine.start(
@@ -86,6 +88,10 @@ class Session:
         site = self.engine.site() if site is None else site
         self.part.define("note", kind, self.engine.now() or self.part.now(), site or 0, data)
 
+    def caveat(self, text: str) -> None:
+        """A sentence for the report, on what this recording lacks."""
+        self.note("caveat", {"text": text}, site=0)
+
     @contained
     def note_exception(self, error: BaseException) -> None:
         """Log the exception that ended the recorded code."""
@@ -120,6 +126,9 @@ class Session:
         chosen = not self._detailed or any(self.step in steps for steps in self._detailed)
         self.engine.record_operators(self.settings.level == "ops" and chosen)
 
+    def mark(self, name: str) -> None:
+        self.engine.mark(self.part.label(self._names.bounded(name)))
+
     @contextlib.contextmanager
     def scope(self, name: str) -> Iterator[None]:
         outer = getattr(self._scopes, "path", "")
@@ -131,7 +140,7 @@ class Session:
 
     def _set_scope(self, path: str) -> None:
         self._scopes.path = path
-        self.engine.set_scope(self.part.label(path) if path else 0)
+        self.engine.set_scope(self.part.label(self._names.bounded(path)) if path else 0)
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
@@ -151,7 +160,7 @@ class Session:
 
     @contained
     def label(self, value: Any, name: str) -> None:
-        number = self.part.label(name, by_user=True)
+        number = self.part.label(self._names.bounded(name), by_user=True)
         for tensor in tensors_in(value, attributes=True):
             self.engine.tag(tensor, number, 0, False)
 

@@ -46,9 +46,11 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def check_version(content: dict[str, Any], path: Path) -> None:
-    if content.get("version") != _log.VERSION:
+    if not isinstance(content.get("version"), int) or content["version"] < 1:
+        raise OpscopeError(f"{path} has no format version, so it is damaged: copy it again")
+    if content["version"] > _log.VERSION:
         raise OpscopeError(
-            f"{path} has format version {content.get('version')}, and this opscope reads up to"
+            f"{path} has format version {content['version']}, and this opscope reads up to"
             f" version {_log.VERSION}: upgrade opscope"
         )
 
