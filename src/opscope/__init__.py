@@ -34,7 +34,7 @@ __all__ = [
 
 # Imported on first use: reading must not import torch, and recording must not need NumPy.
 _HOMES = {
-    "load_ipython_extension": "opscope._magic",
+    "load_ipython_extension": "opscope._notebook",
     "load": "opscope._results",
     "OpHook": "opscope.capture.hooks",
     "CheckError": "opscope.check",
@@ -57,4 +57,4 @@ def __dir__() -> list[str]:
 
 
 if "IPython" in sys.modules:  # so that `%%opscope` needs no `%load_ext`
-    import_module("opscope._magic").register_if_running()
+    import_module("opscope._notebook").register_if_running()

@@ -37,7 +37,7 @@ class Report(_Fields):
         return report_text(self._report)
 
     def _repr_html_(self) -> str:
-        from opscope._notebook import report_html
+        from opscope._notebook.display import report_html
 
         return report_html(self._trace, self._report)
 

@@ -9,6 +9,8 @@ import sys
 import pytest
 from support import cli, python, report, run_program, write_program
 
+from opscope._loading import load_trace
+
 SELF_PORTRAIT = """
     import json, os, sys
     print("torch" in sys.modules)
@@ -102,6 +104,8 @@ def test_workers_write_their_own_files(tmp_path, method, engine, tables):
     assert len({process["pid"] for process in result["processes"]}) == 3
     # A forked worker shares its parent's table; a spawned one makes its own.
     assert 1 <= result["devices"]["cpu"]["peak_allocated_bytes"] // 20_000_000 <= tables
+    outermost = {frame.file for site in load_trace(recording).sites for frame in site.stack[-1:]}
+    assert "<string>" not in outermost  # the `python -c` that starts a spawned worker
     query = "SELECT count(*) AS n FROM ops WHERE name = 'aten::full' GROUP BY process_id"
     assert json.loads(cli("sql", recording, query, "--json").stdout) == [{"n": 4}, {"n": 4}]
 

@@ -28,7 +28,7 @@ CELLS = {
     "os.kill(os.getpid(), signal.SIGINT); time.sleep(60)",
     "after": "[[op for (op,) in t.sql('SELECT name FROM ops')] for t in (failed, stopped)]",
     "itself": "mine",
-    "large": "import opscope._notebook as notebook\nnotebook.MAX_PAGE_BYTES = 1000\nmine.report()",
+    "large": "import opscope._notebook.display as d\nd.MAX_PAGE_BYTES = 1000\nmine.report()",
 }
 
 
@@ -74,7 +74,7 @@ def test_what_ends_a_cell_surfaces_after_its_report(outputs):
         shown, error = outputs[name]
         assert "Peak on cpu" in plain(shown) and error.ename == kind
     traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(outputs["raises"][1].traceback))
-    assert "-> 3 raise ValueError('mine')" in traceback and "_cells.py" not in traceback
+    assert "-> 3 raise ValueError('mine')" in traceback and "cells.py" not in traceback
     assert plain(*outputs["after"]) == str([["aten::ones"]] * 2)
     (error,) = outputs["syntax"]
     assert (error.ename, error.evalue) == ("SyntaxError", "invalid syntax (In[10], line 3)")
@@ -104,4 +104,4 @@ def test_the_page_draws_itself_inside_its_sandbox(outputs):
 
 def test_importing_opscope_elsewhere_loads_nothing_for_notebooks():
     loaded = python("-c", "import sys, opscope; print(*sys.modules)").stdout.split()
-    assert not {"IPython", "opscope._magic", "numpy", "torch"} & set(loaded)
+    assert not {"IPython", "opscope._notebook", "numpy", "torch"} & set(loaded)

@@ -13,7 +13,7 @@ def load_ipython_extension(shell: Any) -> None:
         It takes the options of `opscope run`, and `--var NAME` for another variable.
         """
         __tracebackhide__ = True
-        from opscope._cells import record_cell
+        from opscope._notebook.cells import record_cell
 
         return record_cell(shell, line, cell)
 

@@ -26,7 +26,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("opscope"):
         if int(pytest.__version__.partition(".")[0]) < 8:
             raise pytest.UsageError("--opscope needs pytest 8 or later: upgrade pytest")
-        config.pluginmanager.import_plugin("opscope._pytest_recorder")
+        config.pluginmanager.import_plugin("opscope._pytest_plugin.recorder")
 
 
 def pytest_terminal_summary(

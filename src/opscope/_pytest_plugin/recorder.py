@@ -13,9 +13,9 @@ import pytest
 
 from opscope._config import load_options
 from opscope._errors import OpscopeError
-from opscope._expectations import Expectations, Verdict, judge
 from opscope._loading import load_trace
 from opscope._pytest_plugin import MARKERS
+from opscope._pytest_plugin.expectations import Expectations, Verdict, judge
 from opscope._recording import record, step
 from opscope._text import printable
 from opscope._units import format_bytes
