@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from opscope.analysis.categories import categorise
+from opscope.analysis.sharing import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.formats.registry import read
 from opscope.trace.model import Trace
@@ -14,6 +15,7 @@ def complete(trace: Trace) -> Trace:
     """Add what a reader leaves to be inferred."""
     infer_steps(trace)
     if trace.format == "opscope":
+        mark_inherited(trace)
         categorise(trace)
     return trace
 

@@ -80,12 +80,13 @@ LOADER = """
     from torch.utils.data import DataLoader
 
     class Samples:
+        def __init__(self):
+            self.table = torch.ones(5_000_000)
         def __len__(self):
             return 8
         def __getitem__(self, index):
-            return torch.full((1234,), float(index)) + table[0]
+            return torch.full((1234,), float(index)) + self.table[0]
 
-    table = torch.ones(5_000_000)
     if __name__ == "__main__":
         loader = DataLoader(Samples(), 2, num_workers=2, multiprocessing_context="METHOD")
         print(sum(batch.sum().item() for batch in loader))
@@ -93,17 +94,17 @@ LOADER = """
 
 
 @pytest.mark.parametrize(
-    ("method", "engine", "tables"),
-    [("fork", "native", 1), ("fork", "python", 1), ("spawn", "native", 3)],
+    ("method", "engine"), [("fork", "native"), ("fork", "python"), ("spawn", "native")]
 )
-def test_workers_write_their_own_files(tmp_path, method, engine, tables):
+def test_workers_write_their_own_files(tmp_path, method, engine):
     recording, done = run_program(tmp_path, LOADER.replace("METHOD", method), "--engine", engine)
     assert float(done.stdout) == 36 * 1234
     result = report(recording)
     assert result["source"]["complete"]
     assert len({process["pid"] for process in result["processes"]}) == 3
-    # A forked worker shares its parent's table; a spawned one makes its own.
-    assert 1 <= result["devices"]["cpu"]["peak_allocated_bytes"] // 20_000_000 <= tables
+    # Workers share the table. Spawning them first copies it to shared memory.
+    tables = result["devices"]["cpu"]["peak_allocated_bytes"] // 20_000_000
+    assert tables == (2 if method == "spawn" else 1)
     outermost = {frame.file for site in load_trace(recording).sites for frame in site.stack[-1:]}
     assert "<string>" not in outermost  # the `python -c` that starts a spawned worker
     query = "SELECT count(*) AS n FROM ops WHERE name = 'aten::full' GROUP BY process_id"

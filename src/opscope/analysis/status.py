@@ -10,6 +10,7 @@ import numpy as np
 
 from opscope._codes import Origin
 from opscope.analysis.results import Place, place
+from opscope.analysis.sharing import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.analysis.timeline import allocated, counted_blocks, device_names, reserved
 from opscope.trace.hosts import DeviceUser, device_suffixes
@@ -72,6 +73,7 @@ class JobStatus:
 
 def process_status(trace: Trace) -> ProcessStatus:
     infer_steps(trace)
+    mark_inherited(trace)
     process, steps = trace.processes[0], trace.steps
     inferred = process.step_source == "loop"
     # The last pass of a loop may be under way, so its level is taken before each pass.
