@@ -5,6 +5,7 @@ from opscope.formats.registry import read
 
 def test_storages_are_followed_through_operators_and_marked_approximate(test_device, tmp_path):
     facts = test_device.run("other_device.py", tmp_path)
+    assert facts["streams"] == [["toy:0", 0]] * 2  # as a hook saw them, with each engine
     for engine in ("native", "python"):
         trace = read(tmp_path / engine)
         device = summarise(trace, Options()).devices["toy:0"]

@@ -9,6 +9,14 @@ import torch
 
 import opscope
 
+streams = []
+
+
+class Streams(opscope.OpHook):
+    def begin(self, op):
+        streams.append([str(op.stream.device), op.stream.stream_id])
+
+
 allocator = device.install("toy", ModuleType("toy"))
 books = allocator.devices[0]
 for engine in ("native", "python"):
@@ -17,6 +25,8 @@ for engine in ("native", "python"):
         for number in range(100):  # each takes the address of a storage far from the newest
             old[number] = None
             old[number] = torch.empty(999, device="toy")
-        total = old[0] + old[1]
+        with Streams():
+            total = old[0] + old[1]
         del old, total
-print(json.dumps({"peak": books.peak, "allocations": len(allocator.lifetimes) // 2}))
+allocations = len(allocator.lifetimes) // 2
+print(json.dumps({"peak": books.peak, "allocations": allocations, "streams": streams}))

@@ -57,8 +57,11 @@ _observed: dict[str, History | None] = {}  # an observer cannot be detached
 
 
 def follow(session: Session, allocator: Allocator) -> None:
+    is_enabled = allocator.function("isHistoryEnabled")
+    if not is_enabled:
+        raise Unsupported("this release cannot say whether a history is being kept")
     try:
-        programs_own = allocator.function("isHistoryEnabled")()
+        programs_own = is_enabled()
     except RuntimeError:
         raise Unsupported("the allocator in use keeps no history") from None
     history, type = History(session, allocator, programs_own), allocator.type

@@ -110,9 +110,8 @@ class Ledger:
             self.reserved -= piece.size
             for begin, end in ((piece.address, span.address), (_end(span), _end(piece))):
                 if begin < end:
-                    kept.append(
-                        self._log(piece._replace(address=begin, size=end - begin), time, site)
-                    )
+                    rest = piece._replace(address=begin, size=end - begin)
+                    kept.append(self._log(rest, time, site))
                     self.reserved += end - begin
         self._segments[overlapping] = kept
 

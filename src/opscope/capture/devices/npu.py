@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from opscope.capture import patches
 from opscope.capture.devices import cann, history
 from opscope.capture.devices.common import FEATURES, Rows, feature_rows, on_first_use
-from opscope.capture.faults import contained, say_once
+from opscope.capture.faults import say_once
 from opscope.capture.session import Session
 
 _PROVIDER = "Ascend NPU"
@@ -43,18 +44,14 @@ def attach(session: Session) -> None:
 
 def _wait_for_import(session: Session) -> None:
     """torch imports it unless TORCH_DEVICE_BACKEND_AUTOLOAD=0 leaves that to the program."""
-    register = torch._register_device_module
 
-    def register_and_attach(device_type: str, module: Any) -> None:
-        register(device_type, module)
+    def on_registration(device_type: str, module: Any) -> None:
         if device_type == "npu":
             _wait_for_use(session, module)
 
-    torch._register_device_module = register_and_attach
-    session.cleanup.callback(setattr, torch, "_register_device_module", register)
+    patches.after(session, torch, "_register_device_module", on_registration)
 
 
-@contained
 def _wait_for_use(session: Session, runtime: Any) -> None:
     on_first_use(session, runtime, partial(_start, session, runtime))
 

@@ -123,9 +123,7 @@ def _end_of_operator(
 def _frees_workspace(entries: list[Entry], free: int, matches: dict[int, Sighting]) -> bool:
     """Whether the block is a recent one that no operator was seen to touch."""
     for position in range(free - 1, max(free - 64, -1), -1):
-        if (
-            entries[position].action == "alloc"
-            and entries[position].address == entries[free].address
-        ):
+        entry = entries[position]
+        if entry.action == "alloc" and entry.address == entries[free].address:
             return position not in matches
     return False

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opscope import _log
-from opscope.capture.ranks import patches
+from opscope.capture import patches
 
 if TYPE_CHECKING:
     from opscope.capture.session import Session

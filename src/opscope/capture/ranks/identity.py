@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from opscope.capture import patches
 from opscope.capture.faults import contained
-from opscope.capture.ranks import patches
 
 if TYPE_CHECKING:
     from opscope.capture.session import Session
