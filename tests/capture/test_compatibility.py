@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -81,6 +82,19 @@ def test_beside_torch_profiler(record):
     assert run.rows("SELECT op, size FROM blocks WHERE op IS NOT NULL") == [("aten::relu", 4000)]
 
 
+def test_a_weak_reference_does_not_keep_a_block_live(record):
+    buffer = bytearray(4096)
+    with record() as run:
+        first = torch.frombuffer(buffer, dtype=torch.uint8)
+        first.sum()
+        reference = StorageWeakRef(first.untyped_storage())
+        del first
+        torch.frombuffer(buffer, dtype=torch.uint8).sum()
+    assert reference.expired()
+    assert run.column("SELECT count(*) FROM blocks WHERE size = 4096") == [2]
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_compiled_optimizer_and_model_compile_no_more_often(record):
     def graphs():
         torch.compiler.reset()
@@ -92,7 +106,13 @@ def test_compiled_optimizer_and_model_compile_no_more_often(record):
 
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        forward = torch.compile(model, backend=backend)
+
+        @torch.compile(backend=backend)
+        def forward(x):
+            x = model(x)
+            torch._dynamo.graph_break()
+            return model(x)
+
         step = torch.compile(optimizer.step, backend=backend)
         for _ in range(4):
             forward(torch.ones(4)).sum().backward()

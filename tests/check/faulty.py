@@ -134,6 +134,11 @@ def a_mask_is_filled_through_expand():
         keep[row, length:] = 0
 
 
+def a_detached_row_of_a_broadcast_is_written():
+    starts = torch.zeros(4, requires_grad=True).expand(3, 4)  # fault: overlap
+    starts[1].detach().add_(1)
+
+
 def scatter_into_a_broadcast():
     counts = torch.broadcast_to(torch.zeros(5), (3, 5))  # fault: overlap
     counts.transpose(0, 1)[2, 1].add_(1)

@@ -103,7 +103,10 @@ def expanded_then_copied():
     base.expand(4, 6).zero_()
     base.expand(1, 6)[0].add_(1)
     torch.arange(12.0).unfold(0, 4, 4)[1].mul_(2)
-    nn.Parameter(base.expand(4, 6))
+    assert type(nn.Parameter(base.expand(4, 6).detach())) is nn.Parameter
+    assert (
+        type(torch.Tensor._make_subclass(nn.Parameter, base.expand(4, 6).detach())) is nn.Parameter
+    )
 
 
 def data_updates_after_backward():
@@ -158,7 +161,7 @@ def recurrent_and_embedding_layers():
         total.backward(retain_graph=True)
         return total
 
-    _train(nn.ModuleList([table, bag, lstm, gru]), loss)
+    _train(nn.ModuleList([table, bag, lstm, gru]), loss, steps=2)
 
 
 def empty_buffers_used_with_care():
@@ -229,7 +232,7 @@ def attention_with_padding():
     model = nn.TransformerEncoder(layer, 2)
     padding = torch.arange(5) >= torch.tensor([[5], [2]])
     causal = torch.ones(5, 5, dtype=torch.bool).triu(1)
-    _train(model, lambda: model(torch.randn(2, 5, 8), causal, padding).square().mean())
+    _train(model, lambda: model(torch.randn(2, 5, 8), causal, padding).square().mean(), steps=2)
     with torch.inference_mode():
         model.eval()(torch.randn(2, 5, 8), src_key_padding_mask=padding).sum().item()
 

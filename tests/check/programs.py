@@ -1,14 +1,15 @@
-"""Run each public function of a module in a checked recording of its own.
+"""Run functions, each in a checked recording of its own: FOLDER/MODULE/NAME.
 
-usage: programs.py MODULE FOLDER ENGINE [NAME...]
+usage: programs.py FOLDER ENGINE MODULE:NAME...
 """
 
 import contextlib
 import ctypes
-import inspect
+import gc
 import itertools
 import runpy
 import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -30,16 +31,21 @@ def floats_at(tensor, count, start=0):
     return (ctypes.c_float * count).from_address(tensor.data_ptr() + 4 * start)
 
 
-def main(module, folder, engine, *names):
-    for name, function in runpy.run_path(module).items():
-        own = inspect.isfunction(function) and function.__code__.co_filename == module
-        if own and not name.startswith("_") and (name in names or not names):
-            torch.manual_seed(0)
-            with (
-                opscope.record(Path(folder, name), check=True, engine=engine),
-                contextlib.redirect_stdout(None),
-            ):
-                function()
+@cache
+def functions(module):
+    return runpy.run_path(str(Path(__file__).with_name(module)))
+
+
+def main(folder, engine, *programs):
+    for module, name in (program.split(":") for program in programs):
+        function = functions(module)[name]
+        torch.manual_seed(0)
+        gc.freeze()  # each recording would search all that has been imported for modules
+        with (
+            opscope.record(Path(folder, module, name), check=True, engine=engine),
+            contextlib.redirect_stdout(None),
+        ):
+            function()
 
 
 if __name__ == "__main__":

@@ -14,6 +14,10 @@ import opscope
 from opscope.capture.native.build import torch_flags
 
 HERE = Path(__file__).parent
+MODULES = {
+    "native": ("faulty.py", "healthy.py", "compiled.py", "models.py"),
+    "python": ("faulty.py", "healthy.py"),
+}
 # These need red zones, or operators that a dispatch mode does not see.
 NATIVE_ONLY = {
     *("a_fresh_output_is_overrun", "a_copy_overruns_both_blocks", "a_negative_bin_is_counted"),
@@ -24,6 +28,7 @@ NATIVE_ONLY = {
 }
 
 
+@cache
 def programs(module):
     """Each program's name, with the findings that it must get as (kind, line)."""
     source = (HERE / module).read_text()
@@ -50,19 +55,24 @@ def build_planted(folder):
 @pytest.fixture(scope="module")
 def alarms(tmp_path_factory):
     @cache
-    def record(module, engine):
+    def record(engine):
+        """One process for all, as importing torch takes longer than most programs."""
         folder = tmp_path_factory.mktemp("programs")
-        environment = {**os.environ, "OPSCOPE_DEBUG": "1"}
-        if module == "compiled.py":
-            environment["PLANTED_LIBRARY"] = build_planted(folder)
-        # Without red zones an overrun would corrupt the heap.
-        names = programs(module).keys() - (NATIVE_ONLY if engine == "python" else set())
-        done = python(HERE / "programs.py", HERE / module, folder, engine, *names, env=environment)
+        library = {"PLANTED_LIBRARY": build_planted(folder)} if engine == "native" else {}
+        chosen = [
+            f"{module}:{name}"
+            for module in MODULES[engine]
+            for name in programs(module)
+            if engine == "native" or name not in NATIVE_ONLY  # an overrun would corrupt the heap
+        ]
+        done = python(
+            HERE / "programs.py", folder, engine, *chosen, env=os.environ | library, timeout=900
+        )
         assert "Traceback" not in done.stderr, done.stderr
         return folder
 
     def find(module, name, engine="native"):
-        result = opscope.load(record(module, engine) / name).report()
+        result = opscope.load(record(engine) / module / name).report()
         assert result.counts.ops and "nonfinite" not in result.not_analysed
         return [finding for finding in result.findings if finding.severity != "advice"]
 
@@ -71,11 +81,7 @@ def alarms(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [
-        (module, name)
-        for module in ("faulty.py", "healthy.py", "compiled.py", "models.py")
-        for name in programs(module)
-    ],
+    [(module, name) for module in MODULES["native"] for name in programs(module)],
 )
 def test_exactly_the_planted_faults_are_found(alarms, module, name):
     findings = alarms(module, name)
@@ -86,13 +92,13 @@ def test_exactly_the_planted_faults_are_found(alarms, module, name):
 def test_the_python_engine_finds_the_same_kinds_with_torch_operators(alarms):
     """Its hashes and scans are those that accelerators use."""
     wanted = {n: {kind for kind, _ in faults} for n, faults in programs("faulty.py").items()}
-    for name in wanted.keys() - NATIVE_ONLY:
-        assert {f.kind for f in alarms("faulty.py", name, "python")} == wanted[name], name
+    wanted = {name: kinds for name, kinds in wanted.items() if name not in NATIVE_ONLY}
+    assert {n: {f.kind for f in alarms("faulty.py", n, "python")} for n in wanted} == wanted
 
 
 def test_the_python_engine_is_quiet_on_healthy_programs(alarms):
     names = programs("healthy.py").keys() - NATIVE_ONLY
-    assert {n: f for n in names if (f := alarms("healthy.py", n, "python"))} == {}
+    assert [(n, f.message) for n in names for f in alarms("healthy.py", n, "python")] == []
 
 
 def test_findings_show_their_evidence(alarms):
@@ -131,7 +137,7 @@ def test_findings_show_their_evidence(alarms):
 
 
 def test_a_slice_of_the_opinfo_database_is_clean():
-    done = python(HERE / "opinfo_sweep.py", 40, env={**os.environ, "OPSCOPE_DEBUG": "1"})
+    done = python(HERE / "opinfo_sweep.py", 40)
     assert int(re.search(r'"samples": (\d+)', done.stdout)[1]) > 100
 
 
@@ -175,7 +181,7 @@ DISTRIBUTED = """
 
 
 def test_ddp_and_fsdp_are_quiet_and_a_fault_names_its_rank(tmp_path):
-    environment = {**os.environ, "OPSCOPE_DEBUG": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     recording, _ = run_program(tmp_path, DISTRIBUTED, "--check", env=environment)
     findings = [f for f in report(recording)["findings"] if f["severity"] != "advice"]
     assert [(f["kind"], f["op"], f["rank"]) for f in findings] == [

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import line_of, report, run_program
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import opscope
 
@@ -85,11 +86,11 @@ def test_watching_keeps_nothing_alive_and_ends_with_the_tensor(tmp_path, engine)
     try:
         with opscope.record(tmp_path, engine=engine):
             tensor = torch.zeros(256)
-            storage = weakref.ref(tensor.untyped_storage())
+            storage = StorageWeakRef(tensor.untyped_storage())
             opscope.watch(tensor)
             tensor.sum()
             del tensor
-            assert storage() is None
+            assert storage.expired()
             for value in range(20):  # these take its address
                 torch.full((256,), float(value)).add_(1)
     finally:
@@ -131,11 +132,15 @@ WINDOWS = """
     first.neg_()  # between equal names
     second = first.exp()
     first.neg_(), second.neg_()
+    shared = torch.ones(2).cos()
+    shared.sin()
+    shared.neg_()  # in the longer of two
+    shared.tan()
 """
 
 
 def test_windows_open_close_and_reopen(tmp_path):
-    windows = ("aten::sor*:1,mul_", "exp,aten::exp", "nothing,exp")
+    windows = ("aten::sor*:1,mul_", "exp,aten::exp", "nothing,exp", "cos,sin", "cos,tan")
     recording, _ = run_program(tmp_path, WINDOWS, *(f"--watch={window}" for window in windows))
     result = report(recording)
     found = [f for f in result["findings"] if f["kind"] == "watch_changed"]
@@ -143,5 +148,6 @@ def test_windows_open_close_and_reopen(tmp_path):
         (line_of(WINDOWS, "# inside"), 3),
         (line_of(WINDOWS, "# closes"), 3),
         (line_of(WINDOWS, "# between"), 1),
+        (line_of(WINDOWS, "# in the longer"), 1),
     ]
     assert any("nothing,exp never opened" in caveat for caveat in result["caveats"])

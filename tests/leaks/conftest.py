@@ -1,5 +1,4 @@
 import json
-import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -18,8 +17,7 @@ def record_all(tmp_path_factory):
     def record(names, **options):
         folder = tmp_path_factory.mktemp("leaks")
         script = Path(__file__).with_name("corpus.py")
-        environment = {**os.environ, "OPSCOPE_DEBUG": "1"}
-        python(script, folder, json.dumps(options), *names, env=environment, timeout=900)
+        python(script, folder, json.dumps(options), *names, timeout=900)
         return folder
 
     return record

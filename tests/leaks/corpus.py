@@ -63,6 +63,7 @@ if __name__ == "__main__":
     import torch._dynamo  # noqa: F401  (the first optimizer imports it)
 
     gc.disable()  # so that a cycle's fate does not depend on the programs before it
+    gc.freeze()  # each recording would search all that has been imported for modules
     for name in sys.argv[3:]:
         record(sys.argv[1], name, json.loads(sys.argv[2]))
         gc.collect(0)

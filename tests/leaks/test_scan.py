@@ -1,7 +1,5 @@
 """A scan changes nothing in the program, and its cost is bounded."""
 
-import os
-
 import pytest
 from support import line_of, python, write_program
 
@@ -76,7 +74,7 @@ PROGRAM = """
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scan")
-    python(write_program(folder, PROGRAM), folder, env={**os.environ, "OPSCOPE_DEBUG": "1"})
+    python(write_program(folder, PROGRAM), folder)
     return folder
 
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
+
+from opscope.capture.faults import contained
 
 _SWITCH = "_enable_pyobj_dispatch"
 _set_shortcut: Any = getattr(OpOverload, _SWITCH, None)
@@ -18,12 +19,15 @@ _observers: set[str] = set()
 _denied: weakref.WeakSet[OpOverload[Any, Any]] = weakref.WeakSet()
 
 
+@contained
 def observe(observer: str, on: bool) -> None:
     if not _set_shortcut:
         return
     before = bool(_observers)
     (_observers.add if on else _observers.discard)(observer)
     if _observers and not before:
+        from torch._library.custom_ops import OPDEFS
+
         setattr(OpOverload, _SWITCH, _deny)
         for definition in list(OPDEFS.values()):
             if definition._opoverload._is_pyobj_dispatcher_enabled():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from opscope._settings import parse_steps
@@ -16,19 +15,26 @@ from opscope.capture.session import Session
 from opscope.check.contents import is_capturing
 from opscope.check.insides import Insides, inside_of
 from opscope.check.rules import Context, Rule, Stage
+from opscope.check.rules.nonfinite import Nonfinite
+from opscope.check.rules.out_of_bounds import OutOfBounds
+from opscope.check.rules.overlap import Overlap
+from opscope.check.rules.saved_tensor_modified import SavedTensorModified
+from opscope.check.rules.undeclared_alias import UndeclaredAlias
+from opscope.check.rules.undeclared_write import UndeclaredWrite
+from opscope.check.rules.uninitialized_read import UninitializedRead
 from opscope.check.tools import tools_of
 
-Plan = tuple[list[Stage], list[Stage]]
+_Plan = tuple[list[Stage], list[Stage]]  # what to run before an operator, and after it
 
 # A fault can break several rules, and is reported in this order: the one that explains it first.
-_RULES = {
-    "out_of_bounds": "OutOfBounds",
-    "undeclared_write": "UndeclaredWrite",
-    "overlap": "Overlap",
-    "undeclared_alias": "UndeclaredAlias",
-    "uninitialized_read": "UninitializedRead",
-    "saved_tensor_modified": "SavedTensorModified",
-    "nonfinite": "Nonfinite",
+_RULES: dict[str, type[Rule]] = {
+    "out_of_bounds": OutOfBounds,
+    "undeclared_write": UndeclaredWrite,
+    "overlap": Overlap,
+    "undeclared_alias": UndeclaredAlias,
+    "uninitialized_read": UninitializedRead,
+    "saved_tensor_modified": SavedTensorModified,
+    "nonfinite": Nonfinite,
 }
 
 
@@ -40,14 +46,12 @@ class Checker(Observer):
         self._tools = tools_of(session)
         self._context = Context(self._tools)
         self._insides = Insides(self._tools.tripwires)
-        self._rules: list[Rule] = [
-            getattr(import_module(f"opscope.check.rules.{name}"), rule)(self._context)
-            for name, rule in _RULES.items()
-            if name in settings.check
+        self._rules = [
+            rule(self._context) for name, rule in _RULES.items() if name in settings.check
         ]
         self._node_stages = [rule.node_begins for rule in self._rules if rule.node_begins]
         self._steps = parse_steps(settings.check_steps) if settings.check_steps else None
-        self._plans: tuple[dict[Operator, Plan], ...] = {}, {}  # for those not chosen, and chosen
+        self._plans: tuple[dict[Operator, _Plan], ...] = {}, {}  # for those not chosen, and chosen
         self._errors = self._tools.journal.errors
         self._active = False
 
@@ -58,7 +62,7 @@ class Checker(Observer):
         if settings.check_ops or settings.check_steps:
             limits = [f"operators {', '.join(settings.check_ops)}"] if settings.check_ops else []
             limits += [f"steps {settings.check_steps}"] if settings.check_steps else []
-            session.note("caveat", {"text": f"Only {' in '.join(limits)} were checked."}, site=0)
+            self._tools.journal.caveat(f"Only {' in '.join(limits)} were checked.")
         session.on_step.append(self._choose_step)
         session.on_stop.insert(0, self._finish)  # before the journal's counts
         session.cleanup.callback(self._activate, False)
@@ -106,7 +110,7 @@ class Checker(Observer):
         if self._errors:
             self._raise()
 
-    def _plan(self, operator: Operator, chosen: bool) -> Plan:
+    def _plan(self, operator: Operator, chosen: bool) -> _Plan:
         stages = [rule.stages(operator) for rule in self._rules if chosen or rule.follows_data]
         begins = [begin for begin, _ in stages if begin]
         ends = [end for _, end in stages if end]
@@ -124,7 +128,7 @@ class Checker(Observer):
                     raise
                 text = f"{stage.__qualname__} failed, so the check may have missed faults"
                 say_once(f"{text}: {error!r}", text)
-                self._context.caveat(f"{text}.")
+                self._tools.journal.caveat(f"{text}.")
 
     def _raise(self) -> None:
         if error := self._errors.pop(threading.get_ident(), None):

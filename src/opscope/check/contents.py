@@ -22,7 +22,7 @@ from opscope.capture.session import Session
 _POISON = 0x0DEB
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 22  # elements hashed at once, to bound the temporaries
-_ODD = -0x61C8864680B583EB
+_ODD = -0x61C8864680B583EB  # a multiplier that mixes bits well, as an int64
 
 Range = tuple[float, float]
 
@@ -94,12 +94,14 @@ class Contents:
             if size >= 4:
                 return int((values == _poison(min(size, 8))).sum()) // max(size // 8, 1)
             run = 8 // size
-            words = values[: len(values) // run * run].clone(memory_format=torch.contiguous_format)
-            words = words.view(torch.int64) if len(words) else words
-            shifted = _poison(8, _POISON >> 8 | (_POISON & 255) << 8) if size == 1 else _poison(8)
-            return (
-                run * int(((words == _poison(8)) | (words == shifted)).sum()) if len(words) else 0
-            )
+            if len(values) < run:
+                return 0
+            whole = values[: len(values) // run * run].clone(memory_format=torch.contiguous_format)
+            words = whole.view(torch.int64)
+            found = words == _poison(8)
+            if size == 1:  # the view may begin in the middle of a pair
+                found |= words == _poison(8, _POISON >> 8 | (_POISON & 255) << 8)
+            return run * int(found.sum())
 
     def poison(self, operand: Operand, start: int = 0) -> None:
         """Mark the operand's storage as unwritten, from the byte `start` on."""
@@ -116,9 +118,9 @@ class Contents:
         if not all(size in (2, 4, 8) for size in sizes) or target.layout.may_repeat:
             return
         with self.quietly():
-            mask = self._view(source, _INTEGERS[sizes[0]], True) == _poison(sizes[0])
+            mask = self._view(source, _INTEGERS[sizes[0]], broadcast=True) == _poison(sizes[0])
             if sizes[0] > 2 or mask.all():  # one narrow element may be a real value
-                elements = self._view(target, _INTEGERS[sizes[1]], True)
+                elements = self._view(target, _INTEGERS[sizes[1]], broadcast=True)
                 mask = mask.to(elements.device)
                 same_count = mask.numel() == elements.numel()
                 mask = mask.reshape(elements.shape) if same_count else mask

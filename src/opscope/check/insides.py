@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from opscope._codes import Role
-from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
 from opscope.check.geometry import Span, View, overlaps
 from opscope.check.journal import Place, at_line, at_site
 from opscope.check.tripwires import Test, Tripwires, Wire
 
 _MOST_KEPT = 4096
-WRITES = (Role.WRITE, Role.UPDATE)
 
 
 class Inside:

@@ -49,13 +49,12 @@ def describe(operand: Operand) -> dict[str, Any]:
 
 def argument_name(call: Call, operand: Operand) -> str:
     """As in `self`, or `tensors[2]` for one of a list."""
-    is_input = any(operand is other for other in (*call.inputs, *call.after))
-    operator = call.operator
-    if is_input:
-        group = call.inputs if any(operand is other for other in call.inputs) else call.after
-        name = operator.arguments[operand.position]
+    for group in (call.inputs, call.after):
+        if any(operand is other for other in group):
+            name = call.operator.arguments[operand.position]
+            break
     else:
-        group, name = call.outputs, operator.return_name(operand.position)
+        group, name = call.outputs, call.operator.return_name(operand.position)
     siblings = [other is operand for other in group if other.position == operand.position]
     return f"{name}[{siblings.index(True)}]" if len(siblings) > 1 else name
 
@@ -71,8 +70,15 @@ class Journal:
     def __init__(self, session: Session, on_vague_cause: Callable[[], None]) -> None:
         self._session, self._on_vague_cause = session, on_vague_cause
         self._causes: dict[Hashable, _Cause] = {}
+        self._caveats: set[str] = set()
         self.errors: dict[int, CheckError] = {}  # strict mode's, by thread, until they are raised
         session.on_stop.append(self._write_counts)
+
+    def caveat(self, text: str) -> None:
+        """Say in the report, once, what was not looked at."""
+        if text not in self._caveats:
+            self._caveats.add(text)
+            self._session.note("caveat", {"text": text}, site=0)
 
     def is_precise(self, key: Hashable) -> bool:
         """Whether this cause has been reported with the line at fault."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Generic, TypeVar
+import weakref
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -15,33 +17,25 @@ T = TypeVar("T")
 
 
 class StorageMap(Generic[T]):
-    """`values` is keyed by `Operand.storage`. A weak reference keeps a key from being reused."""
+    """`values` is keyed by `Operand.storage`. An entry goes before its key can be reused."""
 
     def __init__(self, contents: Contents) -> None:
         self.values: dict[int, T] = {}
         self._contents = contents
-        self._references: dict[int, StorageWeakRef] = {}
-        self._purge_at = 64
+        self._references: dict[int, Any] = {}
 
     def put(self, operand: Operand, value: T) -> None:
-        if len(self._references) > self._purge_at:
-            for key, reference in list(self._references.items()):
-                if reference.expired():
-                    self.discard(key)
-            self._purge_at = 64 + 2 * len(self._references)
-        if operand.storage not in self._references:
-            self._references[operand.storage] = StorageWeakRef(self._contents.storage(operand))
-        self.values[operand.storage] = value
+        key = operand.storage
+        if key not in self._references:
+            # A storage's Python object lasts as long as the storage. The callbacks run no Python
+            # code, which `torch.compile` might try to trace.
+            storage, tables = self._contents.storage(operand), (self.values, self._references)
+            self._references[key] = [weakref.ref(storage, partial(t.pop, key)) for t in tables]
+        self.values[key] = value
 
     def discard(self, key: int) -> None:
         self.values.pop(key, None)
         self._references.pop(key, None)
-
-    def is_at(self, key: int, address: int) -> bool:
-        """Whether the storage is alive, and its data has not moved from this address."""
-        reference = self._references.get(key)
-        storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata) if reference else None
-        return storage is not None and storage.data_ptr() == address
 
 
 class Region:
@@ -58,6 +52,11 @@ class Region:
     @property
     def freed(self) -> bool:
         return self._storage.expired()
+
+    def is_at(self, address: int) -> bool:
+        """Whether the storage is alive, and its data has not moved from this address."""
+        storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        return storage is not None and storage.data_ptr() == address
 
     def operand(self, contents: Contents, source: Source) -> Operand | None:
         """None once the storage is freed, and while it is too small, as FSDP's often are."""

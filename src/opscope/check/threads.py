@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from opscope.capture.hooks.calls import Call, Operand
+from opscope.capture.hooks.calls import WRITES, Call, Operand
 from opscope.check.contents import Contents
-from opscope.check.insides import WRITES
 from opscope.check.memory import StorageMap
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "symm_mem")

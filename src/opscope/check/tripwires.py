@@ -16,9 +16,7 @@ from opscope._paths import Owner, owner
 from opscope.capture.faults import contained
 from opscope.capture.hooks.stack import Line, user_line
 
-_ALLOWANCE = (
-    1.5  # seconds of this thread's time: at the start, and after a finding that lacks a line
-)
+_ALLOWANCE = 1.5  # seconds of CPU: at the start, and after a finding that lacks a line
 _SHARE = 0.03  # of the time that passes, on top of that
 
 Test = Callable[[], bool | None]  # True trips the wire, and None takes it away

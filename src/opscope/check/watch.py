@@ -13,14 +13,13 @@ from opscope._errors import OpscopeError
 from opscope._settings import parse_window
 from opscope.capture import lifecycle
 from opscope.capture.faults import contained
-from opscope.capture.hooks.calls import Call, Operand
+from opscope.capture.hooks.calls import WRITES, Call, Operand
 from opscope.capture.hooks.delivery import Observer
 from opscope.capture.hooks.stack import user_line
 from opscope.capture.session import Session
 from opscope.capture.tensors import tensors_in
 from opscope.check.contents import is_capturing
 from opscope.check.geometry import overlaps
-from opscope.check.insides import WRITES
 from opscope.check.journal import Place, argument_name, at_call, at_line
 from opscope.check.tools import Globs, tools_of
 from opscope.check.watched import Dumps, Watched, at_address, of_operand
@@ -50,25 +49,28 @@ def unwatch(target: torch.Tensor | int | str) -> None:
 
 @dataclass(eq=False)
 class _Window:
+    text: str
     first: Globs
     output: int | None
     last: Globs
     watched: list[Watched] | None = None  # None while it is closed
+    has_opened: bool = False
+
+
+def _window(text: str) -> _Window:
+    first, output, last = parse_window(text)
+    return _Window(text, Globs([first]), output, Globs([last]))
 
 
 class Watcher(Observer):
     def __init__(self, session: Session) -> None:
-        self._session, self._tools = session, tools_of(session)
+        self._tools = tools_of(session)
         self._watched: list[Watched] = []
-        self._windows = [
-            _Window(Globs([first]), output, Globs([last]))
-            for first, output, last in map(parse_window, session.settings.watch)
-        ]
+        self._windows = list(map(_window, session.settings.watch))
         self._lock = threading.RLock()
         self._running: dict[Call, None] = {}
         self._previous: tuple[str, Place | None] = "the start of the watch", None
         self._dumps = Dumps(self._tools)
-        self._unopened = dict(zip(self._windows, session.settings.watch, strict=True))
         self._active = False
         session.on_stop.insert(0, self._finish)
         session.cleanup.callback(self._activate, False)
@@ -92,9 +94,8 @@ class Watcher(Observer):
                         " such as `values()`"
                     )
                 for operand in operands:
-                    self._add(
-                        of_operand(self._tools, operand, name or f"{operand.address:#x}", here)
-                    )
+                    label = name or f"{operand.address:#x}"
+                    self._add(of_operand(self._tools, operand, label, here))
             self._activate(bool(self._watched or self._windows))
 
     def unwatch(self, target: torch.Tensor | int | str) -> None:
@@ -114,11 +115,7 @@ class Watcher(Observer):
 
     def _add(self, watched: Watched) -> Watched:
         for other in self._watched:
-            same = other.span.address == watched.span.address and not other.memory.freed
-            if same and (other.name, other.span.layout.key) == (
-                watched.name,
-                watched.span.layout.key,
-            ):
+            if other.key == watched.key and not other.memory.freed:
                 return other
         if operand := watched.read(self._tools):
             watched.digest = self._tools.contents.digest(operand)
@@ -163,18 +160,22 @@ class Watcher(Observer):
     def _finish(self) -> None:
         with self._lock:
             self._sweep(None, "the end of the recording")
-        for text in self._unopened.values():
-            caveat = f"The watch window {text} never opened: no operator matched its first name."
-            self._session.note("caveat", {"text": caveat}, site=0)
+        for window in self._windows:
+            if not window.has_opened:
+                self._tools.journal.caveat(
+                    f"The watch window {window.text} never opened: no operator matched its first"
+                    " name."
+                )
 
     def _move(self, window: _Window, call: Call) -> None:
         if window.watched is not None:
             if window.last.match(call.operator):
-                for watched in window.watched:
-                    self._drop(watched)
-                window.watched = None
+                closing, window.watched = window.watched, None
+                for watched in closing:
+                    if not any(watched in (other.watched or ()) for other in self._windows):
+                        self._drop(watched)
         elif window.first.match(call.operator) and not call.failed:
-            self._unopened.pop(window, None)
+            window.has_opened = True
             outputs, wanted = list(enumerate(call.outputs)), window.output
             if wanted is not None and wanted < len(outputs):
                 outputs = [outputs[wanted]]
@@ -192,12 +193,11 @@ class Watcher(Observer):
             if watched.memory.freed:
                 self._drop(watched)
             elif operand and (digest := self._tools.contents.digest(operand)) != watched.digest:
-                if any(_argument(other.inputs, watched, True) for other in self._running):
+                if any(_argument(other.inputs, watched, written=True) for other in self._running):
                     continue  # another thread is writing it, and will answer for that
                 watched.digest = digest
-                self._report(
-                    watched, call, upcoming, place, self._dumps.save(watched.name, operand)
-                )
+                dump = self._dumps.save(watched.name, operand)
+                self._report(watched, call, upcoming, place, dump)
                 self._arm(watched)
 
     def _report(
@@ -216,8 +216,8 @@ class Watcher(Observer):
         }
         if call:
             op = call.operator.name
-            declared = _argument(call.after, watched, True)
-            given = declared or _argument(call.after, watched, False)
+            declared = _argument(call.after, watched, written=True)
+            given = declared or _argument(call.after, watched, written=False)
             evidence["declared"] = declared is not None
             if given:
                 evidence["argument"] = argument_name(call, given)

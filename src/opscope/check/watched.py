@@ -43,6 +43,10 @@ class Watched:
     digest: int = 0
     wire: Wire | None = None
 
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.name, self.span.address, self.span.layout.key
+
     def read(self, tools: Tools) -> Operand | None:
         if isinstance(self.memory, _BlockBytes):
             return self.memory.operand(tools)
@@ -107,8 +111,6 @@ class Dumps:
             np.save(file, array)
         except OSError as error:
             self._budget = 0
-            self._tools.session.note(
-                "caveat", {"text": f"Watch dumps stopped: {error.strerror}."}, site=0
-            )
+            self._tools.journal.caveat(f"Watch dumps stopped: {error.strerror}.")
             return None
         return f"{folder.parent.name}/watch/{file.name}"

@@ -9,6 +9,7 @@ from typing import Any
 from opscope._codes import Origin
 from opscope.capture.engine import Block
 from opscope.capture.fallback.blocks import Blocks
+from opscope.capture.fallback.growth import Growth
 from opscope.capture.fallback.log import Log
 from opscope.capture.fallback.sites import Sites
 
@@ -22,8 +23,10 @@ class _Operator(threading.local):
 class DeviceBlocks(Blocks):
     """Also notes the first sight of each storage on such a device, and logs its exact blocks."""
 
-    def __init__(self, log: Log, sites: Sites, read_history: Callable[[], None]) -> None:
-        super().__init__(log, sites)
+    def __init__(
+        self, log: Log, sites: Sites, growth: Growth, read_history: Callable[[], None]
+    ) -> None:
+        super().__init__(log, sites, growth)
         self._read_history = read_history
         self._operator = _Operator()
         self._streams = {0: 0}

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.utils import _python_dispatch as modes
+
+from opscope.capture.fallback import guards
 
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # runs the operator itself
 
@@ -26,10 +30,21 @@ class _Mode(modes.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the decorator below does that, as older releases need
+
+    @_disable_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.interceptor in _installed and hasattr(func, "_schema"):
+        if self.interceptor in _installed and _is_of_interest(func):
             return self.interceptor.observe(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+
+def _is_of_interest(func: Any) -> bool:
+    if torch._C._get_tracing_state():  # `jit.trace` would record the questions that observers ask
+        return False
+    return hasattr(func, "_schema") and func.namespace not in ("prim", "profiler")
 
 
 class Interceptor:
@@ -38,6 +53,7 @@ class Interceptor:
         import_module("torch._dynamo")
         self.observe = observe
         self.mode = _Mode(self)  # torch 2.8 frees a mode as it pops it, if nothing else holds it
+        guards.allow_for(_Mode)
         _follow_new_threads()
         _installed.append(self)
         modes._push_mode(self.mode)
@@ -51,10 +67,9 @@ class Interceptor:
                 modes._push_mode(mode)
 
 
+@cache
 def _follow_new_threads() -> None:
     run = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-    if run.__module__ == __name__:
-        return
 
     def run_intercepted(thread: threading.Thread) -> None:
         inherited = list(_installed)

@@ -14,6 +14,7 @@ from opscope._codes import Origin
 from opscope.capture.fallback.blocks import plain_storage
 from opscope.capture.fallback.devices import DeviceBlocks
 from opscope.capture.fallback.dispatch import Interceptor
+from opscope.capture.fallback.growth import Growth
 from opscope.capture.fallback.log import Log
 from opscope.capture.fallback.operators import Operators, ThreadState
 from opscope.capture.fallback.sites import Sites
@@ -39,7 +40,8 @@ class PythonEngine:
         self._forked = inherited is not None
         self._log = Log(path, volume_bytes, spare_bytes, clock_offset, self._all_live)
         self._sites = Sites(self._log, lambda: serve("modules"))
-        self._blocks = DeviceBlocks(self._log, self._sites, lambda: serve("devices"))
+        self._growth = Growth(lambda: serve("holders"))
+        self._blocks = DeviceBlocks(self._log, self._sites, self._growth, lambda: serve("devices"))
         self._operators = Operators(self._log, self._sites, self._blocks, self.thread, self._forked)
         self._interceptor = Interceptor(self._observe)
 
@@ -83,6 +85,16 @@ class PythonEngine:
 
     def live_blocks(self) -> list[Any]:
         return list(self._blocks.live.values())
+
+    def take_growth(self) -> list[tuple[int, int, int]]:
+        return self._growth.take()
+
+    def growing_blocks(self, sites: list[int], large: int) -> list[Any]:
+        wanted = set(sites)
+        return [b for b in self.live_blocks() if b.site in wanted or b.size >= large]
+
+    def node_site(self, number: int) -> int:
+        return self._sites.forward.get(number, 0)
 
     def polled_addresses(self) -> list[int]:
         return []
@@ -141,12 +153,7 @@ class PythonEngine:
         self._blocks.place_free(serial, time, site)
 
     def site_of(self, stack: tuple[tuple[str, int, str], ...]) -> int:
-        intern, parent = self._log.intern, 0
-        for file, line, function in reversed(stack):
-            parent = intern(
-                "frame", parent, intern("string", file), line, intern("string", function)
-            )
-        return intern("site", parent, 0, 0, 0, 0)
+        return self._log.intern("site", self._sites.intern_stack(stack), 0, 0, 0, 0)
 
     def out_of_memory(self, device: int, size: int, device_free: int, stream: int) -> None:
         if not self.thread.muted:

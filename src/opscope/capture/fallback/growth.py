@@ -8,7 +8,11 @@ from enum import IntEnum
 
 from opscope.capture.engine import Block
 
-_FIRST_SCAN, _SWELLINGS, _FIRST_LOOP = 4, 6, 5
+_FIRST_SCAN = 4  # live blocks of one site
+_SWELLINGS = 6  # records for the size of a site's blocks
+_FIRST_LOOP = (
+    5  # frees of one site's blocks, which show a loop: piles that are nearly due are scanned
+)
 
 
 class Signal(IntEnum):
@@ -24,10 +28,7 @@ def _due_after(count: int) -> int:
 
 
 class Growth:
-    def __init__(self) -> None:
-        self.start(lambda: None)
-
-    def start(self, scan: Callable[[], object]) -> None:
+    def __init__(self, scan: Callable[[], None]) -> None:
         self._scan, self._wanted = scan, False
         self._live: Counter[int] = Counter()
         self._scanned: Counter[int] = Counter()
@@ -63,7 +64,7 @@ class Growth:
             self._wanted = False
             self._scan()
 
-    def take_growth(self) -> list[tuple[int, int, int]]:
+    def take(self) -> list[tuple[int, int, int]]:
         """The site, signal and count of all that is due, or nearly so."""
         rows = [(site, int(Signal.SIZE), _SWELLINGS) for site in self._swollen]
         self._swollen = []
@@ -73,6 +74,3 @@ class Growth:
                 rows.append((site, Signal.PILE, count))
                 self._scanned[site] = max(count, due)
         return rows
-
-
-growth = Growth()

@@ -58,8 +58,11 @@ class Log:
         return os.getpid() != self._pid
 
     def close(self) -> None:
-        files = self._state, self._definitions, self._events
-        self._state = self._definitions = self._events = -1
+        # No thread may be about to write, as the program's next file gets the same descriptor. In a
+        # forked child there is no other thread, but one may have held the lock.
+        with contextlib.nullcontext() if self.is_inherited() else self._lock:
+            files = self._state, self._definitions, self._events
+            self._state = self._definitions = self._events = -1
         for file in files:
             os.close(file)
 
@@ -83,7 +86,8 @@ class Log:
         return numbers[fields]
 
     def define(self, *fields: Any) -> None:
-        self._write(self._definitions, (json.dumps(fields) + "\n").encode())
+        with self._lock:
+            self._write(self._definitions, (json.dumps(fields) + "\n").encode())
 
     def begin(self, name: int, site: int) -> None:
         self._timed(Kind.BEGIN, name << 24 | site)

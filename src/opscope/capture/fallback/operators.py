@@ -12,7 +12,6 @@ from opscope._codes import Origin, Role
 from opscope.capture import roles
 from opscope.capture.fallback.blocks import Blocks, plain_storage
 from opscope.capture.fallback.dispatch import flatten, schema_values
-from opscope.capture.fallback.growth import growth
 from opscope.capture.fallback.log import Access, Log
 from opscope.capture.fallback.sites import Sites
 from opscope.capture.faults import contained
@@ -42,9 +41,7 @@ class Operators:
         self.logged = False
 
     def observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tracing = torch._C._get_tracing_state()  # `jit.trace` would record what is asked here
-        skipped = self._thread.muted or tracing or func.namespace in ("prim", "profiler")
-        op = None if skipped else self._begin(func._schema, args, kwargs)
+        op = None if self._thread.muted else self._begin(func._schema, args, kwargs)
         if op is None:
             return func(*args, **kwargs)
         result = None
@@ -98,7 +95,7 @@ class Operators:
             inputs = [(settled, *a[1:]) if a[0] == roles.VIEW_OR_READ else a for a in op.inputs]
             self._log.accesses((inputs if op.deferred else []) + outputs)
             self._log.end(op.builds_graph)
-        growth.after_operator()
+        self._blocks.growth.after_operator()
 
     def _describe(self, tensor: torch.Tensor, role: int, origin: Origin, site: int) -> Access:
         with torch._C.DisableTorchFunction():

@@ -16,6 +16,8 @@ _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _CAPTURE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FORWARD_SITES = 1 << 18
 
+_Stack = tuple[tuple[str, int, str], ...]  # files, lines and functions, innermost first
+
 
 class _Thread(threading.local):
     scope = 0
@@ -28,39 +30,48 @@ class Sites:
     def __init__(self, log: Log, name_modules: Callable[[], None]) -> None:
         self._log, self._name_modules = log, name_modules
         self.modules: dict[int, int] = {}
+        self._stacks: dict[_Stack, int] = {}
         self.thread = _Thread()
         # A node does not tell Python which thread made it, so threads share these numbers.
-        self._forward: dict[int, int] = {}
+        self.forward: dict[int, int] = {}
 
     def current(self, may_name_modules: bool = True) -> int:
         intern = self._log.intern
         stack, called = [], None
         frame: FrameType | None = sys._getframe(1)
         while frame:
-            if not frame.f_code.co_filename.startswith(_CAPTURE):
-                stack.append(frame)
-            if called is None and frame.f_code is _MODULE_CALL:
+            code = frame.f_code
+            if not code.co_filename.startswith(_CAPTURE):
+                stack.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+            if called is None and code is _MODULE_CALL:
                 called = id(frame.f_locals.get("self"))
             frame = frame.f_back
         if called and called not in self.modules and may_name_modules:
             self._name_modules()
-        parent = 0
-        for frame in reversed(stack):
-            file = intern("string", frame.f_code.co_filename)
-            function = intern("string", frame.f_code.co_name)
-            parent = intern("frame", parent, file, frame.f_lineno or 0, function)
         node_name = forward = 0
         if (node := torch._C._current_autograd_node()) is not None:
             node_name = intern("string", node.name())
-            forward = self._forward.get(node._sequence_nr(), 0)
+            forward = self.forward.get(node._sequence_nr(), 0)
         module = self.modules.get(called or 0, 0)
-        return intern("site", parent, module, self.thread.scope, node_name, forward)
+        return intern(
+            "site", self.intern_stack(tuple(stack)), module, self.thread.scope, node_name, forward
+        )
+
+    def intern_stack(self, stack: _Stack) -> int:
+        if stack not in self._stacks:
+            intern, frame = self._log.intern, 0
+            for file, line, function in reversed(stack):
+                frame = intern(
+                    "frame", frame, intern("string", file), line, intern("string", function)
+                )
+            self._stacks[stack] = frame
+        return self._stacks[stack]
 
     def link_new_nodes(self, site: int) -> bool:
         """Give `site` to the autograd nodes made since the last call. True if there were any."""
         first, end = self.thread.linked, torch._C._autograd._get_sequence_nr()
         for number in range(first, end):
-            self._forward[number] = site
-            self._forward.pop(number - _FORWARD_SITES, None)
+            self.forward[number] = site
+            self.forward.pop(number - _FORWARD_SITES, None)
         self.thread.linked = end
         return end > first

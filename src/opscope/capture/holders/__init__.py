@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from opscope.capture.fallback.growth import growth
-from opscope.capture.faults import contained
 from opscope.capture.holders.schedule import Schedule
 from opscope.capture.session import Session
 
@@ -13,6 +11,3 @@ def attach(session: Session) -> None:
     session.requests["holders"] = schedule.on_growth
     session.on_step.append(schedule.on_step)
     session.on_stop.append(schedule.on_stop)
-    if session.engine_name == "python":
-        growth.start(contained(schedule.on_growth))
-        session.cleanup.callback(growth.start, lambda: None)

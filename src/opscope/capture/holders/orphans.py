@@ -9,6 +9,7 @@ from typing import Any
 
 from opscope.capture.holders import edges
 from opscope.capture.holders.edges import Kind
+from opscope.capture.holders.nodes import node_parts
 from opscope.capture.holders.walk import Walk
 
 
@@ -30,7 +31,7 @@ def cycles(
         kind = walk.kind(value)
         parts = list(walk.parts(value, kind))
         if kind is Kind.NODE:
-            before, saved, _, _ = walk.nodes.parts(value)
+            before, saved, _, _ = node_parts(value)
             parts += before
             # A saved output points back at its node only when unpacked: that is no cycle.
             for item in saved:

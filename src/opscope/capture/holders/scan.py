@@ -14,7 +14,6 @@ from opscope.capture.holders import edges, orphans, roots
 from opscope.capture.holders.edges import TENSOR, Kind
 from opscope.capture.holders.edits import source_evidence
 from opscope.capture.holders.heap import Heap
-from opscope.capture.holders.nodes import Nodes
 from opscope.capture.holders.paths import Describer, Link, Path
 from opscope.capture.holders.roots import Root
 from opscope.capture.holders.source import Sources
@@ -46,17 +45,14 @@ class _Holder:
 
 class Scan:
     def __init__(self, engine: Any, sources: Sources, targets: list[Target]) -> None:
-        self._block_of, self._sources, self._targets = engine.block_of, sources, targets
-        # Only the native engine has these.
-        self._node_site = getattr(engine, "node_site", lambda number: 0)
-        self._nodes = Nodes(getattr(engine, "has_unpack_hook", None))
+        self._engine, self._sources, self._targets = engine, sources, targets
         self._serials = {block.serial for target in targets for block in target.blocks}
         self._tensors: dict[int, list[int]] = defaultdict(list)  # their addresses, by serial
         self._cycles: dict[int, list[Any]] = {}  # by their first object
         self.went_deep = False
 
     def run(self, may_go_deep: bool) -> list[dict[str, Any]]:
-        self._walk = Walk(self._nodes, self._on_tensor, SECONDS)
+        self._walk = Walk(self._on_tensor, SECONDS)
         try:
             self._search(may_go_deep)
             return self._notes()
@@ -66,7 +62,7 @@ class Scan:
             self._cycles.clear()
 
     def _serial(self, tensor: Any) -> int:
-        block = self._block_of(tensor) if self._serials else None
+        block = self._engine.block_of(tensor) if self._serials else None
         return block[0] if block and block[0] in self._serials else 0
 
     def _on_tensor(self, tensor: Any) -> None:
@@ -194,10 +190,6 @@ class Scan:
                 holder.path.in_graph = True
                 holder.graphs.append(graph)
         notes = [note for note in map(self._note, list(holders.values())) if note]
-        graphs = [note for note in notes if "graph" in note and not note["transient"]]
-        if graphs and not self._nodes.sees_saved:  # then the largest graph is the likely holder
-            largest = max(graphs, key=lambda note: note["graph"]["nodes"])
-            largest["piles"] += [self._pile(t, t.blocks[:_SAMPLE]) for t in self._missing()]
         return notes[:_MAX_NOTES]
 
     def _pile(self, target: Target, blocks: list[Block]) -> dict[str, Any]:
@@ -267,7 +259,7 @@ class Scan:
                 "spent": sum(graph.spent for graph in graphs),
                 "saving": sum(graph.saving for graph in graphs),
                 "oldest": min(graph.oldest for graph in graphs),
-                "site": self._node_site(max(graph.newest for graph in graphs)),
+                "site": self._engine.node_site(max(graph.newest for graph in graphs)),
             }
         return note
 

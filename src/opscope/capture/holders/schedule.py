@@ -15,7 +15,7 @@ import torch
 
 from opscope._codes import Origin
 from opscope.capture.engine import Block
-from opscope.capture.fallback.growth import Signal, growth
+from opscope.capture.fallback.growth import Signal
 from opscope.capture.holders.roots import calling_code, is_setting_up, is_users
 from opscope.capture.holders.scan import Scan, Target
 from opscope.capture.holders.source import Sources
@@ -38,7 +38,8 @@ _BALLAST = 4096
 class Schedule:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._native: Any = session.engine if session.engine_name == "native" else None
+        self._engine: Any = session.engine
+        self._native = session.engine_name == "native"
         self._sources = Sources()
         self._busy = threading.Lock()
         self._began, self._spent = time.monotonic(), 0.0
@@ -54,6 +55,7 @@ class Schedule:
         self._in_graphs: set[int] = set()  # sites
         self._graph_step = -1  # that of the last scan to see a graph
         self._suspects_graph = False
+        # Freeing one takes one off the count that starts the garbage collector.
         self._ballast = [CellType() for _ in range(_BALLAST)]
 
     def on_growth(self) -> None:
@@ -61,7 +63,7 @@ class Schedule:
 
     def on_step(self) -> None:
         self._steps += 1
-        self._step_ends.append(self._session.engine.now())
+        self._step_ends.append(self._engine.now())
         self._step_nodes.append(torch._C._autograd._get_sequence_nr())
         if self._steps >= self._routine_step:
             self._routine_step = self._steps + max(3, self._steps // 2)
@@ -90,7 +92,7 @@ class Schedule:
             self._busy.release()
 
     def _take_growth(self) -> None:
-        rows = (self._native or growth).take_growth()
+        rows = self._engine.take_growth()
         if not rows or (self._steps < 2 and is_setting_up()):
             return
         code = calling_code()
@@ -163,7 +165,7 @@ class Schedule:
 
     def _carries_a_tensor(self) -> bool:
         """Whether one that was made here has outlasted a step, and is no part of a model."""
-        blocks = map(Block._make, self._session.engine.live_blocks() or ())
+        blocks = map(Block._make, self._engine.live_blocks() or ())
         return any(b.site and not b.category and b.time < self._step_ends[0] for b in blocks)
 
     def _targets(self, due: dict[tuple[int, int], int]) -> list[Target]:
@@ -190,14 +192,8 @@ class Schedule:
         return [Target(site, [lasting[site]], 1, False, False) for site in fresh]
 
     def _live_blocks(self, sites: set[int]) -> Iterator[Block]:
-        if self._native:
-            rows = self._native.growing_blocks(list(sites), _LARGE_BLOCK) or ()
-        else:
-            rows = self._session.engine.live_blocks()
-        for block in map(Block._make, rows):
-            wanted = block.site in sites or block.size >= _LARGE_BLOCK
-            if wanted and block.origin != Origin.INHERITED:
-                yield block
+        blocks = map(Block._make, self._engine.growing_blocks(list(sites), _LARGE_BLOCK) or ())
+        return (block for block in blocks if block.origin != Origin.INHERITED)
 
     def _pile(self, site: int, blocks: list[Block]) -> Target | None:
         spans_steps = blocks[0].time < self._step_ends[0] < self._step_ends[1] < blocks[-1].time

@@ -11,16 +11,23 @@ import linecache
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from opscope.capture.holders.expressions import (
+    called_name,
+    is_severed,
+    is_text,
+    mentioned_names,
+    mutated_names,
+    path_names,
+    whole_values,
+)
 
 _MAX_LINES = 20_000
 _GROWS = {"append", "appendleft", "extend", "insert", "setdefault", "put", "put_nowait", "add"}
 _SHRINKS = {"pop", "popleft", "popitem"}
-_PASSES_ON = {"values", "items", "copy"}
-_WRAPS = {"list", "tuple", "dict", "sorted", "reversed", "enumerate", "zip", "iter"}
 _LOOKS_ONLY = {"len", "bool", "isinstance", "type", "id", "print", "heappush", "heappop"}
-_SEVERS = {"item", "detach", "tolist", "numpy", "float", "int"}
 _EXPORTS = re.compile(r"save|dump|write|send|sample|choice")
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
@@ -55,44 +62,6 @@ class Sources:
             except (SyntaxError, ValueError, RecursionError):
                 pass
         return self._files[file]
-
-
-def _names(node: ast.AST) -> tuple[str, ...]:
-    """The names and string keys along `a.b[i]["c"]`."""
-    if isinstance(node, ast.Name):
-        return (node.id,)
-    if isinstance(node, ast.Attribute):
-        return (*_names(node.value), node.attr)
-    if isinstance(node, ast.Subscript):
-        key = node.slice.value if isinstance(node.slice, ast.Constant) else None
-        return (*_names(node.value), key) if isinstance(key, str) else _names(node.value)
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        return _names(node.func.value) if node.func.attr in ("setdefault", "get") else ()
-    return ()
-
-
-def _wholes(node: ast.AST | None) -> Iterator[str]:
-    """The names of the values that an expression hands on whole."""
-    if isinstance(node, (ast.List, ast.Tuple, ast.Set, ast.Dict)):
-        for item in node.values if isinstance(node, ast.Dict) else node.elts:
-            yield from _wholes(item)
-    elif isinstance(node, ast.Starred):
-        yield from _wholes(node.value)
-    elif isinstance(node, ast.Call):
-        if isinstance(node.func, ast.Attribute) and node.func.attr in _PASSES_ON:
-            yield from _wholes(node.func.value)
-        elif isinstance(node.func, ast.Name):
-            yield node.func.id  # stands for what the function returns
-            for argument in node.args if node.func.id in _WRAPS else ():
-                yield from _wholes(argument)
-        elif isinstance(node.func, ast.Attribute):
-            yield node.func.attr
-    elif node and not (isinstance(node, ast.Subscript) and not _is_text(node.slice)):
-        yield from _names(node)[-1:]
-
-
-def _is_text(node: ast.AST) -> bool:
-    return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
 class Source(ast.NodeVisitor):
@@ -157,22 +126,22 @@ class Source(ast.NodeVisitor):
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
-    def visit_For(self, node: ast.For | ast.While) -> None:
+    def visit_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
         outer = self._loop, self._seen_in_loop
-        if isinstance(node, ast.For):
-            self.read.update(_wholes(node.iter))
+        if not isinstance(node, ast.While):
+            self.read.update(whole_values(node.iter))
         self._loop, self._seen_in_loop = (node.lineno, node.end_lineno or node.lineno), set()
         self.generic_visit(node)
         self._loop, self._seen_in_loop = outer[0], outer[1] | self._seen_in_loop
 
-    visit_While = visit_For
+    visit_AsyncFor = visit_While = visit_For
 
     def visit_comprehension(self, node: ast.comprehension) -> None:
-        self.read.update(_wholes(node.iter))
+        self.read.update(whole_values(node.iter))
         self.generic_visit(node)
 
     def visit_Return(self, node: ast.Return) -> None:
-        for name in _wholes(node.value):
+        for name in whole_values(node.value):
             self._flows[name].add(self._function)
         self.generic_visit(node)
 
@@ -184,17 +153,18 @@ class Source(ast.NodeVisitor):
             self.carried.setdefault((self._function, node.id), node.id in self._seen_in_loop)
 
     def visit_Subscript(self, node: ast.Subscript) -> None:
-        names = _names(node)[-1:]
+        names = path_names(node)[-1:]
         if isinstance(node.ctx, ast.Del):
             self._shrunk.update(names)
-        elif isinstance(node.ctx, ast.Load) and isinstance(node.slice, ast.Name):
-            self.read.update(names)
+        elif isinstance(node.ctx, ast.Load) and isinstance(node.slice, (ast.Name, ast.Slice)):
+            only_tail = isinstance(getattr(node.slice, "lower", None), ast.UnaryOp)  # `[-5:]`
+            self.read.update(() if only_tail else names)
         self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> None:
         for side in (node.left, *node.comparators):
-            if isinstance(side, ast.Call) and _names(side.func) == ("len",) and side.args:
-                self._measured.update(_names(side.args[0])[-1:])
+            if isinstance(side, ast.Call) and path_names(side.func) == ("len",) and side.args:
+                self._measured.update(path_names(side.args[0])[-1:])
         self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.AugAssign) -> None:
@@ -205,7 +175,7 @@ class Source(ast.NodeVisitor):
         for target in targets:
             if isinstance(target, (ast.Tuple, ast.List)):
                 targets += target.elts
-            elif names := _names(target):
+            elif names := path_names(target):
                 self._assign(node, node.value, target, names)
 
     visit_AnnAssign = visit_AugAssign = visit_Assign
@@ -217,44 +187,43 @@ class Source(ast.NodeVisitor):
         if augmented:
             self._seen_in_loop.add(name)
         self.visit(target)
-        if isinstance(target, ast.Subscript) and not _is_text(target.slice):
+        if isinstance(target, ast.Subscript) and not is_text(target.slice):
             how = "grow"
             if isinstance(target.slice, ast.BinOp) and isinstance(target.slice.op, ast.Mod):
                 self.limited.add(name)  # a ring
         else:
             how = "gather" if isinstance(value, _COMPREHENSIONS) else "assign"
-            for whole in _wholes(value):
+            for whole in whole_values(value):
                 self._flows[whole].add(name)
         tail = isinstance(value, ast.Subscript) and isinstance(value.slice, ast.Slice)
-        if tail and name in _mentions([value]):
+        if tail and name in mentioned_names([value]):
             self.limited.add(name)  # as in `recent = recent[-10:]`
         elif not isinstance(value, ast.Constant):
-            again = augmented or (how == "assign" and names in map(_names, ast.walk(value)))
+            again = augmented or (how == "assign" and names in map(path_names, ast.walk(value)))
             self._store(node, names, "accumulate" if again else how, "", [value])
 
     def visit_Call(self, node: ast.Call) -> None:
         self.generic_visit(node)
-        function = node.func
-        callee = getattr(function, "attr", None) or getattr(function, "id", "")
+        function, callee = node.func, called_name(node)
         keywords = {keyword.arg or "": keyword.value for keyword in node.keywords}
         values = [*node.args, *keywords.values()]
         places: list[int | str] = [*range(len(node.args)), *keywords]
         for place, value in zip(places, values, strict=True):
-            self._calls += [(callee, place, name) for name in _wholes(value)]
+            self._calls += [(callee, place, name) for name in whole_values(value)]
         for option in ("create_graph", "retain_graph"):
             if getattr(keywords.get(option), "value", None) is True:
                 self._store(node, (), option, callee, [])
         if callee == "heappop" and node.args:
-            self._shrunk.update(_names(node.args[0])[-1:])
+            self._shrunk.update(path_names(node.args[0])[-1:])
         elif callee in ("heappush", "setattr") and node.args:
-            self._store(node, _names(node.args[0]), "grow", callee, values[1:])
+            self._store(node, path_names(node.args[0]), "grow", callee, values[1:])
         elif isinstance(function, ast.Attribute):
-            names = _names(function.value)
+            names = path_names(function.value)
             if callee in _SHRINKS:
                 self._shrunk.update(names[-1:])
             elif values:
                 how = "grow" if callee in _GROWS else "accumulate" if callee[-1] == "_" else "call"
-                self._store(node, names or _mutated(function.value), how, callee, values)
+                self._store(node, names or mutated_names(function.value), how, callee, values)
 
     def _store(
         self,
@@ -264,34 +233,8 @@ class Source(ast.NodeVisitor):
         method: str,
         values: list[ast.expr],
     ) -> None:
-        mentions = _mentions(values)
-        severed = bool(values) and _is_severed(values[-1])
+        mentions = mentioned_names(values)
+        severed = bool(values) and is_severed(values[-1])
         lines = node.lineno, node.end_lineno or node.lineno
         where = (*lines, self._function, self._cls, self._loop)
         self.stores.append(Store(names, how, *where, method, mentions, severed))
-
-
-def _mutated(node: ast.AST) -> tuple[str, ...]:
-    """The tensor at the start of `average.mul_(0.9).add_(x)`."""
-    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        if not node.func.attr.endswith("_"):
-            return ()
-        node = node.func.value
-    return _names(node)
-
-
-def _is_severed(value: ast.AST) -> bool:
-    while isinstance(value, ast.Call):
-        if (getattr(value.func, "attr", None) or getattr(value.func, "id", "")) in _SEVERS:
-            return not (isinstance(value.func, ast.Attribute) and value.func.attr == "float")
-        value = getattr(value.func, "value", value.func)
-    if isinstance(value, (ast.Tuple, ast.List)):
-        return all(map(_is_severed, value.elts))
-    if isinstance(value, (ast.GeneratorExp, ast.ListComp)):
-        return _is_severed(value.elt)
-    return isinstance(value, ast.Attribute) and value.attr == "data"
-
-
-def _mentions(values: list[ast.expr]) -> frozenset[str]:
-    parts = (part for value in values for part in ast.walk(value))
-    return frozenset(name for part in parts for name in _names(part)[-1:])

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from opscope.capture.holders import edges
 from opscope.capture.holders.edges import Kind
-from opscope.capture.holders.nodes import Nodes
+from opscope.capture.holders.nodes import node_parts
 from opscope.capture.holders.roots import Root, Variables, is_users
 
 _LAST_NUMBER = 2**63  # AccumulateGrad's is above it
@@ -33,8 +33,7 @@ class Graph:
 class Walk:
     """It holds what it has seen, so that no address is reused, until it is dropped."""
 
-    def __init__(self, nodes: Nodes, on_tensor: Callable[[Any], None], seconds: float) -> None:
-        self.nodes = nodes
+    def __init__(self, on_tensor: Callable[[Any], None], seconds: float) -> None:
         self.objects: dict[int, Any] = {}
         self.parents: dict[int, int] = {}
         self.roots: dict[int, Root] = {}
@@ -125,7 +124,7 @@ class Walk:
             if not visited % 128 and self.out_of_time():
                 return
             key = pending.popleft()
-            before, saved, spent, number = self.nodes.parts(objects[key])
+            before, saved, spent, number = node_parts(objects[key])
             graph = self.graphs[under[key]]
             if 0 <= number < _LAST_NUMBER:
                 graph.nodes += 1

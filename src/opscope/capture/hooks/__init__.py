@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from opscope._codes import Role
-from opscope.capture.hooks.calls import Call, Operand
+from opscope.capture.hooks.calls import WRITES, Call, Operand
 from opscope.capture.hooks.delivery import Observer, Source, current_source
 from opscope.capture.hooks.stack import user_line
 
@@ -40,7 +40,7 @@ class Op:
         self.inputs: list[Argument] = [
             Argument(
                 operator.arguments[operand.position],
-                "write" if operand.role in (Role.WRITE, Role.UPDATE) else "read",
+                "write" if operand.role in WRITES else "read",
             )
             for operand in call.inputs
         ]
@@ -73,7 +73,7 @@ class OpHook:
         adapter.source.add(adapter)
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         adapter = next(adapter for adapter in reversed(_entered) if adapter.hook is self)
         _entered.remove(adapter)
         adapter.source.remove(adapter)

@@ -19,6 +19,7 @@ TORCH_NAMESPACES = (
     *("_c10d_functional_autograd", "_dtensor", "symm_mem", "fsdp", "inductor", "inductor_prims"),
     *("rngprims", "debugprims", "streams"),
 )
+WRITES = (Role.WRITE, Role.UPDATE)
 _NO_DATA = (Role.VIEW, roles.VIEW_OR_READ)
 # torch runs these while it builds a Parameter or a subclass, and gives the result its class later.
 _CLASS_UNDECIDED = ("detach", "alias", "empty", "to", "lift_fresh", "set_")
@@ -92,7 +93,7 @@ class Operator:
             for role, argument in zip(given, schema.arguments, strict=True)
             if "Tensor" in str(argument.type)
         }
-        self.writes = bool(self.roles & {Role.WRITE, Role.UPDATE})
+        self.writes = not self.roles.isdisjoint(WRITES)
         # It may return a view, and otherwise it copies: `t`, `reshape`, `to`.
         self.views = bool(self.roles) and not self.custom and self.roles.issubset(_NO_DATA)
         self.class_undecided = self.namespace == "aten" and self.short_name in _CLASS_UNDECIDED

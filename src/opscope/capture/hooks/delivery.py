@@ -160,46 +160,50 @@ class _PythonSource(Source):
             self._interceptor = None
 
     def _observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        compiling = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-        tracing = torch._C._get_tracing_state()  # it would put our questions in the graph
-        if (
-            self._engine.thread.muted
-            or compiling
-            or tracing
-            or func.namespace in ("prim", "profiler")
-        ):
+        prepared = None if self._engine.thread.muted else self._prepare(func, args, kwargs)
+        if not prepared:
             return func(*args, **kwargs)
-        schema = func._schema
-        operator = self._operators.get(func) or calls.operator_of(schema)
-        if not operator.custom:
-            self._operators[func] = operator
-        values = schema_values(schema, args, kwargs)
-        given = [
-            (tensor, position, role)
-            for position, role in enumerate(roles.argument_roles(schema, values))
-            for tensor in flatten(values[position])
-        ]
-        self._muted(self._notice_node)
-        inputs = [_describe(*entry) for entry in given]
-        call = self._muted(self._begin, operator, inputs, self._site(), None, values)
+        operator, inputs, site, values = prepared
+        if self._thorough and self._is_in_new_node():
+            self._muted(self._node_begins)
+        call = self._muted(self._begin, operator, inputs, site, None, values)
         result, failed = None, True
         try:
             result, failed = func(*args, **kwargs), False
             return result
         finally:
-            after = [_describe(*entry) for entry in given]
-            self._muted(self._end, call, after, _describe_outputs(operator, after, result), failed)
+            after, outputs = _describe_results(call, result) or (inputs, [])
+            self._muted(self._end, call, after, outputs, failed)
+
+    @contained
+    def _prepare(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Operator, list[Operand], int, list[Any]] | None:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # it is compiling
+            return None
+        schema = func._schema
+        operator = self._operators.get(func) or calls.operator_of(schema)
+        if not operator.custom:
+            self._operators[func] = operator
+        values = schema_values(schema, args, kwargs)
+        inputs = [
+            _describe(tensor, position, role)
+            for position, role in enumerate(roles.argument_roles(schema, values))
+            for tensor in flatten(values[position])
+        ]
+        return operator, inputs, self._site(), values
 
     def _site(self) -> int:
         session = lifecycle.current
         return self._engine.site() if session and session.engine is self._engine else 0
 
-    def _notice_node(self) -> None:
-        node = torch._C._current_autograd_node() if self._thorough else None
-        key = None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
-        if key and key != getattr(self._thread, "node", None):
-            self._thread.node = key
-            self._node_begins()
+    @contained
+    def _is_in_new_node(self) -> bool:
+        if (node := torch._C._current_autograd_node()) is None:
+            return False
+        previous = getattr(self._thread, "node", None)
+        self._thread.node = torch._C._current_graph_task_id(), node._sequence_nr()
+        return self._thread.node != previous
 
     def _muted(self, function: Any, *args: Any) -> Any:
         self._engine.mute(True)
@@ -232,15 +236,18 @@ def _describe(tensor: torch.Tensor, position: int, role: int) -> Operand:
         return Operand._make((position, role, tensor._cdata, *nowhere, False, opaque, tensor))
 
 
-def _describe_outputs(operator: Operator, inputs: list[Operand], result: Any) -> list[Operand]:
-    given = {operand.storage for operand in inputs} - {0}
+@contained
+def _describe_results(call: Call, result: Any) -> tuple[list[Operand], list[Operand]]:
+    """The inputs as they are now, and the outputs."""
+    after = [_describe(o.held, o.position, o.role) for o in call.inputs if o.held is not None]
+    operator, given = call.operator, {operand.storage for operand in after} - {0}
     values = result if len(operator.aliased_returns) > 1 and result else [result]
     outputs = [
         _describe(tensor, position, operator.output_role)
         for position, value in enumerate(values)
         for tensor in flatten(value)
     ]
-    return [o._replace(role=Role.VIEW) if o.storage in given else o for o in outputs]
+    return after, [o._replace(role=Role.VIEW) if o.storage in given else o for o in outputs]
 
 
 _sources: dict[Any, Source] = {}

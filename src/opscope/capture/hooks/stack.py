@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import sys
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 
 from opscope._paths import Owner, owner
 
@@ -12,9 +14,10 @@ Line = tuple[str, int]
 
 _OPSCOPE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _DISPATCH = ("_ops.py", "_compile.py", "eval_frame.py")  # between a dispatch mode and its caller
+_BEFORE_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
 
-def user_frame(frame: FrameType | None = None) -> FrameType | None:
+def _user_frame(frame: FrameType | None) -> FrameType | None:
     """The innermost frame of the user's code, or else of a library other than torch."""
     frame, library = frame or sys._getframe(1), None
     while frame:
@@ -28,7 +31,7 @@ def user_frame(frame: FrameType | None = None) -> FrameType | None:
 
 
 def user_line(frame: FrameType | None = None) -> Line | None:
-    found = user_frame(frame)
+    found = _user_frame(frame)
     return (found.f_code.co_filename, found.f_lineno or 0) if found else None
 
 
@@ -41,3 +44,16 @@ def calling_frame() -> FrameType:
             break
         frame = frame.f_back
     return frame
+
+
+def called_method() -> str | None:
+    """The name in the `x.name()` that ran the operator. None for any other kind of call."""
+    frame = calling_frame()
+    return _method_called_at(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def _method_called_at(code: CodeType, offset: int) -> str | None:
+    earlier = [s for s in dis.get_instructions(code) if s.offset < offset]
+    last = next((step for step in reversed(earlier) if step.opname not in _BEFORE_CALL), None)
+    return last.argval if last and last.opname in ("LOAD_METHOD", "LOAD_ATTR") else None

@@ -11,6 +11,8 @@ from opscope.check.tools import Globs, Tools
 Stage = Callable[[Call], None]
 Stages = tuple[Stage | None, Stage | None]
 
+EXPORT = "resolve_neg"  # the last operator of `tolist()`, `numpy()` and printing
+
 
 class Context:
     def __init__(self, tools: Tools) -> None:
@@ -18,7 +20,6 @@ class Context:
         self.threads = Threads(tools.contents)
         globs = tools.session.settings.check_ops
         self._globs = Globs(globs) if globs else None
-        self._caveats: set[str] = set()
 
     def chosen(self, call: Call) -> bool:
         """Whether the user asked to check this operator, or one that it runs inside."""
@@ -28,11 +29,6 @@ class Context:
 
     def chosen_name(self, name: str) -> bool:
         return self._globs is None or self._globs.match_name(name)
-
-    def caveat(self, text: str) -> None:
-        if text not in self._caveats:
-            self._caveats.add(text)
-            self.tools.session.note("caveat", {"text": text}, site=0)
 
 
 class Rule:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from opscope._codes import Role
 from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.capture.hooks.stack import Line
 from opscope.check.contents import view_of
 from opscope.check.geometry import byte_span
 from opscope.check.insides import Inside, inside_of
@@ -18,6 +20,7 @@ from opscope.check.tripwires import Wire
 _KIND = "out_of_bounds"
 _MARGIN = 1 << 18  # bytes of a storage that are compared on each side of the views in it
 _MOST_BETWEEN = 1 << 26  # a larger extent has only its margins compared
+_MOST_FOLLOWED = 16  # blocks that are tested after each line
 
 
 class _Damage(NamedTuple):
@@ -73,7 +76,9 @@ class OutOfBounds(Rule):
         self._suspects: set[int] = set()  # sites whose blocks were overrun outside any operator
         self._wires: dict[int, Wire] = {}  # by the address of such a block
         if not self._native:
-            context.caveat("The Python engine has no red zones: writes past a block go unseen.")
+            self.journal.caveat(
+                "The Python engine has no red zones: writes past a block go unseen."
+            )
 
     def activate(self, on: bool) -> None:
         if self._native:
@@ -124,12 +129,11 @@ class OutOfBounds(Rule):
                 self._report_stray(damage, None, self.tools.tripwires.thread.running)
             return bool(found)
 
-        if old := self._wires.pop(base, None) or (len(self._wires) > 16 and self._pop_oldest()):
-            old.disarm()
+        if len(self._wires) > _MOST_FOLLOWED:
+            self._wires.pop(next(iter(self._wires))).disarm()
+        if base in self._wires:
+            self._wires.pop(base).disarm()
         self._wires[base] = self.tools.tripwires.arm(test)
-
-    def _pop_oldest(self) -> Wire:
-        return self._wires.pop(next(iter(self._wires)))
 
     def _begin_custom(self, call: Call) -> None:
         if self._native:
@@ -170,12 +174,15 @@ class OutOfBounds(Rule):
                 parts = [_Surroundings(storage, low, start), _Surroundings(storage, end, high)]
         wanted = not self.journal.is_precise(cause_of(_KIND, call, "view"))
         for part in parts:
-            wire = inside.arm(lambda part=part: bool(self._changed(part))) if wanted else None  # type: ignore[misc]
+            wire = inside.arm(partial(self._has_changed, part)) if wanted else None
             guarded.around.append((views, part, wire))
 
     def _changed(self, part: _Surroundings) -> tuple[int, int] | None:
         with self.contents.quietly():
             return part.changed()
+
+    def _has_changed(self, part: _Surroundings) -> bool:
+        return self._changed(part) is not None
 
     def _end_custom(self, call: Call) -> None:
         guarded, inside = call.state[self], inside_of(call)
@@ -209,7 +216,7 @@ class OutOfBounds(Rule):
             precise=line is not None,
         )
 
-    def _report_stray(self, damage: _Damage, call: Call | None, line: Any = None) -> None:
+    def _report_stray(self, damage: _Damage, call: Call | None, line: Line | None = None) -> None:
         key = _KIND, "stray", damage.site
         self.journal.report(
             key,
@@ -227,7 +234,7 @@ class OutOfBounds(Rule):
         if self.journal.is_precise(key):
             self._suspects.discard(damage.site)
             while self._wires:
-                self._pop_oldest().disarm()
+                self._wires.popitem()[1].disarm()
         elif damage.site:
             self._suspects.add(damage.site)
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from opscope._codes import Role
-from opscope.capture.hooks.calls import Call, Layout, Operand, Operator
-from opscope.capture.hooks.stack import user_line
+from opscope.capture.hooks.calls import WRITES, Call, Layout, Operand, Operator
+from opscope.capture.hooks.stack import called_method, user_line
 from opscope.check.geometry import copies, first_clash, identity, overlaps, repeats
-from opscope.check.insides import WRITES, inside_of
+from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_site, describe
 from opscope.check.rules import Context, Rule, Stages, cause_of
 from opscope.check.rules.undeclared_alias import fresh_outputs, promises_fresh_outputs
@@ -77,7 +77,7 @@ class Overlap(Rule):
                 root = _Broadcast(call.site, view.storage, view.layout)
                 self._remember((0, view.storage), call.site)
             in_backward = root and torch._C._current_graph_task_id() != -1
-            if root and not in_backward and not call.operator.class_undecided:
+            if root and not in_backward and _has_its_class(call):
                 self._track(view, root)
 
     def _broadcast_of(self, operand: Operand) -> _Broadcast | None:
@@ -124,12 +124,11 @@ class Overlap(Rule):
 
     def _judge(self, call: Call, target: Operand, source: Operand) -> None:
         name = call.operator.short_name
+        first_mixed = _NOT_ELEMENTWISE.get(name.rstrip("_"), math.inf)
         if identity(target) != identity(source):
             if name not in _READ_SOURCE_FIRST and not _spreads_own_slice(name, target, source):
                 self._report_pair(call, target, source)
-        elif not call.operator.custom and source.position >= _NOT_ELEMENTWISE.get(
-            name.rstrip("_"), math.inf
-        ):
+        elif not call.operator.custom and source.position >= first_mixed:
             self._report_pair(call, target, source)
         elif name == "add_" and source.impl != target.impl:
             # `a.mul_(x).add_(b)` blends two tensors. If they are one, a `clone()` is missing.
@@ -212,6 +211,11 @@ class Overlap(Rule):
             {"written": describe(target), "overlapping": describe(source)},
             severity="warning",
         )
+
+
+def _has_its_class(call: Call) -> bool:
+    """Whether the output can be given a Python object: torch will not make it a Parameter."""
+    return not call.operator.class_undecided or called_method() == "detach"
 
 
 def _fills_every_copy(call: Call, target: Operand, root: _Broadcast) -> bool:

@@ -10,19 +10,17 @@ import itertools
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import FunctionCtx
 
-from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
 from opscope.check.geometry import Span, overlaps
-from opscope.check.graph import SHOWS_DATA, nodes_since, saved_names, saved_tensors
-from opscope.check.insides import WRITES
+from opscope.check.graph import may_save, nodes_since, saved_tensors
 from opscope.check.journal import at_line, at_site, describe
 from opscope.check.memory import Region
-from opscope.check.rules import Context, Rule, Stages
+from opscope.check.rules import EXPORT, Context, Rule, Stages
 from opscope.check.tripwires import Wire
 
 _KIND = "saved_tensor_modified"
@@ -55,12 +53,24 @@ class _Saved:
         self.history: _History
         self.wire: Wire | None = None
 
+    @property
+    def is_followed(self) -> bool:
+        return self.wire is not None and (self.wire.armed or self.wire.line is not None)
+
+
+class _Pending(NamedTuple):
+    """A tensor or a Function's context, whose node has yet to save all that it will."""
+
+    reference: weakref.ref[Any]
+    first: int  # the sequence number of the operator's first node; -1 for a context
+    site: int
+    op: str
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.sequence = torch._C._autograd._get_sequence_nr()  # earlier nodes have been seen
-        # Tensors and Functions' contexts whose nodes are not yet complete, with site and name.
-        self.pending: list[tuple[weakref.ref[Any], int, int, str]] = []
+        self.pending: list[_Pending] = []
 
 
 _clock = itertools.count()
@@ -78,8 +88,6 @@ class SavedTensorModified(Rule):
         self._suspects: set[int] = set()  # sites whose saved tensors changed at an unknown line
         self._save_for_backward = FunctionCtx.save_for_backward
         self.node_begins = self._verify
-        if not (SHOWS_DATA or self._source.native):
-            context.caveat("With this torch, saved tensors are checked only by the native engine.")
 
     def activate(self, on: bool) -> None:
         """No operator shows that a `torch.autograd.Function` has saved something."""
@@ -96,32 +104,20 @@ class SavedTensorModified(Rule):
         name = type(ctx).__name__.removesuffix("Backward")
         if isinstance(ctx, torch._C._FunctionBase) and self.context.chosen_name(name):
             site = self.tools.session.engine.site() or 0
-            self._thread.pending.append((weakref.ref(ctx), -1, site, name))
+            self._thread.pending.append(_Pending(weakref.ref(ctx), -1, site, name))
 
     def stages(self, operator: Operator) -> Stages:
         if operator.views:
-            return (
-                self._begin_export if operator.short_name == "resolve_neg" else self._settle,
-                None,
-            )
-        return self._begin_custom if operator.custom else self._settle, self._end
+            return self._before_raw_access if operator.short_name == EXPORT else self._settle, None
+        return self._before_raw_access if operator.custom else self._settle, self._end
 
-    def _begin_export(self, call: Call) -> None:
-        """`numpy()` ends with this operator, and NumPy's writes are seen by none."""
+    def _before_raw_access(self, call: Call) -> None:
+        """No operator shows the writes of a custom kernel, or of NumPy after `numpy()`."""
         self._settle(call)
-        self._follow_inputs(call)
-
-    def _begin_custom(self, call: Call) -> None:
-        self._settle(call)
-        self._follow_inputs(call)
-
-    def _follow_inputs(self, call: Call) -> None:
         for operand in call.inputs:
             history = self._histories.get(operand.storage)
             for reference in history.saved if history else ():
-                if (saved := reference()) and not (
-                    saved.wire and (saved.wire.armed or saved.wire.line)
-                ):
+                if (saved := reference()) and not saved.is_followed:
                     self._follow(saved, operand)
 
     def _end(self, call: Call) -> None:
@@ -137,21 +133,21 @@ class SavedTensorModified(Rule):
         for output in call.outputs if self.context.chosen(call) else ():
             if output.storage and output.layout.floating and not call.operator.class_undecided:
                 tensor = self._source.tensor(output, stand_in=False)
+                site, op = call.site, call.operator.name
                 if self._source.native:
-                    self._walk(tensor, first, call.site, call.operator.name)
+                    self._walk(tensor, first, site, op)
                 else:  # a dispatch mode runs before autograd has given it a node
-                    thread.pending.append(
-                        (weakref.ref(tensor), first, call.site, call.operator.name)
-                    )
+                    thread.pending.append(_Pending(weakref.ref(tensor), first, site, op))
 
     def _settle(self, call: Call | None) -> None:
+        """Hash what the pending nodes have saved by now."""
         thread = self._thread
         if not thread.pending:
             return
         pending = thread.pending
         # Under a dispatch mode, autograd detaches an output while it is still saving it.
         again = call and call.operator.short_name == "detach"
-        thread.pending = [entry for entry in pending if again and entry[1] >= 0]
+        thread.pending = [entry for entry in pending if again and entry.first >= 0]
         for entry in pending:
             reference, first, site, name = entry
             if isinstance(value := reference(), torch.Tensor):
@@ -169,10 +165,10 @@ class SavedTensorModified(Rule):
                     self._record(node, site, op)
 
     def _record(self, node: Any, site: int, op: str) -> None:
-        if not saved_names(node):
+        if not may_save(node):
             return
         records = node.metadata.setdefault(_KEY, {})
-        for name, tensor in saved_tensors(node, self._source.native):
+        for name, tensor in saved_tensors(node):
             if name in records:
                 continue
             operand = self._source.describe(tensor)
@@ -192,9 +188,8 @@ class SavedTensorModified(Rule):
         """`operand` is any tensor in the saved one's storage."""
         self._followed[saved.site] += 1
         layout = saved.span.layout
-        usual = (
-            self._followed[saved.site] <= _FOLLOWED_TIMES and layout.extent <= _MOST_FOLLOWED_BYTES
-        )
+        often = self._followed[saved.site] > _FOLLOWED_TIMES
+        usual = not often and layout.extent <= _MOST_FOLLOWED_BYTES
         offset = saved.span.address - operand.base
         if offset < 0 or not (usual or saved.site in self._suspects):
             return
@@ -210,10 +205,10 @@ class SavedTensorModified(Rule):
     def _verify(self) -> None:
         self._settle(None)
         node: Any = torch._C._current_autograd_node()
-        if node is None or not saved_names(node) or not (records := node.metadata.get(_KEY)):
+        if node is None or not may_save(node) or not (records := node.metadata.get(_KEY)):
             return
         with torch._C.DisableTorchFunction():
-            for name, tensor in saved_tensors(node, self._source.native):
+            for name, tensor in saved_tensors(node):
                 if not (saved := records.get(name)):
                     continue
                 operand = self._source.describe(tensor)
@@ -230,19 +225,12 @@ class SavedTensorModified(Rule):
     def _report(self, node: Any, name: str, saved: _Saved, operand: Operand) -> None:
         if operand.exposed and operand.layout.on_cpu and self.contents.storage(operand).is_shared():
             return  # other processes update it on purpose, as in Hogwild training
-        writes: Sequence[_Write] = saved.history.writes
-        write = next(
-            (w for w in writes if w.time > saved.time and overlaps(w.span, saved.span)), None
-        )
+        later = (write for write in saved.history.writes if write.time > saved.time)
+        write = next((write for write in later if overlaps(write.span, saved.span)), None)
         line = saved.wire.line if saved.wire else None
         moved = operand.address != saved.span.address
-        how = (
-            f"by {write.op}"
-            if write
-            else "by assigning `.data`"
-            if moved
-            else "outside any operator"
-        )
+        unseen = "by assigning `.data`" if moved else "outside any operator"
+        how = f"by {write.op}" if write else unseen
         # `p.data = ...` runs no operator, but what it assigns is mostly made on the same line.
         block = self.tools.block(operand) if moved else None
         assigned = block.site if block and block.time > saved.engine_time else None

@@ -11,7 +11,7 @@ from opscope._codes import Origin, Role
 from opscope.capture.hooks.calls import Call, Operand, Operator
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, describe
-from opscope.check.memory import StorageMap
+from opscope.check.memory import Region
 from opscope.check.rules import Context, Rule, Stages, cause_of
 
 _TIMED = (Origin.ALLOCATED, Origin.EARLIER, Origin.INHERITED)  # a polled block may be stale
@@ -41,8 +41,8 @@ class UndeclaredAlias(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         # Memory that no allocator reports has no age, so earlier results in it are remembered.
-        self._returned: StorageMap[tuple[int, int]] = StorageMap(self.contents)
-        self._returned_at: dict[int, int] = {}
+        self._returned: dict[int, tuple[Region, int]] = {}  # with the time, by address
+        self._purge_at = 0
 
     def stages(self, operator: Operator) -> Stages:
         if not promises_fresh_outputs(operator):
@@ -76,9 +76,8 @@ class UndeclaredAlias(Rule):
                 self._remember(output, self.tools.session.engine.now() or 0)
 
     def _is_older(self, output: Operand, began: int) -> bool:
-        earlier = self._returned_at.get(output.base, 0)
-        address, time = self._returned.values.get(earlier, (0, 0))
-        if address == output.base and time < began and self._returned.is_at(earlier, address):
+        region, time = self._returned.get(output.base, (None, 0))
+        if region and time < began and region.is_at(output.base):
             return True
         block = self.tools.block(output)
         if not block or (block.origin not in _TIMED and (output.exposed or block.device)):
@@ -86,11 +85,10 @@ class UndeclaredAlias(Rule):
         return block.time < began
 
     def _remember(self, output: Operand, time: int) -> None:
-        if len(self._returned_at) > 2 * len(self._returned.values) + 64:
-            known = self._returned.values
-            self._returned_at = {at: key for at, key in self._returned_at.items() if key in known}
-        self._returned.put(output, (output.base, time))
-        self._returned_at[output.base] = output.storage
+        if len(self._returned) > self._purge_at:
+            self._returned = {at: v for at, v in list(self._returned.items()) if not v[0].freed}
+            self._purge_at = 2 * len(self._returned)
+        self._returned[output.base] = Region.of(output, self.contents), time
 
     def _report(self, call: Call, output: Operand, given: Operand | None) -> None:
         name, inside = argument_name(call, output), inside_of(call)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from opscope._codes import Role
-from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
 from opscope.check.geometry import overlaps
-from opscope.check.insides import WRITES, inside_of
+from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_line, describe
 from opscope.check.rules import Rule, Stages, cause_of
 
@@ -29,18 +31,16 @@ class UndeclaredWrite(Rule):
         ]
 
     def _begin_custom(self, call: Call) -> None:
-        digest, inside = self.contents.digest, inside_of(call)
-        digests = call.state[self] = [
-            (number, digest(operand))
-            for number, operand in enumerate(call.inputs)
-            if operand.role not in WRITES and operand.storage
-        ]
-        for number, before in digests if inside else ():
-            operand = call.inputs[number]
-            if inside and not self.journal.is_precise(cause_of(_KIND, call, operand.position)):
-                call.state[self, number] = inside.arm(
-                    lambda operand=operand, before=before: digest(operand) != before  # type: ignore[misc]
-                )
+        inside, digests = inside_of(call), call.state.setdefault(self, [])
+        for number, operand in enumerate(call.inputs):
+            if operand.role not in WRITES and operand.storage:
+                before = self.contents.digest(operand)
+                digests.append((number, before))
+                if inside and not self.journal.is_precise(cause_of(_KIND, call, operand.position)):
+                    call.state[self, number] = inside.arm(partial(self._differs, operand, before))
+
+    def _differs(self, operand: Operand, digest: int) -> bool:
+        return self.contents.digest(operand) != digest
 
     def _end(self, call: Call) -> None:
         if call.failed:

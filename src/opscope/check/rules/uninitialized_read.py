@@ -7,27 +7,25 @@ NumPy or a raw kernel. Moving unwritten elements is no fault, and the copy is fo
 from __future__ import annotations
 
 import ast
-import dis
 import linecache
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from types import CodeType
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 import torch
 
 from opscope._codes import Role
-from opscope.capture.hooks.calls import Call, Operand, Operator
-from opscope.capture.hooks.stack import Line, calling_frame, user_line
-from opscope.check.insides import WRITES, inside_of
+from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
+from opscope.capture.hooks.stack import Line, called_method, calling_frame, user_line
+from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_line, at_site, describe
 from opscope.check.memory import Region, StorageMap
-from opscope.check.rules import Context, Rule, Stages, names
+from opscope.check.rules import EXPORT, Context, Rule, Stages, names
 from opscope.check.tripwires import Wire
 
 _MOST_BYTES = 1 << 30  # a larger CPU block may be meant to stay untouched, and so unmapped
 
-_CONVERSIONS = frozenset(("to", "_to_copy", "copy_", "type_as", "copy"))
+_CONVERSIONS = names("to _to_copy copy_ type_as copy")
 # These move or pick elements, by name with any underscores at the ends removed.
 _MOVES = names("""
     to_copy copy clone cat concat concatenate stack hstack vstack dstack column_stack chunk_cat
@@ -45,9 +43,7 @@ _SELECTIVE = names("""
     cholesky_solve cholesky_inverse linalg_eigh linalg_eigvalsh trace rrelu_with_noise
 """)
 _DECIDING = names("index indices mask condition accumulate")  # what a move itself must read
-_IGNORE_SELF_AT_BETA_0 = frozenset(
-    ("addmm", "addmv", "addr", "addbmm", "baddbmm", "addmm_activation")
-)
+_IGNORE_SELF_AT_BETA_0 = names("addmm addmv addr addbmm baddbmm addmm_activation")
 
 
 @dataclass
@@ -74,16 +70,11 @@ class UninitializedRead(Rule):
             return None, self._note_writes if operator.writes else None
         if operator.output_role == Role.EMPTY:
             return None, self._poison
+        if name == EXPORT:
+            return self._begin_export, self._move
         if operator.views or name in _MOVES or name.endswith("_copy"):
             decides = not _DECIDING.isdisjoint(operator.arguments)
-            begin = (
-                self._begin_export
-                if name == "resolve_neg"
-                else self._begin_move
-                if decides
-                else None
-            )
-            return begin, self._move
+            return self._begin_move if decides else None, self._move
         checks = name not in _SELECTIVE and not name.endswith("_backward")
         return self._read if checks else None, self._note_writes if operator.writes else None
 
@@ -99,7 +90,7 @@ class UninitializedRead(Rule):
             self._storages.put(output, unwritten)
             if inside := inside_of(call.outer):
                 region, count = Region.of(output, self.contents), self.contents.unwritten(output)
-                unwritten.wire = inside.arm(lambda r=region, n=count: self._was_written(r, n))  # type: ignore[misc]
+                unwritten.wire = inside.arm(partial(self._was_written, region, count))
 
     def _was_written(self, region: Region, count: int) -> bool | None:
         operand = self.tools.revisit(region)
@@ -108,11 +99,8 @@ class UninitializedRead(Rule):
     def _note_writes(self, call: Call) -> None:
         for operand in call.after if self._unwritten else ():
             if operand.role in WRITES and (unwritten := self._unwritten.get(operand.storage)):
-                if (
-                    operand.role == Role.WRITE
-                    and operand.whole
-                    and call.operator.namespace == "aten"
-                ):
+                overwritten = operand.role == Role.WRITE and operand.whole
+                if overwritten and call.operator.namespace == "aten":
                     self._storages.discard(operand.storage)
                 else:
                     line = user_line()
@@ -129,7 +117,7 @@ class UninitializedRead(Rule):
 
     def _begin_export(self, call: Call) -> None:
         """`tolist()` reads every element. `numpy()` runs this operator too, and reads none."""
-        if call.inputs[0].storage in self._unwritten and _called_method() == "tolist":
+        if call.inputs[0].storage in self._unwritten and called_method() == "tolist":
             self._check(call, call.inputs)
 
     def _move(self, call: Call) -> None:
@@ -146,22 +134,16 @@ class UninitializedRead(Rule):
             sources = [source for source in sources if self.contents.unwritten(source[0])]
         if not sources:
             return
-        targets = [o for o in call.after if o.role in WRITES] + [
-            o for o in call.outputs if o.role == Role.OUTPUT
-        ]
+        targets = [o for o in call.after if o.role in WRITES and o.storage]
+        targets += [o for o in call.outputs if o.role == Role.OUTPUT and o.storage]
         source, unwritten = sources[0]
+        may_convert = call.operator.short_name in _CONVERSIONS
         for target in targets:
-            if not target.storage:
-                continue
-            converted = target.layout.dtype != source.layout.dtype
-            if (
-                converted
-                and call.operator.short_name in _CONVERSIONS
-                and self.contents.unwritten(source)
-            ):
+            converted = may_convert and target.layout.dtype != source.layout.dtype
+            if converted and self.contents.unwritten(source):
                 self.contents.poison_like(target, source)
             if target.storage not in self._unwritten and self.contents.unwritten(target):
-                self._storages.put(target, _Unwritten(**vars(unwritten)))
+                self._storages.put(target, replace(unwritten))
 
     def _read(self, call: Call) -> None:
         if self._unwritten:
@@ -189,7 +171,7 @@ class UninitializedRead(Rule):
 
     def _report(self, call: Call, operand: Operand, unwritten: _Unwritten, count: int) -> None:
         name = argument_name(call, operand)
-        op = "tolist" if call.operator.short_name == "resolve_neg" else call.operator.name
+        op = "tolist" if call.operator.short_name == EXPORT else call.operator.name
         raw_write = unwritten.wire.line if unwritten.wire else None
         write = unwritten.last_write or raw_write
         # A loop that fills a buffer piece by piece and leaves a gap has the wrong bounds.
@@ -222,18 +204,6 @@ def _may_poison(output: Operand) -> bool:
     return "/torch/distributed/" not in calling_frame().f_code.co_filename
 
 
-def _called_method() -> str | None:
-    frame = calling_frame()
-    return _name_before(frame.f_code, frame.f_lasti)
-
-
-@lru_cache(maxsize=256)
-def _name_before(code: CodeType, offset: int) -> str | None:
-    earlier = (step for step in dis.get_instructions(code) if step.offset < offset)
-    loaded = [step.argval for step in earlier if step.opname.startswith("LOAD_")]
-    return loaded[-1] if loaded else None
-
-
 @lru_cache(maxsize=64)
 def _filling_loop(write: Line, allocation: Line | None) -> Line | None:
     """The innermost loop around the write, unless the buffer is allocated anew in each round."""
@@ -251,10 +221,6 @@ def _filling_loop(write: Line, allocation: Line | None) -> Line | None:
     loop = max(around, key=lambda node: node.lineno, default=None)
     if loop is None or isinstance(loop, ast.FunctionDef):
         return None
-    if (
-        allocation
-        and allocation[0] == file
-        and loop.lineno <= allocation[1] <= (loop.end_lineno or 0)
-    ):
-        return None
-    return file, loop.lineno
+    within = range(loop.lineno, (loop.end_lineno or 0) + 1)
+    anew = allocation and allocation[0] == file and allocation[1] in within
+    return None if anew else (file, loop.lineno)
