@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-from corpus import HEALTHY, LEAKY
 from support import cli, line_of, python, report, write_program
 
 import opscope
@@ -88,9 +87,12 @@ def test_a_profiler_trace(folder):
     assert "leak" in report(folder / "leaky.json", "--leak-min-steps", "20")["not_analysed"]
 
 
-@pytest.mark.parametrize("name", ["validation_in_epochs", "top_of_a_sort", "list_of_losses"])
+DAMAGED = ("validation_in_epochs", "top_of_a_sort", "list_of_losses")
+
+
+@pytest.mark.parametrize("name", DAMAGED)
 def test_damaged_notes(record_all, tmp_path, name):
-    recording = shutil.copytree(record_all((*LEAKY, *HEALTHY)) / name, tmp_path / "copy")
+    recording = shutil.copytree(record_all(DAMAGED) / name, tmp_path / "copy")
     (file,) = recording.glob("*/definitions*")
     rows, chance = [json.loads(line) for line in file.read_text().splitlines()], random.Random(1)
 

@@ -10,7 +10,7 @@ from opscope.analysis.results import DeviceTime, KernelCost
 from opscope.trace.model import KernelKind, Kernels, Trace
 from opscope.trace.table import Column
 
-NO_OPERATOR = "(no operator)"
+_NO_OPERATOR = "(no operator)"
 
 
 def device_time(trace: Trace) -> dict[str, DeviceTime]:
@@ -54,7 +54,7 @@ def _divide(trace: Trace, kernels: Kernels) -> DeviceTime:
         by_op=_costs(
             _operator_names(trace, kernels)[computes],
             duration[computes],
-            lambda name: trace.strings[name] or NO_OPERATOR,
+            lambda name: trace.strings[name] or _NO_OPERATOR,
         ),
         by_stream=_costs(kernels.stream, duration, lambda s: str(s) if s >= 0 else "unknown"),
     )

@@ -17,7 +17,7 @@ from opscope.trace.hosts import DeviceUser, device_suffixes
 from opscope.trace.model import BEFORE, NEVER, Process, Trace
 from opscope.trace.table import Column
 
-GROWTH_STEPS = 32
+_GROWTH_STEPS = 32
 _FEWEST_STEPS = 3
 _HISTORY_POINTS = 24
 _RATE_NS = (10**9, 60 * 10**9)  # the shortest and the longest time that a rate is taken over
@@ -78,7 +78,7 @@ def process_status(trace: Trace) -> ProcessStatus:
     inferred = process.step_source == "loop"
     # The last pass of a loop may be under way, so its level is taken before each pass.
     moments = steps.begin_ns - 1 if inferred else steps.end_ns
-    rows = np.flatnonzero(moments >= process.detail_from_ns)[int(inferred) :][-GROWTH_STEPS:]
+    rows = np.flatnonzero(moments >= process.detail_from_ns)[int(inferred) :][-_GROWTH_STEPS:]
     numbers, moments = steps.number[rows], moments[rows]
     step = int(steps.number[-1]) + 1 if len(steps) else None
     devices = device_names(trace)
@@ -98,8 +98,8 @@ def _memory(trace: Trace, device: str, numbers: Column, moments: Column) -> Memo
     peak = int(timeline.highest(np.array([since, NEVER]))[0])
     levels = timeline.at(moments)
     summary = trace.step_memory.take(trace.step_memory.device == trace.strings.find(device))
-    if len(summary) and len(moments) < min(len(summary), GROWTH_STEPS):  # it reaches further back
-        summary = summary.take(slice(-GROWTH_STEPS, None))
+    if len(summary) and len(moments) < min(len(summary), _GROWTH_STEPS):  # it reaches further back
+        summary = summary.take(slice(-_GROWTH_STEPS, None))
         numbers, levels, peak = summary.step, summary.allocated, max(peak, int(summary.peak.max()))
     growth = int(_slopes(numbers, levels)) if len(numbers) >= _FEWEST_STEPS else None
     rate = None

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from opscope.analysis.results import StepRatio
 from opscope.analysis.steps import main_steps
 from opscope.analysis.timeline import Timeline
-from opscope.trace.model import Trace
+from opscope.trace.model import Steps, Trace
+
+_SLICE = 1 << 16
 
 
 def step_ratios(trace: Trace, timeline: Timeline) -> list[StepRatio]:
     """The steps with the lowest and the highest ratio. The first is a warm-up, and is left out."""
-    steps = main_steps(trace).take(slice(1, None))
-    steps = steps.take(
-        steps.begin_ns >= max((p.detail_from_ns for p in trace.processes), default=0)
-    )
-    if not len(steps):
-        return []
+    steps, since = main_steps(trace), max((p.detail_from_ns for p in trace.processes), default=0)
+    first = max(int(np.searchsorted(steps.begin_ns, since)), 1)
+    parts = (steps.take(slice(at, at + _SLICE)) for at in range(first, len(steps), _SLICE))
+    found = [each for part in parts for each in _extremes(part, timeline)]
+    return [pick(found, key=lambda each: each.ratio) for pick in (min, max) if found]
+
+
+def _extremes(steps: Steps, timeline: Timeline) -> Iterator[StepRatio]:
     edges = np.maximum.accumulate(np.stack([steps.begin_ns, steps.end_ns], axis=1).ravel())
     lows, highs = timeline.lowest(edges)[::2], timeline.highest(edges)[::2]
     rows = np.flatnonzero(highs > 0)
     ratios = lows[rows] / highs[rows]
-    return [
-        StepRatio(
-            int(steps.number[rows[k]]), int(lows[rows[k]]), int(highs[rows[k]]), float(ratios[k])
-        )
-        for k in ((ratios.argmin(), ratios.argmax()) if len(rows) else ())
-    ]
+    for row in rows[[ratios.argmin(), ratios.argmax()]] if len(rows) else ():
+        low, high = int(lows[row]), int(highs[row])
+        yield StepRatio(int(steps.number[row]), low, high, low / high)

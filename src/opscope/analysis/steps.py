@@ -147,9 +147,9 @@ def _repeats_in_a_pass(events: Column, frees: Column) -> int:
 
 def main_steps(trace: Trace) -> Steps:
     """Those of the process that marks most, or else of the first: a worker has its own loop."""
-    counts = np.bincount(trace.steps.process, minlength=1)
-    guessed = [row for row, process in enumerate(trace.processes) if process.step_source == "loop"]
-    marked = counts * ~np.isin(np.arange(len(counts)), guessed)
-    return trace.steps.take(
-        trace.steps.process == (marked if marked.any() else counts > 0).argmax()
-    )
+    if len(trace.processes) < 2:
+        return trace.steps
+    counts = np.bincount(trace.steps.process, minlength=len(trace.processes))
+    marked = counts * [process.step_source != "loop" for process in trace.processes]
+    main = marked.argmax() if marked.any() else (counts > 0).argmax()
+    return trace.steps.take(trace.steps.process == main)

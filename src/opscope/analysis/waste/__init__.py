@@ -2,6 +2,9 @@
 
 Only what is live and unused at the peak can lower it, so the search starts there (holdings.py),
 widens to the like blocks of every step (lives.py), and replays the timeline with each fix.
+
+A *holder* is the user's line that keeps some memory, and its *holding* is that memory. A *position*
+is an operator's number in order of time. *Sight* is what the trace does and does not show of uses.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ class Holding:
     free_lines: set[Frame | None] = field(default_factory=set)
 
 
-def eligible(program: Program, sight: Sight, rows: Column) -> Column:
+def _eligible(program: Program, sight: Sight, rows: Column) -> Column:
     """Those of `rows` whose whole life is on record, and that autograd did not hold to the end."""
     trace, blocks = program.trace, program.trace.blocks
     rows = rows[~sight.backward[blocks.free_site[rows]] & (blocks.process[rows] == program.process)]
@@ -44,7 +44,7 @@ def find_holdings(
 ) -> list[Holding]:
     """The largest holdings of which at least `enough` bytes are unused at the peak."""
     trace, blocks = program.trace, program.trace.blocks
-    rows = eligible(program, sight, live)
+    rows = _eligible(program, sight, live)
     rows = rows[sorts(trace, rows) != Sort.OPTIMIZER.value]
     if blocks.size[rows].sum() < enough:
         return []
@@ -129,7 +129,7 @@ def members(program: Program, sight: Sight, holding: Holding, device: int) -> Co
         name, size = holder.nameless
         rows = np.flatnonzero(blocks.size == size)
         rows = rows[at_rows(trace.ops.name, blocks.op[rows]) == name]
-    rows = eligible(program, sight, rows[blocks.device[rows] == device])
+    rows = _eligible(program, sight, rows[blocks.device[rows] == device])
     rows = rows[sorts(trace, rows) == holder.sort.value]
     if holder.sort == Sort.MODEL or holder.depth < 0:
         return rows

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-size",
         metavar="SIZE",
-        help="disk for each process; beyond it old detail goes (default: 2GiB, or 5%% of what"
+        help="disk for each process; beyond it old detail goes (default: 1GiB, or 5%% of what"
         " is free if that is less)",
     )
     add("--steps", metavar="LIST", help="record operators only in these steps, such as 3,10-12")
