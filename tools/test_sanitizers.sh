@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the native engine's tests under AddressSanitizer and UBSan. Usage: test_sanitizers.sh PYTHON
+# Runs the native engine's tests under AddressSanitizer and UBSan.
+# Usage: test_sanitizers.sh PYTHON [PYTEST ARGUMENT...]
 set -euo pipefail
 
 export OPSCOPE_CXXFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -12,6 +13,7 @@ export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_segv=0:det
 
 python=$1
 shift
+(($#)) || set -- tests/capture tests/check tests/devices tests/leaks/test_scan.py tests/log
 "$python" -m opscope doctor --json | grep '"engine": "native"'
 # The sanitizer holds freed memory back, so the test of the recorder's own memory is left out.
-exec "$python" -m pytest -q -k "not python and not stays_flat" "${@:-tests/capture}" tests/log
+exec "$python" -m pytest -q -k "not python and not stays_flat" "$@"
