@@ -27,6 +27,15 @@ def half_is_burn_in():
     torch.stack(chain[-30:]).mean()
 
 
+def burn_in_and_thinning():
+    for length in (60, 64):  # the second chain is the larger pile, and gets no scan of its own
+        x, samples = torch.zeros(LENGTH), []
+        for _ in range(length):
+            x = walk(x)
+            samples.append(x)
+        torch.stack(samples[44::4]).mean()
+
+
 def only_the_last_few():
     x, history = torch.zeros(LENGTH), []
     for _ in range(20):
@@ -47,6 +56,8 @@ def sparse_data_set():
     ("program", "level"),
     [
         (half_is_burn_in, "ops"),
+        (burn_in_and_thinning, "ops"),
+        (burn_in_and_thinning, "memory"),
         (sparse_data_set, "memory"),
     ],
 )

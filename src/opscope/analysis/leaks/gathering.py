@@ -89,13 +89,18 @@ def _holder_of(subject: Subject, pile: Pile) -> tuple[Holder | None, Sample | No
     """From the latest scan that saw blocks of this pile, or else others like them."""
     sightings = subject.scans.samples.get(pile.site, [])
     serials = subject.trace.blocks.serial[pile.rows] if sightings else ()
-    for holder, seen in sorted(sightings, key=lambda s: (s[0].transient, -s[0].time_ns)):
+    sightings = sorted(sightings, key=lambda pair: (pair[0].transient, -pair[0].time_ns))
+    for holder, seen in sightings:
         if np.isin(seen.serials, serials).any():
             return holder, seen
-    lasting = [pair for pair in sightings if not pair[0].transient]
-    alike = _serials_like(subject, pile) if lasting else ()
-    found = (pair for pair in reversed(lasting) if np.isin(pair[1].serials, alike).any())
-    return next(found, (None, None))
+    # A function's own list that piled up in an earlier call is the holder in this one too.
+    likely = [
+        (holder, seen)
+        for holder, seen in sightings
+        if not holder.transient or ("[*]" in holder.stem and len(seen.serials) >= subject.min_steps)
+    ]
+    alike = _serials_like(subject, pile) if likely else ()
+    return next((pair for pair in likely if np.isin(pair[1].serials, alike).any()), (None, None))
 
 
 def _serials_like(subject: Subject, pile: Pile) -> Column:
