@@ -5,7 +5,6 @@
 #else
 #include <torch/csrc/autograd/function.h>
 #endif
-#include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace opscope::graphs {
@@ -17,10 +16,6 @@ uint64_t depth_behind(const at::Tensor& tensor) {
   };
   auto* node = tensor.defined() ? torch::autograd::impl::grad_fn_unsafe(tensor) : nullptr;
   return node ? node->*&Exposed::topological_nr_ : 0;
-}
-
-bool has_hooks(const void* saved) {
-  return static_cast<const torch::autograd::SavedVariable*>(saved)->has_hooks();
 }
 
 }  // namespace opscope::graphs

@@ -13,7 +13,4 @@ namespace opscope::graphs {
 // The longest path from the node that made this tensor to a leaf. It is 0 without a node.
 uint64_t depth_behind(const at::Tensor& tensor);
 
-// Takes the address of a torch::autograd::SavedVariable.
-bool has_hooks(const void* saved);
-
 }  // namespace opscope::graphs

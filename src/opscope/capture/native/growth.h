@@ -153,13 +153,6 @@ inline PyObject* node_site(Thread&, PyObject* args) {
   return PyLong_FromLong(forward_site(at::RecordFunction::currentThreadId(), sequence));
 }
 
-// For a torch whose `SavedTensor` tells Python nothing. pybind11 keeps the address of the C++
-// object right after the header of the Python one.
-inline PyObject* has_unpack_hook(PyObject*, PyObject* saved) {
-  if (!std::string_view(Py_TYPE(saved)->tp_name).ends_with("_autograd.SavedTensor")) Py_RETURN_TRUE;
-  return PyBool_FromLong(graphs::has_hooks(*reinterpret_cast<void**>(saved + 1)));
-}
-
 // The live blocks of the given sites, and those of at least the given size.
 inline PyObject* growing_blocks(Thread& thread, PyObject* args) {
   PyObject* wanted;
@@ -179,7 +172,6 @@ inline PyMethodDef g_methods[] = {
     {"take_growth", while_recording<take_growth>, METH_NOARGS},
     {"node_site", while_recording<node_site>, METH_VARARGS},
     {"growing_blocks", while_recording<growing_blocks>, METH_VARARGS},
-    {"has_unpack_hook", has_unpack_hook, METH_O},
     {},
 };
 
