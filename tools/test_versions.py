@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 PAIRS = ["3.10,2.8", "3.12,2.10", "3.13,2.14"]
+IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"]
 PROJECT = Path(__file__).resolve().parents[1]
 ENVIRONMENTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opscope-versions")
 
@@ -29,6 +30,17 @@ def environment(python: str, torch: str) -> Path:
     return interpreter
 
 
+def passes(interpreter: Path, pytest_arguments: list[str]) -> bool:
+    # The manual's commands, and launchers such as torchrun, are found on the path.
+    variables = os.environ | {"PATH": f"{interpreter.parent}{os.pathsep}{os.environ['PATH']}"}
+    # As `make test` does, build the engine first: no test should have to wait for that.
+    commands = ["opscope", "doctor"], ["pytest", "-q", *(pytest_arguments or IN_PARALLEL)]
+    return not any(
+        subprocess.run([interpreter, "-m", *command], cwd=PROJECT, env=variables).returncode
+        for command in commands
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pair", action="append", metavar="PYTHON,TORCH")
@@ -36,10 +48,7 @@ def main() -> int:
     failed = []
     for pair in options.pair or PAIRS:
         print(f"Python and torch {pair}", flush=True)
-        command = [environment(*pair.split(",")), "-m", "pytest", "-q"]
-        if subprocess.run(
-            [*command, *(pytest_arguments or ["-n", "auto"])], cwd=PROJECT
-        ).returncode:
+        if not passes(environment(*pair.split(",")), pytest_arguments):
             failed.append(pair)
     print(f"failed: {'; '.join(failed)}" if failed else "every pair passed")
     return bool(failed)
