@@ -14,6 +14,7 @@ from opscope.capture.fallback.log import Log
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _CAPTURE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_WRAPPERS = ("_compile.py", "eval_frame.py")  # they keep `torch.compile` out of our functions
 _FORWARD_SITES = 1 << 18
 
 _Stack = tuple[tuple[str, int, str], ...]  # files, lines and functions, innermost first
@@ -37,11 +38,14 @@ class Sites:
 
     def current(self, may_name_modules: bool = True) -> int:
         intern = self._log.intern
-        stack, called = [], None
+        stack, called, ours = [], None, True
         frame: FrameType | None = sys._getframe(1)
         while frame:
             code = frame.f_code
-            if not code.co_filename.startswith(_CAPTURE):
+            ours = code.co_filename.startswith(_CAPTURE) or (
+                ours and code.co_filename.endswith(_WRAPPERS)
+            )
+            if not ours:
                 stack.append((code.co_filename, frame.f_lineno or 0, code.co_name))
             if called is None and code is _MODULE_CALL:
                 called = id(frame.f_locals.get("self"))

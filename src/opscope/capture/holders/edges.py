@@ -100,7 +100,12 @@ def is_scalar(value: Any) -> bool:
 
 
 def has_graph(tensor: Any) -> bool:
-    return TENSOR._base.__get__(tensor) is not None or TENSOR.grad_fn.__get__(tensor) is not None
+    try:
+        return (
+            TENSOR._base.__get__(tensor) is not None or TENSOR.grad_fn.__get__(tensor) is not None
+        )
+    except RuntimeError:  # torch 2.8 leaves emptied tensors behind
+        return False
 
 
 def tensor_parts(tensor: Any) -> list[Any]:

@@ -218,7 +218,11 @@ class _PythonSource(Source):
 
 def _describe(tensor: torch.Tensor, position: int, role: int) -> Operand:
     with torch._C.DisableTorchFunction():
-        flat = tensor.is_cpu or tensor.is_cuda or tensor.device.type in ("xpu", "npu")
+        flat = (
+            tensor.is_cpu
+            or tensor.is_cuda
+            or tensor.device.type in ("xpu", torch._C._get_privateuse1_backend_name())
+        )
         storage = plain_storage(tensor) if flat else None
         nbytes = 0 if storage is None else storage.nbytes()
         if storage is not None and tensor.numel():
