@@ -253,6 +253,20 @@ def nans_that_are_dealt_with():
     torch.full((1, 3), -math.inf).softmax(1).masked_fill(torch.tensor(True), 0).sum().item()
 
 
+def nans_from_several_lines_are_masked_together():
+    x = torch.tensor([-1.0, 4.0])
+    roots = x.sqrt()
+    logs = x.log()
+    angles = x.mul(2).acos()
+    (roots + (logs + angles)).nan_to_num().sum().item()
+    weight = nn.Parameter(x)
+    hidden = weight.relu()  # its backward masks the gradients at zero
+    first = hidden.sqrt()
+    second = hidden.pow(0.3)
+    (first + second).mul(hidden.detach()).sum().backward()
+    weight.grad.sum().item()
+
+
 def gradients_at_singular_points():
     x = nn.Parameter(torch.zeros(3, 4))
     loss = x.norm(dim=1).sum() + x.abs().sum() + x.std() + torch.cdist(x, x).sum()

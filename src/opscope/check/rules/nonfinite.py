@@ -52,7 +52,7 @@ class Nonfinite(Rule):
     def finish(self) -> None:
         for source in self._sources.values():
             nan = source.value == "NaN" or source.became_nan
-            excused = source.handled or source.half or source.reported
+            excused = source.is_dealt_with() or source.half or source.reported
             if source.noticeable and not excused and (nan or source.value == "inf"):
                 self._report(source, "nothing removed it", None, "error" if nan else "warning")
 
@@ -118,6 +118,8 @@ class Nonfinite(Rule):
         for operand, _ in bad:
             self._storages.put(operand, source)
         if source:
+            for other in filter(None, inherited):
+                other.merged_into.add(source)
             spoiled = [operand for operand, _ in bad if operand.role in WRITES]
             if source.backward:  # a write through `.data` shows only when the parameter is used
                 spoiled += with_inf

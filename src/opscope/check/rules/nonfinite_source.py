@@ -41,6 +41,7 @@ class NonfiniteSource:
         self.overflow = value != "NaN" and _can_overflow(call, numbers_given(tools, call))
 
         self.handled = False  # something has masked, replaced or absorbed it
+        self.merged_into: set[NonfiniteSource] = set()  # a storage carries only one source
         self.forgiven = False  # loss scaling has seen it
         self.reported = False
         self.became_nan: list[Place | None] = []
@@ -58,6 +59,14 @@ class NonfiniteSource:
         }
         if node is not None:
             self._evidence["node"] = node.name()
+
+    def is_dealt_with(self) -> bool:
+        """Whether it was handled, by itself or after it had joined another's values."""
+        seen, new = set[NonfiniteSource](), {self}
+        while new:
+            seen |= new
+            new = {later for source in new for later in source.merged_into} - seen
+        return any(source.handled for source in seen)
 
     def report(self, harm: str, where: Place | None, severity: str) -> None:
         self.reported = True
