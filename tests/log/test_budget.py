@@ -77,6 +77,26 @@ def test_new_names_and_saves_in_every_step_stay_within_the_budget(tmp_path):
     assert any("replaced by #" in caveat for caveat in trace.report().caveats)
 
 
+@pytest.mark.parametrize(("saves", "advised"), [(False, True), (True, False)])
+def test_a_save_past_the_budget_for_notes_still_counts_as_a_use(tmp_path, saves, advised):
+    source = f"""
+        import pickle, opscope, torch
+
+        small = torch.ones(256)
+        with opscope.record("run", max_size="8MiB"):
+            for _ in range(2100):
+                pickle.dumps(small)
+            best = torch.ones(2**20)
+            best.sum()
+            torch.ones(2**21)
+            if {saves}:
+                pickle.dumps(best)
+    """
+    python(write_program(tmp_path, source), cwd=tmp_path)
+    kinds = [finding.kind for finding in opscope.load(tmp_path / "run").report().findings]
+    assert kinds == ["late_free"] * advised
+
+
 @pytest.mark.parametrize("engine", ["native", "python"])
 def test_default_budget_stops_growing_on_a_disk_that_others_fill(tmp_path, engine):
     source = """

@@ -79,7 +79,10 @@ class Sight:
     @cached_property
     def out_of_reach(self) -> Column:
         """A mask of the sites whose blocks get no advice. Quantised layers keep theirs packed."""
-        return self._lent() | self.within("/torch/ao/")
+        mask = self._lent() | self.within("/torch/ao/")
+        # Which of these sites' blocks were saved, and when, is not known.
+        mask[[note.site for note in self.trace.notes if note.kind == "often_saved"]] = True
+        return mask
 
     def _lent(self) -> Column:
         """A mask of the sites with a block that a forked child used, as a loader's worker does.
