@@ -95,3 +95,17 @@ def test_an_unread_list_that_is_freed_counts_if_it_costs_much(tmp_path, other_pe
         evaluate()
 
     assert ["freed later" in f.message for f in leaks(tmp_path, program)] == [True] * reported
+
+
+@pytest.mark.parametrize(
+    ("steps", "other_bytes", "reported"), [(2200, 0, True), (500, 0, False), (2200, 2**25, False)]
+)
+def test_a_trickle_counts_once_it_adds_up(tmp_path, steps, other_bytes, reported):
+    def program():
+        model, scores = torch.ones(other_bytes // 4), []
+        for _ in range(steps):
+            scores.append(torch.ones(128))
+            opscope.step()
+        model.sum()
+
+    assert [f.bytes_per_step for f in leaks(tmp_path, program)] == [512] * reported

@@ -19,6 +19,7 @@ _NEAR_THE_PEAK = 0.9
 # How far back in a pile a later line must read, to show that it was gathered for that line.
 _REACH = 0.45
 _REACH_IF_NOT_A_TAIL = 0.1  # where the source says `samples[burn_in:]`, and not `history[-5:]`
+_STEPS_TO_ADD_UP = 1024  # of the least rate, which a slower pile must equal in all
 _SCANNED_BY = 25  # live blocks, at which even a loop of one line has had its holder sought
 _SETUP = {"__init__", "__deepcopy__", "load_state_dict", "from_pretrained", "_load"}
 
@@ -55,9 +56,16 @@ def is_reportable(subject: Subject, cause: Cause) -> bool:
         return False
     if cause.pin:
         return cause.bytes >= options.pinned_view_min_bytes
-    if (cause.rate < options.leak_min_bytes and not carried) or not (holder or lasts):
+    if not (carried or _grows_enough(subject, cause)) or not (holder or lasts):
         return False
     return not any(excuse(subject, cause) for excuse in _EXCUSES)
+
+
+def _grows_enough(subject: Subject, cause: Cause) -> bool:
+    """A trickle counts too, once a long run has made much of it."""
+    least = subject.study.options.leak_min_bytes
+    added_up = cause.piles[0].across_steps and cause.bytes >= _STEPS_TO_ADD_UP * least
+    return cause.rate >= least or (added_up and _is_notable(subject, cause))
 
 
 def _is_notable(subject: Subject, cause: Cause) -> bool:

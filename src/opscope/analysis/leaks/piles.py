@@ -95,7 +95,8 @@ def find_pile(trace: Trace, site: int, rows: Column, step_ends: Column, least: i
     """Growth from step to step, or failing that from one run of the site to the next."""
     blocks = trace.blocks
     alloc, free = blocks.alloc_ns[rows], blocks.free_ns[rows]
-    if len(rows) < least:
+    # Most sites never have `least` blocks at once, and some of those have millions in all.
+    if len(rows) < least or not (np.sort(free)[: 1 - least] > alloc[least - 1 :]).any():
         return None
     first, last = (np.searchsorted(step_ends, times, "left") for times in (alloc, free))
     # What follows the last step counts as one more, which lasts while the site allocates.

@@ -11,7 +11,7 @@ from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame, Site
 
 _REMEDIES = {
-    "cache": "a cache on a method keeps every `self`: cache on the instance, or on plain values",
+    "cache": "give the cache a small maxsize and plain keys: it keeps its arguments, `self` too",
     "hook": "keep the handle that registering returns and call .remove() on it, or register once",
     "cycle": "break the cycle with `del` or a weakref: only the garbage collector frees it",
     "traceback": "keep str(error) or the formatted traceback: an exception holds its frames",
