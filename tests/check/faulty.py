@@ -364,6 +364,12 @@ def a_half_norm_overflows_to_zero():
     (x * variance.mean(1, keepdim=True).rsqrt()).sum().item()
 
 
+def a_norm_overflows_and_divides():
+    x = torch.full((2, 8), 1e20)
+    squares = x * x  # fault: nonfinite
+    (x / squares.sum(1, keepdim=True).sqrt()).sum().item()
+
+
 def every_target_is_ignored():
     targets = torch.full((4,), -100)
     F.cross_entropy(torch.randn(4, 3), targets).item()  # fault: nonfinite

@@ -267,6 +267,11 @@ def nans_from_several_lines_are_masked_together():
     weight.grad.sum().item()
 
 
+def a_wild_proposal_is_scored_and_rejected():
+    scale = torch.tensor(48.0).exp()
+    torch.distributions.Normal(0.0, scale).log_prob(torch.randn(20)).sum().item()
+
+
 def gradients_at_singular_points():
     x = nn.Parameter(torch.zeros(3, 4))
     loss = x.norm(dim=1).sum() + x.abs().sum() + x.std() + torch.cdist(x, x).sum()

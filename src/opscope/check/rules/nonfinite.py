@@ -28,6 +28,7 @@ _TESTS = ("isnan", "isinf", "isfinite", "isposinf", "isneginf")
 _COMPARISONS = ("gt", "ge", "lt", "le")
 _CHOICES = ("argmax", "argmin")
 _DIVISORS = {"div": 1, "true_divide": 1, "rsqrt": 0, "reciprocal": 0}  # the argument's position
+_NEGLIGIBLE = 1e-6
 
 
 class Nonfinite(Rule):
@@ -175,13 +176,23 @@ class Nonfinite(Rule):
             elif name in _TESTS:
                 source.handled |= source.backward  # the step is skipped, as in loss scaling
             elif present and source.overflow and is_divisor:
-                if not source.backward:
+                if not self._loses_values(call, source):
+                    source.handled = True
+                elif not source.backward:
                     how = "dividing by it turned real values into zeros"
                     self._report(source, how, at_call("divided", call))
             elif nan and name in _CHOICES:
                 self._report(source, "it decided an index", at_call("read", call))
             elif gave_floats or not nan or (name in _COMPARISONS and not _is_validation()):
                 source.handled = True
+
+    def _loses_values(self, call: Call, source: NonfiniteSource) -> bool:
+        """Whether a quotient would have been far from zero, had its divisor not overflowed."""
+        dividend = call.inputs[0]
+        if len(call.inputs) < 2 or not (dividend.storage and dividend.layout.floating):
+            return True
+        largest = max(map(abs, self._range_before(call, dividend)))
+        return largest > _NEGLIGIBLE * math.sqrt(source.limit)  # a norm is the root of such a sum
 
     def _raise_early(self, source: NonfiniteSource, nan: bool) -> None:
         """Strict mode cannot wait for harm: it stops at a forward NaN, and at a spoiled `.grad`."""

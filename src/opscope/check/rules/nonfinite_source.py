@@ -39,6 +39,7 @@ class NonfiniteSource:
         # Loss scaling lets a float16 gradient overflow on purpose.
         self.half = self.backward and any(o.layout.dtype == "float16" for o, _ in (*bad, *inputs))
         self.overflow = value != "NaN" and _can_overflow(call, numbers_given(tools, call))
+        self.limit = torch.finfo(getattr(torch, bad[0][0].layout.dtype)).max
 
         self.handled = False  # something has masked, replaced or absorbed it
         self.merged_into: set[NonfiniteSource] = set()  # a storage carries only one source
