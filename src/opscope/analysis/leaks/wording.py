@@ -10,6 +10,7 @@ from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame, Site
 
+_SHARE_SHOWN = 0.01  # of the largest line's bytes: a line with less would only mislead
 _REMEDIES = {
     "cache": "give the cache a small maxsize and plain keys: it keeps its arguments, `self` too",
     "hook": "keep the handle that registering returns and call .remove() on it, or register once",
@@ -23,7 +24,8 @@ def to_finding(trace: Trace, cause: Cause) -> Finding:
     sizes: Counter[Frame | None] = Counter()
     for pile in piles:
         sizes[trace.sites[pile.site].location] += pile.bytes
-    allocated = [frame for frame, _ in sizes.most_common() if frame]
+    lines = [(frame, size) for frame, size in sizes.most_common() if frame]
+    allocated = [frame for frame, size in lines if size >= _SHARE_SHOWN * lines[0][1]]
     head = cause.growth.first.site if cause.growth else None
     extended = head.location if isinstance(head, Site) else None
     kept = store.frame if store else None
