@@ -5,7 +5,7 @@ the finding's location, and `# use` the line of the last or first use that its r
 """
 
 PRELUDE = """\
-import collections, copy, io, random, torch
+import collections, copy, gc, io, random, torch
 from torch import nn
 from torch.nn import functional as F
 torch.manual_seed(0); random.seed(0)
@@ -79,7 +79,7 @@ LATE_FREE = {
     "checkpoint_in_an_attribute": """
         file = io.BytesIO()
         torch.save(mlp(256, 512, 256).state_dict(), file)
-        file.seek(0)
+        file.seek(0), gc.collect()  # torch 2.8 leaves what it saved in a cycle
         class Trainer:
             def __init__(self):
                 self.state = torch.load(file)  # at
@@ -211,6 +211,7 @@ LATE_FREE = {
         embeddings = torch.randn(1024, 256)  # at
         torch.save(embeddings, io.BytesIO())  # use
         #+del embeddings
+        gc.collect()
         torch.randn(2048, 256).sum()
     """,
     "batch_from_a_loader": """
@@ -308,6 +309,18 @@ LATE_FREE = {
             return x.mean()
         for step in range(3):
             encode(torch.ones(2048, 64)).item()
+    """,
+    "every_hidden_state_beside_the_input": """
+        layers = [nn.Linear(64, 64).requires_grad_(False) for _ in range(6)]
+        def encode(x):
+            states = []
+            for layer in layers:
+                x = layer(x).relu()  # at
+                states.append(x)  #-
+            return x.mean()
+        batch = torch.ones(2048, 64)
+        for step in range(3):
+            (encode(batch) + batch[0]).sum()
     """,
     "detached_results_in_a_list": """
         model, history = nn.Linear(8, 256), []

@@ -103,11 +103,11 @@ class _Words:
             return message, f"{verb} just after {self.last}."
         what = "the model" if self.sort == Sort.MODEL else f"the result of {self.source}"
         if Fact.PILED_UP in self.facts and self.sort == Sort.TENSOR:
-            if Fact.ONLY_MADE in self.facts and not fix.freed:
+            if Fact.ONLY_MADE in self.facts:  # what holds them may hold others that are used
                 return message, f"Keep only those results of {self.source} that later lines need."
             what = f"what holds the results of {self.source}"
         elif Fact.ONLY_MADE in self.facts and self.sort == Sort.TENSOR:
-            what = "the result that is not needed"
+            what = "the result that is not needed, or whatever the line stored it in"
         elif Fact.LOADED in self.facts and self.sort == Sort.TENSOR:
             what += " and any name for a part of it, keeping only what later lines read"
         remedy = f"After {self.last}, `del` {what}"

@@ -142,7 +142,9 @@ class Lives:
             self.free_ns[newer]
         )
         done &= direct[self.site[older]] | (self.rebound[older] & turn_over)
-        return older[done], np.maximum(last, turn_end)[done]
+        # One that the next turn reads, as in `x = layer(x)`, keeps its name until that turn ends.
+        next_turn_end = turn_end + self.maker[newer] - self.maker[older]
+        return older[done], np.where(last > turn_end, next_turn_end, turn_end)[done]
 
     @cached_property
     def first_use(self) -> Column:
