@@ -73,7 +73,8 @@ def test_other_readers_files_are_left_alone(tmp_path):
     event = {"ph": "X", "cat": "cpu_op", "name": "aten::add", "ts": 1.5, "dur": 1, "args": args}
     (tmp_path / "trace_view.json").write_text(json.dumps({"traceEvents": [event]}))
     (tmp_path / "bare.json").write_text(json.dumps([event]))
-    write_csv(tmp_path / "PROF_1/host/data/unaging.compact.task_track.slice_0", [["\0" * 64]])
+    (raw := tmp_path / "PROF_1/host/data").mkdir(parents=True)
+    (raw / "unaging.compact.task_track.slice_0").write_bytes(bytes(64))
     write_csv(tmp_path / "losses.csv", [["Name", "Event"], ["a", 1]])
     for path in (tmp_path, *tmp_path.iterdir()):
         assert not ascend.detect(path)

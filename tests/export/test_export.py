@@ -97,7 +97,7 @@ def test_perfetto(recording, tmp_path):
     events = json.loads(gzip.decompress(out.read_bytes()))["traceEvents"]
     ops = [event for event in events if event.get("cat") == "cpu_op"]
     assert len(ops) == expected["counts"]["ops"]
-    ones = next(event["args"] for event in ops if event["name"] == "aten::ones")
+    ones = next(event["args"] for event in reversed(ops) if event["name"] == "aten::ones")
     assert ones["line"].endswith(f"program.py:{line_of(PROGRAM, 'kept.append')}")
     assert ones["tensors"] == ["output float32[100000]"]
     peak = expected["devices"]["cpu"]["peak_allocated_bytes"]

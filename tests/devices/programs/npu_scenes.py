@@ -109,7 +109,13 @@ def overflow():
 def killed():
     kept = [block(4001)]
     dropped = block(4002)
-    time.sleep(3 * history.IDLE_SECONDS)
+    follower = history._observed["npu"]
+    while not any(
+        ledger.size_at(dropped.data_ptr()) for ledger in list(follower._ledgers.values())
+    ):
+        time.sleep(0.05)  # until the history has been read, with no step to ask for that
+    with follower._lock:
+        history.IDLE_SECONDS = 600
     del dropped
     kept.append(block(4003))
     print(json.dumps(facts), flush=True)
