@@ -6,8 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from support import cli, report, run_program
+from support import cli, python, report, run_program, write_program
 
+import opscope
 from opscope._features import Feature, negotiate
 
 PROGRAM = "import torch; print(torch.ones(3).sum().item())"
@@ -85,3 +86,31 @@ def test_negotiation(offered, wanted, usable):
 def test_the_last_duplicate_wins():
     (row,) = negotiate("provider", [Feature("x", "1"), Feature("x", "0")], {"x": "1"})
     assert (row["version"], row["usable"]) == ("0", False)
+
+
+def test_stop_gives_torch_its_allocator_back_and_the_next_recording_is_whole(tmp_path):
+    source = """
+        import copy, ctypes, opscope, torch
+
+        current = ctypes.CDLL("libc10.so")._ZN3c1015GetCPUAllocatorEv
+        current.restype = ctypes.POINTER(ctypes.c_void_p)
+
+        def allocator():
+            return ctypes.addressof(current().contents), current()[0]  # and its virtual table
+
+        own = allocator()
+        with opscope.record("first", engine="native"):
+            assert allocator() != own
+            from_the_first = torch.ones(100)
+        assert allocator() == own
+        between = torch.ones(200)
+        with opscope.record("second", level="memory", engine="native"):
+            copy.deepcopy(torch.ones(300))
+            between.resize_(400)
+            del from_the_first
+        assert allocator() == own
+    """
+    python(write_program(tmp_path, source), cwd=tmp_path)
+    query = "SELECT size, free_ns IS NULL FROM blocks WHERE size > 8 ORDER BY size"
+    found = list(opscope.load(tmp_path / "second").sql(query))
+    assert found == [(400, False), (800, False), (1200, False), (1200, False), (1600, True)]

@@ -1,5 +1,5 @@
-// Wraps the CPU allocator. It is never uninstalled, as storages keep pointers to it: between
-// recordings it passes calls through.
+// Wraps the CPU allocator. The wrap is never destroyed, as storages keep pointers to it: between
+// recordings it passes their calls through.
 #pragma once
 
 #include <c10/core/CPUAllocator.h>
@@ -50,27 +50,40 @@ struct RecordingAllocator final : c10::Allocator {
 
 inline RecordingAllocator* g_allocator = nullptr;
 
+inline c10::Allocator* g_original_allocator = nullptr;
+
 // `deepcopy` and `torch.load` ask for the default allocator by name, and c10 cannot replace that
 // one. Like the wrap it is only a pointer to its virtual table, so it can be given the wrap's,
 // while a copy of it does the allocating.
-inline void divert_default_allocator() {
+inline void make_default_allocator_like(c10::Allocator* model) {
   static_assert(sizeof(RecordingAllocator) == sizeof(void*));
+  if (g_original_allocator != c10::GetDefaultCPUAllocator()) return;
   static void* copy;
-  void* original = g_inner_allocator;
-  memcpy(&copy, original, sizeof copy);
-  g_inner_allocator = reinterpret_cast<c10::Allocator*>(&copy);
-  memcpy(original, static_cast<void*>(g_allocator), sizeof copy);
+  if (g_inner_allocator == g_original_allocator) {
+    memcpy(&copy, static_cast<void*>(g_original_allocator), sizeof copy);
+    g_inner_allocator = reinterpret_cast<c10::Allocator*>(&copy);
+  }
+  memcpy(static_cast<void*>(g_original_allocator), static_cast<void*>(model), sizeof copy);
 }
 
-// False if the program uses an allocator that cannot be wrapped. Its storages are then polled.
-inline bool wrap_allocator() {
-  if (g_allocator) return true;
-  g_inner_allocator = c10::GetCPUAllocator();
-  g_inner_deleter = g_inner_allocator->raw_deleter();
-  if (!g_inner_deleter) return false;
-  c10::SetCPUAllocator(g_allocator = new RecordingAllocator);
-  if (g_inner_allocator == c10::GetDefaultCPUAllocator()) divert_default_allocator();
-  return true;
+// If the program uses an allocator that cannot be wrapped, its storages are polled.
+inline void wrap_allocator() {
+  if (!g_allocator) {
+    g_inner_allocator = g_original_allocator = c10::GetCPUAllocator();
+    g_inner_deleter = g_inner_allocator->raw_deleter();
+    if (!g_inner_deleter) return;
+    g_allocator = new RecordingAllocator;
+  }
+  if (c10::GetCPUAllocator() != g_original_allocator) return;
+  c10::SetCPUAllocator(g_allocator);
+  make_default_allocator_like(g_allocator);
+}
+
+// oneDNN frees through whichever allocator is current, and only the wrap knows about red zones.
+inline void unwrap_allocator() {
+  if (!g_allocator || c10::GetCPUAllocator() != g_allocator || redzones::g_registry) return;
+  make_default_allocator_like(g_inner_allocator);
+  c10::SetCPUAllocator(g_original_allocator);
 }
 
 // Routes the free of a block that bypassed the wrap through it. False for any other kind of memory.

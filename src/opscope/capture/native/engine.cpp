@@ -70,6 +70,7 @@ PyObject* stop(PyObject*, PyObject*) {
     Recording& recording = thread->recording;
     poll(*thread, SIZE_MAX);
     g_recording = nullptr;
+    unwrap_allocator();
     thread->writer.close_log();
     recording.release_memory();
   }
