@@ -41,13 +41,16 @@ def batch_ids(tasks: Mapping[str, ArrayLike], flips: Mapping[str, ArrayLike]) ->
     number = rows + 1 - np.maximum.accumulate(np.where(np.append(True, stream_changes), rows, 0))
     batch = _paint(count, at, until, number.astype(np.int32))
 
+    was_sorted = bool((order[1:] > order[:-1]).all())  # as one stream's log is
     if wraps.any():
-        ids = np.asarray(tasks["task_id"])[order]
+        ids = np.asarray(tasks["task_id"])[slice(None) if was_sorted else order]
         after_wrap = (number > 1) & np.roll(wraps, 1)
         previous_id = np.where(after_wrap, np.roll(flip_id, 1), _DESTROY)
         early = _stamped_early(ids, since[wraps], at[wraps], flip_id[wraps], previous_id[wraps])
         batch[early] += 1
         batch[_stamped_late(ids, at[wraps], until[wraps], early)] -= 1
+    if was_sorted:
+        return batch
     result = np.empty(count, np.int32)
     result[order] = batch
     return result
