@@ -54,10 +54,17 @@ def test_concurrent_first_uses_build_once_and_the_portable_stack_reader_works(tm
         assert doctor["engine"] == "native"
         assert not next(f for f in doctor["features"] if f["name"] == "direct_stacks")["usable"]
 
-    source = "import torch\nmodel = torch.nn.Sequential(torch.nn.Tanh())\nmodel(torch.ones(1))"
+    source = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Tanh())
+        result = model(torch.ones(1))
+        del result
+    """
     recording, _ = run_program(tmp_path, source, env=env)
     rows = cli("sql", recording, "SELECT line, module FROM ops ORDER BY id", "--json").stdout
     assert json.loads(rows) == [{"line": 3, "module": None}, {"line": 3, "module": "0"}]
+    frees = opscope.load(recording).sql("SELECT free_line FROM blocks ORDER BY alloc_ns")
+    assert list(frees) == [(3,), (4,)]
 
 
 @pytest.mark.parametrize(

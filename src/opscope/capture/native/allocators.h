@@ -58,7 +58,7 @@ inline void log_event(Thread& thread, const Event& event, uint8_t device) {
       if (!t_muted) on_allocation(thread, block, Context::kLocked);
       break;
     case Action::kRequestFree:  // the free itself may come in the middle of some other allocation
-      state.free_sites.put(key, current_site(thread, Context::kFree));
+      state.free_sites.put(key, current_site(thread, Context::kLockedFree));
       break;
     case Action::kFree: {
       uint32_t site = state.free_sites.take(key).value_or(0);

@@ -7,11 +7,15 @@
 #include <Python.h>
 #include <frameobject.h>
 
-#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED) && !defined(OPSCOPE_PORTABLE_STACKS)
+#if PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED) && !defined(OPSCOPE_PORTABLE_STACKS)
 #define OPSCOPE_DIRECT_STACKS 1
 #if PY_VERSION_HEX >= 0x030B0000
 #define Py_BUILD_CORE
+#if PY_VERSION_HEX < 0x030E0000
 #include <internal/pycore_frame.h>
+#else
+#include <internal/pycore_interpframe.h>
+#endif
 #undef Py_BUILD_CORE
 #endif
 #endif
@@ -41,12 +45,15 @@ inline Frame position(PyFrameObject* frame) { return {frame->f_code, 2 * frame->
 #else
 using Raw = _PyInterpreterFrame;
 inline Raw* caller(Raw* frame) { return frame->previous; }
+#if PY_VERSION_HEX < 0x030E0000
 inline PyObject* first_local(Raw* frame) { return frame->localsplus[0]; }
-#if PY_VERSION_HEX < 0x030C0000
-inline bool is_python(Raw*) { return true; }
 #else
-inline bool is_python(Raw* frame) { return frame->owner != FRAME_OWNED_BY_CSTACK; }
+inline PyObject* first_local(Raw* frame) {
+  _PyStackRef local = frame->localsplus[0];
+  return PyStackRef_AsPyObjectBorrow(local);
+}
 #endif
+inline bool is_python(Raw* frame) { return frame->owner <= FRAME_OWNED_BY_FRAME_OBJECT; }
 #if PY_VERSION_HEX < 0x030D0000
 inline Raw* top(PyThreadState* state) { return state->cframe->current_frame; }
 inline Frame position(Raw* frame) { return {frame->f_code, 2 * _PyInterpreterFrame_LASTI(frame)}; }
@@ -82,7 +89,15 @@ const void* walk(Visit visit) {
 
 constexpr bool kNeedsGil = true;
 
-inline const void* innermost() { return nullptr; }
+inline const void* innermost() {
+  if (!PyGILState_GetThisThreadState()) return nullptr;
+  PyGILState_STATE gil = PyGILState_Ensure();
+  int collecting = PyGC_Disable();  // the frame's object may have to be made
+  const void* frame = PyEval_GetFrame();
+  if (collecting) PyGC_Enable();
+  PyGILState_Release(gil);
+  return frame;
+}
 
 template <class Visit>
 const void* walk(Visit visit) {

@@ -12,6 +12,7 @@ enum class Context {
   kAllocation,  // a kernel may hold a lock that a thread with the GIL is waiting for
   kLocked,      // under a device allocator's lock: it must not run Python
   kFree,        // in a destructor: it must not run Python, and frames may be half torn down
+  kLockedFree,  // both of the last two
 };
 
 inline PyObject* g_set_eval_frame = nullptr;  // TorchDynamo's switch

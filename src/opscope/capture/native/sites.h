@@ -52,18 +52,19 @@ inline Request g_name_modules("modules");
   auto address = reinterpret_cast<uint64_t>(object);
   std::optional<uint32_t> module = recording.modules.find(address);
   // While a call's frame is torn down, its module may be gone already.
-  if (!module && context != Context::kFree) {
+  if (!module && context < Context::kFree) {
     g_name_modules.make(context);
     module = recording.modules.find(address);
   }
   thread.module_epoch = recording.module_epoch;
-  thread.module_object = module || context != Context::kFree ? object : nullptr;
+  thread.module_object = module || context < Context::kFree ? object : nullptr;
   thread.module = module.value_or(0);
 }
 
 inline uint32_t find_site(Thread& thread, Context context) {
-  if (frames::kNeedsGil && context >= Context::kLocked && !PyGILState_Check())
-    return thread.op.site;
+  // Whoever frees a CPU tensor must allow for the GIL being taken, as it is for one from NumPy.
+  bool locked = context == Context::kLocked || context == Context::kLockedFree;
+  if (frames::kNeedsGil && locked && !PyGILState_Check()) return thread.op.site;
   Recording& recording = thread.recording;
   uint64_t key = kHashSeed;
   const void* object = frames::walk([&](frames::Frame frame) {
@@ -89,8 +90,10 @@ inline uint32_t find_site(Thread& thread, Context context) {
 
 // Inside an operator the stack is the operator's, unless its kernel runs Python.
 inline uint32_t current_site(Thread& thread, Context context) {
-  if (thread.op.function && thread.op.frame == frames::innermost()) return thread.op.site;
-  return find_site(thread, context);
+  if (!thread.op.function) return find_site(thread, context);
+  bool may_look = !frames::kNeedsGil || context == Context::kOperator;
+  return may_look && thread.op.frame != frames::innermost() ? find_site(thread, context)
+                                                            : thread.op.site;
 }
 
 // The forward sites of recent autograd nodes, by the thread that made them and their number.
