@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PAIRS = ["3.10,2.8", "3.12,2.10", "3.13,2.14"]
+PAIRS = ["3.10,2.8", "3.12,2.10", "3.13,2.14", "3.14,2.10"]
 IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"]
 PROJECT = Path(__file__).resolve().parents[1]
 ENVIRONMENTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opscope-versions")
