@@ -3,7 +3,10 @@
 import json
 
 import pytest
+import torch
 from support import cli, line_of, python, report, run_program, write_program
+
+import opscope
 
 MODELS = """
     import sys
@@ -119,3 +122,17 @@ def test_terminal_report_fits_a_screen_and_reading_needs_no_torch(tmp_path):
 
     (tmp_path / "program.py").write_text("edited = 1\n" * 50)
     assert "edited" not in cli("report", recording).stdout
+
+
+def test_an_earlier_tensor_that_cannot_be_read_hides_no_other(tmp_path):
+    class Dying(torch.Tensor):
+        @property
+        def is_leaf(self):
+            raise RuntimeError("cannot call get_autograd_meta() on undefined tensor")
+
+    dying, layer = torch.ones(1).as_subclass(Dying), torch.nn.Linear(37, 41, bias=False)
+    with opscope.record(tmp_path / "run"):
+        pass
+    del dying
+    query = f"SELECT category FROM blocks WHERE address = {layer.weight.data_ptr()}"
+    assert list(opscope.load(tmp_path / "run").sql(query)) == [("parameter",)]

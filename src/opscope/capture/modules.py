@@ -55,9 +55,7 @@ class _Modules:
         with session.muted():
             for item in found:
                 if issubclass(type(item), torch.Tensor):
-                    session.engine.tag(item, 0, 0, True)
-                    if item.is_leaf and item.grad is not None:
-                        session.tag(item.grad, "gradient", earlier=True)
+                    self._adopt_tensor(item)
             for item in found:
                 if issubclass(type(item), Module):
                     for child in vars(item).get("_modules", {}).values():
@@ -65,6 +63,15 @@ class _Modules:
                     self._tag(item, 0)
                 elif issubclass(type(item), torch.optim.Optimizer) and "state" in vars(item):
                     tag_state(session, item)
+
+    def _adopt_tensor(self, tensor: torch.Tensor) -> None:
+        try:
+            gradient = tensor.grad if tensor.is_leaf else None
+        except RuntimeError:  # in torch 2.8, the heap also lists one that another thread is freeing
+            return
+        self.session.engine.tag(tensor, 0, 0, True)
+        if gradient is not None:
+            self.session.tag(gradient, "gradient", earlier=True)
 
     @contained
     def on_submodule(self, parent: Module, name: str, child: Module | None) -> None:
