@@ -82,7 +82,7 @@ def test_what_profilers_get_wrong_is_mended(tmp_path):
         (b'[{"name": 5}]', "Expected `str`"),
         (b'[{"ts": 1}] [{"ts": 2}]', "trailing"),
         (b'{"schemaVersion": 1}', "no traceEvents"),
-        (b'[{"args": ' + b"[" * 10**5 + b"]" * 10**5 + b"}, {}]", "nested"),
+        (b'[{"args": ' + b"[" * 10**6 + b"]" * 10**6 + b"}, {}]", "nested"),
         (gzip.compress(b"[{}]")[:-8] + bytes(8), "gzip: CRC"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

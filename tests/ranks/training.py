@@ -28,7 +28,10 @@ def train(strategy, fault=None, workers=0):
     optimizer = torch.optim.AdamW(model.parameters())
     data = TensorDataset(torch.randn(32 * STEPS, 64), torch.randint(8, (32 * STEPS,)))
     faulty = dist.get_rank() == 1 and ATTEMPT == 0
-    for step, (inputs, labels) in enumerate(DataLoader(data, 32, num_workers=workers)):
+    # A fork server's worker would outlive a rank that is killed.
+    context = "fork" if workers else None
+    loader = DataLoader(data, 32, num_workers=workers, multiprocessing_context=context)
+    for step, (inputs, labels) in enumerate(loader):
         loss = nn.functional.cross_entropy(model(inputs), labels)
         if faulty and fault == "leak":
             history.append(inputs.repeat(32, 1))
