@@ -78,7 +78,7 @@ class Journal:
         """Say in the report, once, what was not looked at."""
         if text not in self._caveats:
             self._caveats.add(text)
-            self._session.note("caveat", {"text": text}, site=0)
+            self._session.caveat(text)
 
     def is_precise(self, key: Hashable) -> bool:
         """Whether this cause has been reported with the line at fault."""
