@@ -10,9 +10,9 @@ import time
 import tracemalloc
 from pathlib import Path
 
-from opscope._loading import load_trace
 from opscope.analysis.status import process_status
-from opscope.formats.recording.follow import Job
+from opscope.api.loading import load_trace
+from opscope.log.reader.follow import Job
 
 PROGRAM = """
 import sys, torch, opscope

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 import opscope
-from opscope._loading import load_trace
 from opscope.analysis import postmortem, waste
 from opscope.analysis.diff.compare import compare
 from opscope.analysis.options import Options
 from opscope.analysis.study import Study
+from opscope.api.loading import load_trace
 from opscope.trace.model import NEVER
 
 

@@ -6,11 +6,11 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 
 if TYPE_CHECKING:
-    from opscope._recording import label, mark, record, scope, start, step, stop
-    from opscope._results import load
+    from opscope.api.recording import label, mark, record, scope, start, step, stop
+    from opscope.api.results import load
     from opscope.capture.hooks import OpHook
     from opscope.check import CheckError
     from opscope.check.watch import unwatch, watch
@@ -34,13 +34,13 @@ __all__ = [
 
 # Imported on first use: reading must not import torch, and recording must not need NumPy.
 _HOMES = {
-    "load_ipython_extension": "opscope._notebook",
-    "load": "opscope._results",
+    "load_ipython_extension": "opscope.integrations.notebook",
+    "load": "opscope.api.results",
     "OpHook": "opscope.capture.hooks",
     "CheckError": "opscope.check",
     **dict.fromkeys(("watch", "unwatch"), "opscope.check.watch"),
     **dict.fromkeys(
-        ("record", "start", "stop", "step", "mark", "scope", "label"), "opscope._recording"
+        ("record", "start", "stop", "step", "mark", "scope", "label"), "opscope.api.recording"
     ),
 }
 
@@ -57,4 +57,4 @@ def __dir__() -> list[str]:
 
 
 if "IPython" in sys.modules:  # so that `%%opscope` needs no `%load_ext`
-    import_module("opscope._notebook").register_if_running()
+    import_module("opscope.integrations.notebook").register_if_running()

@@ -9,8 +9,8 @@ import pytest
 from support import cli, line_of, report, run_program, write_program
 
 import opscope
-from opscope._loading import load_trace
 from opscope.analysis.postmortem.crashes import find_crashes
+from opscope.api.loading import load_trace
 
 HUGE = 2**47  # more than any address space offers, so overcommit cannot grant it
 MIB = 2**20

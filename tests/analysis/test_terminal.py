@@ -6,8 +6,8 @@ import pytest
 from rich.console import Console
 from support import run_program
 
-from opscope._reporting import report_path
 from opscope.analysis.options import Options
+from opscope.api.reporting import report_path
 from opscope.report.terminal import print_report
 
 PROGRAM = """

@@ -17,7 +17,7 @@ from ascend_files.generated import (
 )
 from ascend_files.reading import contents, peaks, summary
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats import delimited
 from opscope.formats.registry import read
 

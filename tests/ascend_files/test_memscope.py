@@ -12,9 +12,9 @@ from ascend_files.generated import (
 from ascend_files.reading import contents, peaks, summary, texts
 from support import report
 
-from opscope._codes import Role
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.registry import read
+from opscope.log.codes import Role
 from opscope.trace.model import BEFORE, NEVER
 
 

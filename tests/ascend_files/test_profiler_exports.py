@@ -5,7 +5,7 @@ from ascend_files.generated import EPOCH_NS, Profile, us, write_csv, write_table
 from ascend_files.reading import peaks, summary, texts
 from support import cli, report
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats import ascend, memscope
 from opscope.formats.registry import read
 from opscope.trace.model import KernelKind

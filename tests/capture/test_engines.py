@@ -9,7 +9,7 @@ import pytest
 from support import cli, python, report, run_program, write_program
 
 import opscope
-from opscope._features import Feature, negotiate
+from opscope.common.features import Feature, negotiate
 
 PROGRAM = "import torch; print(torch.ones(3).sum().item())"
 

@@ -11,7 +11,7 @@ from support import cli, line_of, run_program
 from torch import nn
 
 import opscope
-from opscope._settings import CHECK_RULES
+from opscope.log.settings import CHECK_RULES
 
 
 def two_faults():

@@ -9,7 +9,7 @@ import sys
 import pytest
 from support import cli, python, report, run_program, write_program
 
-from opscope._loading import load_trace
+from opscope.api.loading import load_trace
 
 SELF_PORTRAIT = """
     import json, os, sys

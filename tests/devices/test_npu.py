@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from opscope._codes import Origin
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
 from opscope.formats.registry import read
+from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, NEVER
 
 PROGRAM = "npu_scenes.py"

@@ -14,12 +14,12 @@ import pytest
 from support import SHARED, cli, line_of, needs_shared, report, run_program
 from torch.cuda import _memory_viz
 
-from opscope._codes import Origin
-from opscope._loading import load_trace
 from opscope.analysis.results import Finding, Place
 from opscope.analysis.timeline import allocated, device_names, reserved
+from opscope.api.loading import load_trace
 from opscope.cli.main import main
 from opscope.formats.export import Job, Memory, export, snapshot
+from opscope.log.codes import Origin
 from opscope.trace import model
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Process, Trace
 from opscope.trace.sites import Frame, Site

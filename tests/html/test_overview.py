@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from opscope._codes import Role
 from opscope.analysis.overview.activity import activity
 from opscope.analysis.overview.bands import BANDS, groupings
 from opscope.analysis.overview.moments import every_moment
 from opscope.analysis.overview.selection import select
 from opscope.analysis.overview.uses import uses_of
+from opscope.log.codes import Role
 from opscope.trace import model
 from opscope.trace.sites import Site
 

@@ -8,11 +8,11 @@ import threading
 import pytest
 from support import SHARED, cli, line_of, needs_shared, report, run_program, write_program
 
-from opscope._reporting.page import report_with_page
-from opscope._units import format_bytes
 from opscope.analysis.options import Options
 from opscope.analysis.results import Finding, Place, Related
 from opscope.analysis.summary import summarise
+from opscope.api.reporting.page import report_with_page
+from opscope.common.units import format_bytes
 from opscope.report.html import render_page, render_ranks_page
 from opscope.trace import model
 from opscope.trace.sites import Frame, Site

@@ -4,7 +4,7 @@ import pytest
 from support import line_of, python, write_program
 
 import opscope
-from opscope._loading import load_trace
+from opscope.api.loading import load_trace
 
 PROGRAM = """
     import collections, gc, sys, weakref

@@ -10,7 +10,7 @@ import pytest
 from support import cli, report
 
 import opscope
-from opscope.formats.recording import words
+from opscope.log.reader import words
 
 RELEASED = Path(__file__).parent / "recordings"
 

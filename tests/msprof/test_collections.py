@@ -6,7 +6,7 @@ from fractions import Fraction
 import pytest
 from support import SHARED, cli, needs_shared, report
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.registry import read
 from opscope.trace.model import KernelKind
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats import chrome_trace, files
 from opscope.formats.chrome_trace import ChromeTrace, Event
 

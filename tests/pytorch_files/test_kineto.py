@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from support import cli, line_of, python, report, write_program
 
-from opscope._errors import OpscopeError
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
+from opscope.common.errors import OpscopeError
 from opscope.formats.registry import read
 
 BASE = 1_751_410_836_000_000_001

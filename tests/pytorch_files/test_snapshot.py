@@ -6,10 +6,10 @@ import random
 import pytest
 from support import cli, report
 
-from opscope._errors import OpscopeError
 from opscope.analysis.fragmentation import explain_oom
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
+from opscope.common.errors import OpscopeError
 from opscope.formats.registry import read
 
 MIB = 2**20

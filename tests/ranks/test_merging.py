@@ -15,16 +15,16 @@ from ranks.jobs import clone_job, environment, free_port, main_parts, training_l
 from support import cli, python, report, write_program
 
 import opscope
-from opscope._loading import load_trace
-from opscope._reporting import rank_traces, report_path
-from opscope._reporting.curves import CurveStore
-from opscope._settings import create_recording
 from opscope.analysis.options import Options
 from opscope.analysis.outline import Outline
 from opscope.analysis.ranks.deaths import Blame, Death, judge
 from opscope.analysis.ranks.shared import add_up
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import accumulate
+from opscope.api.loading import load_trace
+from opscope.api.reporting import rank_traces, report_path
+from opscope.api.reporting.curves import CurveStore
+from opscope.log.settings import create_recording
 
 
 @pytest.fixture(scope="module")

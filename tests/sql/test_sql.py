@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support import cli, python
 
-from opscope._codes import Origin, Role
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
+from opscope.log.codes import Origin, Role
 from opscope.trace import model
 from opscope.trace.model import BEFORE, NEVER, Layout, Process, Trace
 from opscope.trace.sites import Frame, Site

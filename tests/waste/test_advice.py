@@ -13,9 +13,9 @@ import pytest
 from support import SHARED, cli, needs_shared, python, report, run_program
 
 import opscope
-from opscope._loading import load_trace
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
+from opscope.api.loading import load_trace
 from opscope.trace.sites import Frame, Site
 
 HERE = Path(__file__).parent

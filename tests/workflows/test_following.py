@@ -8,13 +8,13 @@ import struct
 import pytest
 from support import cli
 
-from opscope import _log
-from opscope._codes import Origin
-from opscope._log import Kind
 from opscope.analysis.status import process_status
 from opscope.cli.main import main
-from opscope.formats.recording import read, tail
-from opscope.formats.recording.follow import Follower
+from opscope.log import contract
+from opscope.log.codes import Origin
+from opscope.log.contract import Kind
+from opscope.log.reader import read, tail
+from opscope.log.reader.follow import Follower
 
 BEGIN_NS = 2**50
 CHUNK = 512
@@ -26,18 +26,20 @@ class Log:
     def __init__(self, folder, closing):
         self.folder, self.now, self.serial = folder, BEGIN_NS, 0
         self.live, self.volume = {}, 0
-        meta = {"version": _log.VERSION, "pid": 1, "begin_ns": BEGIN_NS}
-        (folder / _log.META).write_text(json.dumps(meta))
-        (folder / _log.DEFINITIONS).write_text('["device", 1, "cuda:0"]\n["op", 1, "aten::mm"]\n')
-        (folder / _log.STEPS).touch()
+        meta = {"version": contract.VERSION, "pid": 1, "begin_ns": BEGIN_NS}
+        (folder / contract.META).write_text(json.dumps(meta))
+        (folder / contract.DEFINITIONS).write_text(
+            '["device", 1, "cuda:0"]\n["op", 1, "aten::mm"]\n'
+        )
+        (folder / contract.STEPS).touch()
         self._open = lambda name: closing(open(folder / name, "w+b", buffering=0))  # noqa: SIM115
-        fcntl.flock(self._open(_log.STATE), fcntl.LOCK_EX)
+        fcntl.flock(self._open(contract.STATE), fcntl.LOCK_EX)
         self.rotate()
 
     def rotate(self):
         self.volume += 1
         rows = [(n, 64, size, BEGIN_NS, 0, 0, 0, dev, 0, 0) for n, (size, dev) in self.live.items()]
-        listed = b"".join(_log.LIVE_ROW.pack(*row) for row in rows)
+        listed = b"".join(contract.LIVE_ROW.pack(*row) for row in rows)
         (self.folder / f"live.{self.volume}").write_bytes(listed)
         self.file, self.size, self.places = self._open(f"events.{self.volume}"), 0, {}
         for stem in ("events", "live"):
@@ -111,7 +113,7 @@ def test_the_level_is_right_whenever_it_looks(log, seed, monkeypatch):
 
 
 def test_it_starts_late_and_reads_each_word_once(log, monkeypatch):
-    monkeypatch.setattr("opscope.formats.recording.follow._HISTORY_BYTES", 0)
+    monkeypatch.setattr("opscope.log.reader.follow._HISTORY_BYTES", 0)
     counts, original = [], tail._read
 
     def counted(*args):
@@ -169,13 +171,13 @@ def test_a_device_shows_what_is_reserved_and_a_rate_where_there_are_no_steps(log
     assert "pid 1 - cuda:0 240.0 MiB 1.0 GiB 240.0 MiB +10.0 MiB/s" in frame
 
 
-@pytest.mark.parametrize("name", ["events.1", _log.DEFINITIONS, _log.STEPS, _log.META])
+@pytest.mark.parametrize("name", ["events.1", contract.DEFINITIONS, contract.STEPS, contract.META])
 def test_a_damaged_log_gives_a_frame_or_one_line(log, name, capsys):
     for size in range(1, 200):
         log.alloc(size % 3 + 1, size, device=size % 2)
-    (log.folder / _log.STATE).unlink()
+    (log.folder / contract.STATE).unlink()
     chance, file = random.Random(0), log.folder / name
-    sound = file.read_bytes() or _log.STEP_ROW.pack(log.now, 0, 8, 8, -1, 0, 0) * 5
+    sound = file.read_bytes() or contract.STEP_ROW.pack(log.now, 0, 8, 8, -1, 0, 0) * 5
     for _ in range(25):
         data = bytearray(sound[: chance.choice([None, chance.randrange(1, len(sound))])])
         for _ in range(len(data) // 50 + 1):

@@ -28,7 +28,8 @@ CELLS = {
     "os.kill(os.getpid(), signal.SIGINT); time.sleep(60)",
     "after": "[[op for (op,) in t.sql('SELECT name FROM ops')] for t in (failed, stopped)]",
     "itself": "mine",
-    "large": "import opscope._notebook.display as d\nd.MAX_PAGE_BYTES = 1000\nmine.report()",
+    "large": "import opscope.integrations.notebook.display as d\n"
+    "d.MAX_PAGE_BYTES = 1000\nmine.report()",
 }
 
 
@@ -104,4 +105,4 @@ def test_the_page_draws_itself_inside_its_sandbox(outputs):
 
 def test_importing_opscope_elsewhere_loads_nothing_for_notebooks():
     loaded = python("-c", "import sys, opscope; print(*sys.modules)").stdout.split()
-    assert not {"IPython", "opscope._notebook", "numpy", "torch"} & set(loaded)
+    assert not {"IPython", "opscope.integrations.notebook", "numpy", "torch"} & set(loaded)

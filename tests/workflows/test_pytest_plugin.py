@@ -126,7 +126,7 @@ def run(pytester, *options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         patch.setenv("HOME", HOME)
-        plugin = ["-p", "opscope._pytest_plugin", "--strict-markers"]
+        plugin = ["-p", "opscope.integrations.pytest_plugin", "--strict-markers"]
         return pytester.runpytest_subprocess(*plugin, *options, timeout=240)
 
 
@@ -175,7 +175,9 @@ def test_unused_it_loads_nothing_and_says_what_went_unchecked(pytester):
         @pytest.mark.opscope_check
         def test_modules():
             ours = {name for name in sys.modules if name.startswith("opscope.")}
-            assert ours == {"opscope._errors", "opscope._pytest_plugin"}
+            assert ours - {"opscope.common", "opscope.integrations"} == {
+                "opscope.common.errors", "opscope.integrations.pytest_plugin"
+            }
             assert not {"torch", "numpy", "rich"} & sys.modules.keys()
     """)
     result = run(pytester)

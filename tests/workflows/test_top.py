@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import pytest
 from support import cli, line_of, report, write_program
 
-from opscope._settings import create_recording
-from opscope._units import format_bytes
 from opscope.analysis.status import job_status, process_status
-from opscope.formats.recording.follow import Job
+from opscope.common.units import format_bytes
+from opscope.log.reader.follow import Job
+from opscope.log.settings import create_recording
 
 # It does as it is told on stdin, so that the tests never race with it.
 PUPPET = """

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope._codes import Origin, Role
 from opscope.analysis.backward import backward_sites
+from opscope.log.codes import Origin, Role
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.table import Column
 

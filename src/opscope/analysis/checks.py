@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from opscope._codes import Role
-from opscope._settings import CHECK_RULES
 from opscope.analysis.results import MAX_FINDING_BLOCKS, SEVERITIES, Finding, place, related
 from opscope.analysis.study import Study
+from opscope.log.codes import Role
+from opscope.log.settings import CHECK_RULES
 from opscope.trace.model import NEVER, Note, Trace
 from opscope.trace.sites import Frame, Site, user_frame
 
-_KINDS = (*CHECK_RULES, "watch_changed")
+KINDS = (*CHECK_RULES, "watch_changed")
 _BY_LINE = ("saved_tensor_modified", "uninitialized_read", "nonfinite")
 # By a note's problem, or else by its kind.
 _REMEDIES = {
@@ -93,7 +93,7 @@ def _finding(trace: Trace, note: Note) -> Finding | None:
     data = note.data
     problem = _typed(data.get("problem"), str)
     kind = problem.partition(".")[0]
-    if kind not in _KINDS:
+    if kind not in KINDS:
         return None
     entries = [_typed(entry, dict) for entry in _typed(data.get("places"), list)]
     frames = [

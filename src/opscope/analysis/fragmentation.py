@@ -4,21 +4,32 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from msgspec import Struct
 
-from opscope._units import counted, format_bytes
+from opscope.analysis.options import threshold
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, fold, place, related
 from opscope.analysis.study import Study
 from opscope.analysis.timeline import replay
+from opscope.common.units import counted, format_bytes
 from opscope.trace.model import BEFORE, Blocks, Segments, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
+
+KINDS = ("fragmentation",)
 
 _ROUNDING = 512  # of block sizes
 _MIN_BYTES = 32 * 2**20  # one segment can waste 20 MiB in the healthiest cache
 _FULL = 0.01  # with less than this share free, the cache is full however its gaps lie
 _LINES_SHOWN = 5
+
+
+class Thresholds(Struct, frozen=True):
+    fragmentation_min_share: Annotated[
+        float, threshold("SHARE", "the least share of reserved memory unused", ge=0, le=1)
+    ] = 0.2
 
 
 @dataclass(frozen=True)
@@ -110,7 +121,7 @@ def _examine(study: Study, device: int, process: int) -> Finding | None:
     allocated = replay(blocks.alloc_ns[own], blocks.free_ns[own], blocks.size[own])
     own = (segments.device == device) & (segments.process == process)
     reserved = replay(segments.alloc_ns[own], segments.free_ns[own], segments.size[own])
-    enough = max(_MIN_BYTES, study.options.fragmentation_min_share * reserved.peak)
+    enough = max(_MIN_BYTES, study.options.of(Thresholds).fragmentation_min_share * reserved.peak)
     if reserved.peak - allocated.peak < enough:
         return None
     # Between peaks most of a healthy cache is free. Gaps cost only when it is fullest, or grows.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope._codes import Origin
 from opscope.analysis.results import OpCost
+from opscope.log.codes import Origin
 from opscope.trace.model import NEVER, Trace
 
 

@@ -1,10 +1,13 @@
-"""The thresholds of the analyses, and the findings to leave out."""
+"""What the user chose: the values of the passes' thresholds, and the findings to leave out."""
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
+
+T = TypeVar("T", bound=Struct)
 
 
 class Suppression(Struct, frozen=True, forbid_unknown_fields=True):
@@ -13,15 +16,15 @@ class Suppression(Struct, frozen=True, forbid_unknown_fields=True):
     reason: str = ""
 
 
-class Options(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """Each is a key of `[tool.opscope]` and a flag. docs/configuration.md describes them."""
-
-    min_saving: Annotated[float, Meta(ge=0, le=1)] = 0.02
-    idle_ops: Annotated[int, Meta(ge=1)] = 3000
-    leak_min_steps: Annotated[int, Meta(ge=2)] = 4
-    leak_min_bytes: Annotated[int, Meta(ge=0)] = 1024
-    leak_marks: Annotated[tuple[str, ...], Meta(max_length=3)] = ()
-    pinned_view_ratio: Annotated[float, Meta(gt=1)] = 4.0
-    pinned_view_min_bytes: Annotated[int, Meta(ge=0)] = 2**20
-    fragmentation_min_share: Annotated[float, Meta(ge=0, le=1)] = 0.2
+class Options(Struct, frozen=True):
+    thresholds: dict[str, Any] = {}  # those that differ from their defaults
     suppress: tuple[Suppression, ...] = ()
+
+    def of(self, declared: type[T]) -> T:
+        """The values of the thresholds that one pass declares."""
+        return msgspec.convert(self.thresholds, declared, strict=False)
+
+
+def threshold(metavar: str, meaning: str, **limits: Any) -> Meta:
+    """Annotate a field of a pass's `Thresholds`. It becomes a flag and a key of [tool.opscope]."""
+    return Meta(title=metavar, description=meaning, **limits)

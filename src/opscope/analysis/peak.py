@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope._codes import Origin
 from opscope.analysis.breakdown import breakdown_at
 from opscope.analysis.outline import Outline
 from opscope.analysis.results import Device, place
 from opscope.analysis.step_ratios import step_ratios
 from opscope.analysis.timeline import Timeline, counted_blocks, reported, reserved
+from opscope.log.codes import Origin
 from opscope.trace.model import Trace
 
 

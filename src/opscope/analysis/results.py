@@ -10,11 +10,6 @@ from msgspec import Struct
 from opscope.trace.sites import Frame
 
 SEVERITIES = ("error", "warning", "advice")
-KINDS = (
-    *("oom", "crash", "undeclared_write", "undeclared_alias", "overlap", "saved_tensor_modified"),
-    *("out_of_bounds", "uninitialized_read", "nonfinite", "leak", "pinned_view", "watch_changed"),
-    *("late_free", "early_alloc", "idle", "fragmentation"),
-)
 
 
 class Place(Struct, frozen=True):
@@ -96,6 +91,7 @@ class Device(Struct, kw_only=True):
     peak_allocated_bytes: int
     peak_reserved_bytes: int | None = None
     peak_driver_bytes: int | None = None
+    capacity_bytes: int | None = None
     final_allocated_bytes: int = 0
     peak_time_ns: int | None = None  # since the trace began
     peak_step: int | None = None

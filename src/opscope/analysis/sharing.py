@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope._codes import Origin
+from opscope.log.codes import Origin
 from opscope.trace.model import Trace
 from opscope.trace.sites import Site
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opscope._codes import Origin
 from opscope.analysis.results import Place, place
 from opscope.analysis.sharing import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.analysis.timeline import allocated, counted_blocks, device_names, reserved
+from opscope.log.codes import Origin
 from opscope.trace.hosts import DeviceUser, device_suffixes
 from opscope.trace.model import BEFORE, NEVER, Process, Trace
 from opscope.trace.table import Column

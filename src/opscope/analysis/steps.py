@@ -8,8 +8,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from opscope._codes import Origin
-from opscope._paths import Owner, owner
+from opscope.common.paths import Owner, owner
+from opscope.log.codes import Origin
 from opscope.trace.model import NEVER, Steps, Trace
 from opscope.trace.table import Column
 

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from opscope._codes import Origin
-from opscope.analysis import checks, fragmentation, leaks, postmortem, waste
 from opscope.analysis.device_time import device_time
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.options import Options
+from opscope.analysis.passes import PASSES
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import SEVERITIES, Counts, Finding, ProcessSummary, Report, Source
 from opscope.analysis.steps import main_steps
 from opscope.analysis.study import Study
 from opscope.analysis.suppressions import unsuppressed
+from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
-
-# Each has `find(study) -> list[Finding]`, worst first,
-# and `blind_spots(study) -> dict[kind, why it cannot be looked for]`.
-_PASSES = (postmortem, checks, leaks, waste, fragmentation)
 
 
 def summarise(trace: Trace, options: Options) -> Report:
     study = Study(trace, options)
     findings: list[Finding] = []
     not_analysed: dict[str, str] = {}
-    for analysis in _PASSES:
+    for analysis in PASSES:
         findings += analysis.find(study)
         not_analysed |= analysis.blind_spots(study)
     kept = unsuppressed(findings, options.suppress)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope._codes import Origin
+from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, NEVER, Trace
 from opscope.trace.table import Column
 

@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from opscope._errors import OpscopeError
-from opscope._features import Feature, negotiate
 from opscope.capture import roles
 from opscope.capture.faults import say_once
+from opscope.common.errors import OpscopeError
+from opscope.common.features import Feature, negotiate
 
 _FEATURES = {
     "allocations": "the life of each tensor's memory",

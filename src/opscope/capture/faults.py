@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from opscope._text import printable
+from opscope.common.text import printable
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -10,9 +10,9 @@ from functools import cache
 from importlib import import_module
 from typing import NoReturn
 
-from opscope._settings import VARIABLE, Settings
 from opscope.capture.faults import contained, say_once
 from opscope.capture.session import Session
+from opscope.log.settings import VARIABLE, Settings
 
 # Each has `attach(session)`. Devices come first, so that their blocks are known to the rest.
 _COMPANIONS = (

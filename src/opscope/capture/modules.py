@@ -13,9 +13,9 @@ import torch
 from torch.nn import Module
 from torch.nn.modules import module as registration
 
-from opscope._paths import Owner, owner
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
+from opscope.common.paths import Owner, owner
 
 _MODULE_CALL = Module._wrapped_call_impl.__code__
 

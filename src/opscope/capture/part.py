@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from opscope import _log
-from opscope._settings import MIN_SIZE
+from opscope.log import contract
+from opscope.log.settings import MIN_SIZE
 
 _DEFAULT_MAX_SIZE = 2**30  # some 16 million operators, which a report reads in about 3 GB
 _SHARE_OF_FREE_DISK = 0.05
@@ -32,19 +32,19 @@ def disk_budget(folder: str, max_size: int | None) -> tuple[int, int]:
 
 class Part:
     def __init__(self, recording: str, max_size: int, fail: Callable[[int], None]) -> None:
-        self.volume_bytes = max_size // _log.SHARES
+        self.volume_bytes = max_size // contract.SHARES
         self.clock_offset = time.time_ns() - time.monotonic_ns()
         self.folder = _new_folder(Path(recording))
         self._fail = fail
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._counter = itertools.count(1)
-        self._state = self._open(_log.STATE, 0)
+        self._state = self._open(contract.STATE, 0)
         # Held until the process ends, which is how a reader tells a running one from a dead one.
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(self._state, fcntl.LOCK_EX)
-        os.write(self._state, bytes(_log.STATE_ROW.size))
-        self._definitions = self._open(_log.DEFINITIONS, os.O_APPEND)
-        self._steps = self._open(_log.STEPS, os.O_APPEND)
+        os.write(self._state, bytes(contract.STATE_ROW.size))
+        self._definitions = self._open(contract.DEFINITIONS, os.O_APPEND)
+        self._steps = self._open(contract.STEPS, os.O_APPEND)
         self._step_bytes = 0
 
     def _open(self, name: str, flags: int) -> int:
@@ -55,9 +55,9 @@ class Part:
 
     def write_meta(self, meta: dict[str, Any]) -> None:
         """A folder is a part once it has this file."""
-        draft = self.folder / f"{_log.META}.new"
-        draft.write_text(json.dumps({"version": _log.VERSION, "begin_ns": self.now(), **meta}))
-        draft.replace(self.folder / _log.META)
+        draft = self.folder / f"{contract.META}.new"
+        draft.write_text(json.dumps({"version": contract.VERSION, "begin_ns": self.now(), **meta}))
+        draft.replace(self.folder / contract.META)
 
     def define(self, *fields: Any) -> None:
         self._append(self._definitions, (json.dumps(fields, default=repr) + "\n").encode())
@@ -78,7 +78,7 @@ class Part:
         return self._numbers[key]
 
     def write_steps(self, rows: Iterable[tuple[int, ...]]) -> None:
-        data = b"".join(_log.STEP_ROW.pack(*row) for row in rows)
+        data = b"".join(contract.STEP_ROW.pack(*row) for row in rows)
         self._append(self._steps, data)
         self._step_bytes += len(data)
         if self._step_bytes > self.volume_bytes:
@@ -89,21 +89,21 @@ class Part:
 
     def _fold_old_steps(self) -> None:
         """Merge the older half of the summary in pairs of steps, keeping their peaks."""
-        file, draft = self.folder / _log.STEPS, self.folder / f"{_log.STEPS}.new"
-        size = _log.STEP_ROW.size
+        file, draft = self.folder / contract.STEPS, self.folder / f"{contract.STEPS}.new"
+        size = contract.STEP_ROW.size
         waiting: dict[tuple[int, int], tuple[int, ...]] = {}
         with open(file, "rb") as old, open(draft, "wb") as new:
             for _ in range(self._step_bytes // size // 2):
-                row = _log.STEP_ROW.unpack(old.read(size))
+                row = contract.STEP_ROW.unpack(old.read(size))
                 if earlier := waiting.pop(row[5:], None):
-                    new.write(_log.STEP_ROW.pack(*row[:3], max(row[3], earlier[3]), *row[4:]))
+                    new.write(contract.STEP_ROW.pack(*row[:3], max(row[3], earlier[3]), *row[4:]))
                 else:
                     waiting[row[5:]] = row
-            new.writelines(_log.STEP_ROW.pack(*row) for row in waiting.values())
+            new.writelines(contract.STEP_ROW.pack(*row) for row in waiting.values())
             shutil.copyfileobj(old, new)
             self._step_bytes = new.tell()
         draft.replace(file)
-        stale, self._steps = self._steps, self._open(_log.STEPS, os.O_APPEND)
+        stale, self._steps = self._steps, self._open(contract.STEPS, os.O_APPEND)
         os.close(stale)
 
     def _append(self, file: int, data: bytes) -> None:
@@ -118,10 +118,10 @@ class Part:
     def close(self) -> None:
         """Mark the log as whole, with sizes by which a reader can tell if it was cut later."""
         with contextlib.suppress(OSError, ValueError):
-            volumes = self.folder.glob(f"{_log.EVENTS}.*")
+            volumes = self.folder.glob(f"{contract.EVENTS}.*")
             last = max(volumes, key=lambda volume: int(volume.suffix[1:]))
             sizes = last.stat().st_size, os.fstat(self._definitions).st_size
-            os.pwrite(self._state, _log.STATE_ROW.pack(0, self.now(), *sizes)[8:], 8)
+            os.pwrite(self._state, contract.STATE_ROW.pack(0, self.now(), *sizes)[8:], 8)
         self.abandon()
 
     def abandon(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from opscope._codes import Role
+from opscope.log.codes import Role
 
 VIEW_OR_READ = 6  # never logged: it is a read if the operator made a copy, and otherwise a view
 INPUTS = "*"  # every argument but those of `out=`

@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from opscope import _log
-from opscope._paths import Owner, owner
-from opscope._settings import Settings, parse_steps
 from opscope.capture import custom_ops
 from opscope.capture import engine as engines
 from opscope.capture.faults import contained
 from opscope.capture.names import Names
 from opscope.capture.part import Part, disk_budget
 from opscope.capture.tensors import tensors_in
+from opscope.common.paths import Owner, owner
+from opscope.log import contract
+from opscope.log.settings import Settings, parse_steps
 
 
 class Session:
@@ -111,7 +111,7 @@ class Session:
         if source != self._step_source:
             self._step_source, self.step = source, 0
         levels = self.take_levels() or []
-        time, code = self.engine.now(), _log.STEP_SOURCES.index(source)
+        time, code = self.engine.now(), contract.STEP_SOURCES.index(source)
         self.part.write_steps(
             (time, self.step, allocated, peak, self.driver_bytes(device), device, code)
             for device, allocated, peak in levels

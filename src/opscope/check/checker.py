@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from opscope._settings import parse_steps
 from opscope.capture.faults import say_once
 from opscope.capture.hooks.calls import Call, Operator
 from opscope.capture.hooks.delivery import Observer
@@ -23,6 +22,7 @@ from opscope.check.rules.undeclared_alias import UndeclaredAlias
 from opscope.check.rules.undeclared_write import UndeclaredWrite
 from opscope.check.rules.uninitialized_read import UninitializedRead
 from opscope.check.tools import tools_of
+from opscope.log.settings import parse_steps
 
 _Plan = tuple[list[Stage], list[Stage]]  # what to run before an operator, and after it
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from opscope._codes import Role
 from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
 from opscope.check.geometry import Span, View, overlaps
 from opscope.check.journal import Place, at_line, at_site
 from opscope.check.tripwires import Test, Tripwires, Wire
+from opscope.log.codes import Role
 
 _MOST_KEPT = 4096
 

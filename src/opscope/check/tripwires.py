@@ -12,9 +12,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from opscope._paths import Owner, owner
 from opscope.capture.faults import contained
 from opscope.capture.hooks.stack import Line, user_line
+from opscope.common.paths import Owner, owner
 
 _ALLOWANCE = 1.5  # seconds of CPU: at the start, and after a finding that lacks a line
 _SHARE = 0.03  # of the time that passes, on top of that

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from opscope._errors import OpscopeError
-from opscope._settings import parse_window
 from opscope.capture import lifecycle
 from opscope.capture.faults import contained
 from opscope.capture.hooks.calls import WRITES, Call, Operand
@@ -23,6 +21,8 @@ from opscope.check.geometry import overlaps
 from opscope.check.journal import Place, argument_name, at_call, at_line
 from opscope.check.tools import Globs, tools_of
 from opscope.check.watched import Dumps, Watched, at_address, of_operand
+from opscope.common.errors import OpscopeError
+from opscope.log.settings import parse_window
 
 
 def watch(

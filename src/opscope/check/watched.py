@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 
-from opscope._errors import OpscopeError
 from opscope.capture.engine import Block
 from opscope.capture.hooks.calls import Operand
 from opscope.check.geometry import Span, byte_span
@@ -17,6 +16,7 @@ from opscope.check.journal import Place, at_site
 from opscope.check.memory import Region
 from opscope.check.tools import Tools
 from opscope.check.tripwires import Wire
+from opscope.common.errors import OpscopeError
 
 
 class _BlockBytes:

@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 
 import opscope
-from opscope import _log
-from opscope._errors import OpscopeError
-from opscope._settings import VARIABLE, Settings
+from opscope.common.errors import OpscopeError
+from opscope.log import contract
+from opscope.log.settings import VARIABLE, Settings
 
 _BOOT = Path(opscope.__file__).parent / "capture" / "boot"
 _PR_SET_PDEATHSIG = 1
@@ -46,7 +46,7 @@ def launch(command: list[str], settings: Settings) -> int:
         for number, handler in before.items():
             signal.signal(number, handler)
     with contextlib.suppress(OSError):
-        outcome = Path(settings.path, _log.exit_file(socket.gethostname(), child.pid))
+        outcome = Path(settings.path, contract.exit_file(socket.gethostname(), child.pid))
         outcome.write_text(json.dumps({"status": status}))
     return 128 - status if status < 0 else status
 

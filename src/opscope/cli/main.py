@@ -11,8 +11,8 @@ from importlib import import_module
 from typing import NoReturn
 
 import opscope
-from opscope._errors import OpscopeError
-from opscope._text import printable
+from opscope.common.errors import OpscopeError
+from opscope.common.text import printable
 
 _COMMANDS = ("run", "report", "diff", "sql", "export", "top", "merge", "doctor", "demo")
 _BAD_INPUT = 2
@@ -23,7 +23,8 @@ class _Parser(argparse.ArgumentParser):
         raise OpscopeError(f"{message} (see `{self.prog} --help`)")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
+    """Only the chosen command adds its arguments, since `report` imports the analyses to do so."""
     parser = _Parser(prog="opscope", description=opscope.__doc__)
     parser.add_argument("--version", action="version", version=f"opscope {opscope.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -31,14 +32,16 @@ def _parser() -> argparse.ArgumentParser:
         module = import_module(f"opscope.cli.commands.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        module.add_arguments(command)
+        if name in chosen:
+            module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        args = _parser().parse_args(argv)
+        argv = sys.argv[1:] if argv is None else argv
+        args = _parser(argv[:1]).parse_args(argv)
         status: int = args.run(args)
         sys.stdout.flush()
         return status

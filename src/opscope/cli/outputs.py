@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 
 
 def check_output(flag: str, file: str | None, *inputs: str) -> None:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from opscope._text import printable
+from opscope.common.text import printable
 
 _QUIET_SECONDS = 1.0
 

@@ -24,8 +24,8 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from opscope._errors import OpscopeError
-from opscope._units import format_bytes
+from opscope.common.errors import OpscopeError
+from opscope.common.units import format_bytes
 from opscope.formats.files import MAX_VALUE_BYTES, Unpacked, damaged
 from opscope.formats.text import head_text, wide_encoding
 from opscope.trace.table import Column

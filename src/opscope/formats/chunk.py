@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats import cells
 from opscope.formats.cells import MISSING, BadCell, Rounded
 from opscope.trace.table import Column

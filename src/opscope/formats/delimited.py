@@ -10,7 +10,7 @@ from itertools import chain, filterfalse, islice
 from operator import itemgetter
 from pathlib import Path
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats import cells
 from opscope.formats.cells import fold
 from opscope.formats.chunk import Chunk

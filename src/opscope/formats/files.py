@@ -7,8 +7,8 @@ import io
 import zlib
 from pathlib import Path
 
-from opscope._errors import OpscopeError
-from opscope._units import format_bytes
+from opscope.common.errors import OpscopeError
+from opscope.common.units import format_bytes
 
 MAX_UNPACKED_BYTES = 64 * 2**30  # of a file that is read piece by piece
 MAX_LOADED_BYTES = 8 * 2**30  # of a file that must be held whole

@@ -6,12 +6,19 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.trace.model import Trace
 
 # Each module has `detect(path) -> bool`, which is quick, and `read(path) -> Trace`.
 # An Ascend export can contain a raw collection and a Chrome trace, so it comes before both.
-_READERS = ("recording", "snapshot", "memscope", "ascend", "msprof.reader", "kineto")
+_READERS = (
+    "log.reader",
+    "formats.snapshot",
+    "formats.memscope",
+    "formats.ascend",
+    "formats.msprof.reader",
+    "formats.kineto",
+)
 
 
 def read(path: str | os.PathLike[str]) -> Trace:
@@ -21,7 +28,7 @@ def read(path: str | os.PathLike[str]) -> Trace:
     if not (path.is_dir() or path.is_file()):
         raise OpscopeError(f"{path} is not a regular file or a folder: save it to a file first")
     for name in _READERS:
-        reader = import_module(f"opscope.formats.{name}")
+        reader = import_module(f"opscope.{name}")
         if reader.detect(path):
             trace: Trace = reader.read(path)
             trace.path = str(path)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opscope._text import printable
+from opscope.common.text import printable
 
 _WIDTH_WHEN_PIPED = 120
 

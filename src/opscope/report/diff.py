@@ -10,11 +10,11 @@ import numpy as np
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from opscope._text import printable
-from opscope._units import format_bytes
 from opscope.analysis.diff.results import Alignment, Diff, Entry, MemoryChange, Pair, Side
 from opscope.analysis.diff.sequences import Aligned, Sequence
 from opscope.analysis.results import Place
+from opscope.common.text import printable
+from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text
 from opscope.report.source import short_place, source_line
 from opscope.trace.table import Column

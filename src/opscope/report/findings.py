@@ -7,9 +7,9 @@ from collections import defaultdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opscope._units import format_bytes
 from opscope.analysis.ranks.wording import describe_ranks
 from opscope.analysis.results import Finding, LineBytes, Place, Report
+from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text
 from opscope.report.source import short_place, source_line
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opscope._units import format_bytes
 from opscope.analysis.ranks.outliers import main_peak
 from opscope.analysis.ranks.wording import describe_ranks
 from opscope.analysis.results import RankSummary, Report
+from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text
 from opscope.report.findings import line_table
 from opscope.report.source import short_place

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 
-from opscope._paths import installed_name
+from opscope.common.paths import installed_name
 
 _MAX_FILE_BYTES = 2**22
 

@@ -11,10 +11,10 @@ from itertools import pairwise, zip_longest
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from opscope._settings import CHECK_RULES
-from opscope._units import counted, format_bytes, format_duration
 from opscope.analysis.breakdown import NO_SCOPE
 from opscope.analysis.results import Device, DeviceTime, LineBytes, Report
+from opscope.common.units import counted, format_bytes, format_duration
+from opscope.log.settings import CHECK_RULES
 from opscope.report.console import columns, cut, open_console, sparkline, text
 from opscope.report.findings import incompleteness, kinds_not_analysed, render_finding
 from opscope.report.ranks import render_ranks

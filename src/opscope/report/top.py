@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opscope._units import format_bytes, format_duration
 from opscope.analysis.status import Activity, JobStatus, Line, Memory, ProcessStatus
+from opscope.common.units import format_bytes, format_duration
 from opscope.report.console import columns, cut, sparkline, text
 from opscope.report.source import short_place, source_line
 

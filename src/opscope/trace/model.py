@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscope._codes import Origin
+from opscope.log.codes import Origin
 from opscope.trace.sites import Site
 from opscope.trace.table import Column, Pool, Table, column, text_column
 
@@ -191,6 +191,13 @@ class Note(NamedTuple):
     site: int = 0
 
 
+class Hardware(NamedTuple):
+    """The card behind a device's name, whose index is relative to what a process may see."""
+
+    uuid: str = ""
+    capacity: int | None = None  # bytes
+
+
 @dataclass
 class Process:
     pid: int | None = None
@@ -208,6 +215,7 @@ class Process:
     engine: str = ""
     world_size: int | None = None
     features: list[dict[str, Any]] = field(default_factory=list)  # the negotiated table
+    hardware: dict[str, Hardware] = field(default_factory=dict)  # by device, where it is known
 
 
 @dataclass(eq=False)
@@ -217,7 +225,8 @@ class Trace:
     complete: bool = True
     timed: bool = True  # False: times only give the order of events
     # What the source holds, even if the tables are empty. An analysis that lacks one says so:
-    # "allocations", "stacks", "operators", "accesses", "segments", "kernels", "holders", "check".
+    # "allocations", "stacks", "operators", "accesses", "segments", "kernels", "check",
+    # "holders" (scans of what refers to a block) and "endings" (how each process ended).
     features: set[str] = field(default_factory=set)
     caveats: list[str] = field(default_factory=list)  # one sentence each, shown in the report
     counts: dict[str, int] = field(default_factory=dict)  # those that the tables cannot give

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opscope._paths import Owner, owner
+from opscope.common.paths import Owner, owner
 
 
 class Frame(NamedTuple):

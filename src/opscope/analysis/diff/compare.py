@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope._codes import Origin
 from opscope.analysis.breakdown import Breakdown, breakdown_at
 from opscope.analysis.diff.lines import match_lines
 from opscope.analysis.diff.results import (
@@ -22,6 +21,7 @@ from opscope.analysis.diff.sequences import Aligned, align_windows, describe
 from opscope.analysis.diff.window import Window, window
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.results import OpCost, Place
+from opscope.log.codes import Origin
 from opscope.trace.model import Trace
 
 

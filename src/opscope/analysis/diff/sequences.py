@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope._codes import Origin
 from opscope.analysis.diff.align import align
 from opscope.analysis.diff.results import MAX_DIFFERENCES, Alignment, Difference, Entry, Pair
 from opscope.analysis.diff.window import Window
 from opscope.analysis.peak import step_at
 from opscope.analysis.results import Place, place
 from opscope.analysis.timeline import replay
+from opscope.log.codes import Origin
 from opscope.trace.lookup import at_rows
 from opscope.trace.table import Column, Pool
 

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope._errors import OpscopeError
 from opscope.analysis.timeline import Timeline, allocated, device_names
+from opscope.common.errors import OpscopeError
 from opscope.trace.model import BEFORE, NEVER, Trace
 from opscope.trace.table import Column
 

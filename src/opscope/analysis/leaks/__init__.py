@@ -9,10 +9,15 @@ import numpy as np
 from opscope.analysis.leaks import marks
 from opscope.analysis.leaks.cause import Cause
 from opscope.analysis.leaks.gathering import find_causes
+from opscope.analysis.leaks.thresholds import Thresholds
 from opscope.analysis.leaks.wording import to_finding
 from opscope.analysis.results import Finding, fold
 from opscope.analysis.study import Study
 from opscope.trace.table import Column
+
+__all__ = ["KINDS", "Thresholds", "blind_spots", "explained_blocks", "find"]
+
+KINDS = ("leak", "pinned_view")
 
 # The advice on waste asks for the same causes, in order to leave their blocks out.
 _causes: WeakKeyDictionary[Study, list[Cause]] = WeakKeyDictionary()
@@ -41,13 +46,16 @@ def explained_blocks(study: Study) -> Column:
 
 
 def blind_spots(study: Study) -> dict[str, str]:
-    trace, least = study.trace, study.options.leak_min_steps
+    trace, least = study.trace, study.options.of(Thresholds).leak_min_steps
     if "allocations" not in trace.features and not len(trace.blocks):
-        return dict.fromkeys(("leak", "pinned_view"), "no allocations were recorded")
+        return dict.fromkeys(KINDS, "no allocations were recorded")
     spots = {}
     if trace.format != "opscope":
         spots["pinned_view"] = "only a recording made by opscope tells what holds a storage"
-        if np.bincount(trace.steps.process).max(initial=0) < least and not study.options.leak_marks:
+        if (
+            np.bincount(trace.steps.process).max(initial=0) < least
+            and not study.options.of(Thresholds).leak_marks
+        ):
             spots["leak"] = f"it has fewer than {least} steps (--leak-min-steps)"
     if problem := marks.problem(study):
         spots["leak"] = problem

@@ -47,7 +47,7 @@ def is_used(
 def is_reportable(subject: Subject, cause: Cause) -> bool:
     if cause.growth and graphs.is_useless(subject, cause.holder, cause.growth):
         return True
-    options, ends = subject.study.options, subject.step_ends
+    options, ends = subject.thresholds, subject.step_ends
     pile, holder = cause.piles[0], cause.holder
     lasts = not len(ends) or pile.released_ns >= ends[-1] or pile.remade
     # A graph that is carried past one update after another is never meant.
@@ -63,7 +63,7 @@ def is_reportable(subject: Subject, cause: Cause) -> bool:
 
 def _grows_enough(subject: Subject, cause: Cause) -> bool:
     """A trickle counts too, once a long run has made much of it."""
-    least = subject.study.options.leak_min_bytes
+    least = subject.thresholds.leak_min_bytes
     added_up = cause.piles[0].across_steps and cause.bytes >= _STEPS_TO_ADD_UP * least
     return cause.rate >= least or (added_up and _is_notable(subject, cause))
 

@@ -6,11 +6,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from opscope._codes import Origin
-from opscope._units import format_bytes
 from opscope.analysis.leaks.notes import Scans
+from opscope.analysis.leaks.thresholds import Thresholds
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.study import Study
+from opscope.common.units import format_bytes
+from opscope.log.codes import Origin
 from opscope.trace.model import Blocks, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
@@ -33,7 +34,7 @@ def _times(trace: Trace, process: int, names: tuple[str, ...]) -> list[int] | st
 
 
 def _checks(study: Study) -> list[list[int] | str]:
-    names = study.options.leak_marks
+    names = study.options.of(Thresholds).leak_marks
     processes = range(len(study.trace.processes) if names else 0)
     return [_times(study.trace, process, names) for process in processes]
 
@@ -86,7 +87,7 @@ def _find(study: Study, blocks: Blocks) -> list[Finding]:
 def _finding(
     study: Study, blocks: Blocks, scans: Scans, rows: Column, frame: Frame | None
 ) -> Finding:
-    trace, names = study.trace, study.options.leak_marks
+    trace, names = study.trace, study.options.of(Thresholds).leak_marks
     first = rows[0]
     size = int(blocks.size[rows].sum())
     a, b, c = (names[position % len(names)] for position in range(3))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope._codes import Origin
 from opscope.analysis.backward import backward_sites
+from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, Trace
 from opscope.trace.table import Column
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from opscope.analysis.leaks.notes import Holder, Sample
 from opscope.analysis.leaks.piles import Pile
+from opscope.analysis.leaks.thresholds import Thresholds
 from opscope.analysis.leaks.use import Uses
 from opscope.analysis.study import Study
 from opscope.trace.model import Trace
@@ -39,7 +40,7 @@ def lasting(
 
 
 def pin(study: Study, uses: Uses, pile: Pile, seen: Sample) -> Pin | None:
-    trace, ratio = study.trace, study.options.pinned_view_ratio
+    trace, ratio = study.trace, study.options.of(Thresholds).pinned_view_ratio
     blocks, accesses = trace.blocks, trace.accesses
     viewed = dict(zip(seen.serials, seen.viewed, strict=True))
     rows = pile.rows[np.isin(blocks.serial[pile.rows], seen.serials)]

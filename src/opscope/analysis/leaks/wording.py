@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from opscope._units import counted, format_bytes
 from opscope.analysis.leaks.cause import Cause
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
+from opscope.common.units import counted, format_bytes
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame, Site
 

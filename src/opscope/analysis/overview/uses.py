@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope._codes import Role
+from opscope.log.codes import Role
 from opscope.trace.model import Accesses, Trace
 from opscope.trace.table import Column
 

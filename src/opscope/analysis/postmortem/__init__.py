@@ -7,6 +7,8 @@ from opscope.analysis.postmortem.ooms import find_ooms
 from opscope.analysis.results import Finding, fold
 from opscope.analysis.study import Study
 
+KINDS = ("oom", "crash")
+
 
 def find(study: Study) -> list[Finding]:
     ooms, starved = find_ooms(study.trace)
@@ -16,6 +18,6 @@ def find(study: Study) -> list[Finding]:
 
 def blind_spots(study: Study) -> dict[str, str]:
     trace = study.trace
-    if trace.format == "opscope" or trace.complete:
+    if "endings" in trace.features or trace.complete:
         return {}
     return {"crash": "the file does not say how its program ended"}

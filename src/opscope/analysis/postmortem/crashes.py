@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 
-from opscope._units import format_bytes
 from opscope.analysis.postmortem.scene import add_live, raised, signal_name
 from opscope.analysis.results import Finding, place, related
+from opscope.common.units import format_bytes
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.table import Column
 
@@ -30,7 +30,7 @@ _DESCRIPTIONS = {
 
 def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
     """`starved` are the processes whose end a failed allocation explains."""
-    if trace.format != "opscope":
+    if "endings" not in trace.features:
         return []
     in_flight = np.flatnonzero(trace.ops.end_ns == NEVER)
     busy = set(trace.ops.process[in_flight].tolist())

@@ -6,10 +6,10 @@ import re
 
 import numpy as np
 
-from opscope._units import format_bytes, parse_bytes
 from opscope.analysis.fragmentation import explain_oom
 from opscope.analysis.postmortem.scene import Live, Raised, add_live, raised
 from opscope.analysis.results import Finding, place, related
+from opscope.common.units import format_bytes, parse_bytes
 from opscope.trace.model import Process, Trace
 
 _MESSAGE = re.compile(
@@ -84,7 +84,7 @@ def _was_fatal(trace: Trace, row: int, error: Raised | None) -> bool:
         for frame in trace.sites[trace.ooms.site[row]].stack
     )
     ended_badly = process.state == "died" or bool(process.exit_status)
-    return trace.format != "opscope" or ended_badly or caught_unseen
+    return "endings" not in trace.features or ended_badly or caught_unseen
 
 
 def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Finding:
@@ -92,7 +92,7 @@ def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Findin
     process, size, op = int(ooms.process[row]), max(int(ooms.size[row]), 0), ooms.op[row]
     site = trace.sites[ooms.site[row]]
     # Another tool's file does not say how the program ended, nor that the failure was expected.
-    survived = "advice" if trace.format == "opscope" else "warning"
+    survived = "advice" if "endings" in trace.features else "warning"
     finding = Finding(
         kind="oom",
         severity="error" if fatal else survived,

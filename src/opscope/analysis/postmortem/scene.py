@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscope._codes import Origin
-from opscope._units import format_bytes
 from opscope.analysis.breakdown import UNKNOWN, breakdown
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, Related
 from opscope.analysis.timeline import reported
+from opscope.common.units import format_bytes
+from opscope.log.codes import Origin
 from opscope.trace.model import Trace
 from opscope.trace.sites import Frame, user_frame
 

@@ -46,7 +46,9 @@ def curves_of(trace: Trace, devices: Collection[str]) -> Curves:
     curves = {}
     for device in set(devices) & set(device_names(trace)):
         # A profiler's totals are for a window of a process, which lives on outside it.
-        windowed = trace.format != "opscope" and trace.strings.find(device) in trace.levels.device
+        windowed = (
+            "endings" not in trace.features and trace.strings.find(device) in trace.levels.device
+        )
         for total, curve_of in (("allocated", allocated), ("reserved", reserved)):
             if curve := curve_of(trace, device):
                 curves[device, total] = curve if windowed else _while_alive(curve, trace)

@@ -13,10 +13,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import reduce
 from operator import add
+from typing import Annotated
 
 import numpy as np
+from msgspec import Struct
 
 from opscope.analysis.leaks import explained_blocks
+from opscope.analysis.options import threshold
 from opscope.analysis.results import Finding, fold
 from opscope.analysis.study import Study
 from opscope.analysis.timeline import live_blocks
@@ -31,9 +34,19 @@ from opscope.analysis.waste.program import Program, Stacks
 from opscope.analysis.waste.uses import Sight, all_accesses
 from opscope.trace.table import Column
 
-_KINDS = ("late_free", "early_alloc", "idle")  # from the least trouble to fix to the most
+KINDS = ("late_free", "early_alloc", "idle")  # from the least trouble to fix to the most
 _MIN_BYTES = 16 * 1024
 _WORTH_THE_TROUBLE = 2.5  # times the saving of an easier fix
+
+
+class Thresholds(Struct, frozen=True):
+    min_saving: Annotated[
+        float, threshold("SHARE", "leave out advice that lowers the peak by less", ge=0, le=1)
+    ] = 0.02
+    idle_ops: Annotated[
+        int,
+        threshold("N", "operators between two uses that make a block idle, as do 3 steps", ge=1),
+    ] = 3000
 
 
 def blind_spots(study: Study) -> dict[str, str]:
@@ -50,7 +63,7 @@ def blind_spots(study: Study) -> dict[str, str]:
         why = "what sparse and wrapper tensors use cannot be seen, so only the rest was examined"
     else:
         return {}
-    return dict.fromkeys(_KINDS, why)
+    return dict.fromkeys(KINDS, why)
 
 
 def find(study: Study) -> list[Finding]:
@@ -77,7 +90,8 @@ def _advise_on(
     peak = timeline.peak
     # Beside an accelerator, the host's few tensors are not worth anyone's time.
     scale = max(each.peak for each in study.timelines.values()) if device == "cpu" else peak
-    enough = max(study.options.min_saving * scale, _MIN_BYTES if study.options.min_saving else 1)
+    min_saving = study.options.of(Thresholds).min_saving
+    enough = max(min_saving * scale, _MIN_BYTES if min_saving else 1)
     live = live_blocks(trace, device, timeline.peak_ns)
     live = live[~explained[live]]
     processes = np.unique(trace.blocks.process[live]).tolist()
@@ -92,7 +106,7 @@ def _advise_on(
 
     for by_kind in causes.values():
         best, most = None, 0
-        for fixes in (by_kind[kind] for kind in _KINDS if by_kind[kind]):
+        for fixes in (by_kind[kind] for kind in KINDS if by_kind[kind]):
             spans = reduce(add, (fix.spans for fix in fixes))
             saving = peak - max(spans.lowered_peak(timeline), *(fix.floor for fix in fixes))
             if saving >= enough and saving > _WORTH_THE_TROUBLE * most:
@@ -136,5 +150,5 @@ def _fixes(
         if len(lives.rows):
             late = free_sooner(lives, peak_ns)
             early = allocate_later(lives, timeline, peak_ns, late)
-            idle = set_aside(lives, peak_ns, study.options.idle_ops)
+            idle = set_aside(lives, peak_ns, study.options.of(Thresholds).idle_ops)
             yield from filter(None, (late, early, idle))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from opscope._units import counted, format_bytes
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.waste.fixes import Fact, Fix
 from opscope.analysis.waste.holders import Sort
+from opscope.common.units import counted, format_bytes
 from opscope.trace.model import Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope._codes import Role
 from opscope.analysis.timeline import Timeline
 from opscope.analysis.waste.fixes import Fact, Fix, Spans
 from opscope.analysis.waste.holders import Sort
 from opscope.analysis.waste.lives import Lives
 from opscope.analysis.waste.uses import all_accesses
+from opscope.log.codes import Role
 from opscope.trace.model import NEVER
 
 _MOVED_STATEMENTS = 4

@@ -7,9 +7,9 @@ from enum import Enum
 
 import numpy as np
 
-from opscope._paths import Owner, owner
 from opscope.analysis.waste.program import Program, Stack, shared_depth
 from opscope.analysis.waste.uses import Sight
+from opscope.common.paths import Owner, owner
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column

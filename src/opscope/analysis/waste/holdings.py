@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opscope._codes import Origin
 from opscope.analysis.waste.holders import Holder, Judge, Sort, returning_statements, sorts
 from opscope.analysis.waste.program import Program
 from opscope.analysis.waste.uses import Sight, nearest_uses
+from opscope.log.codes import Origin
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER
 from opscope.trace.sites import Frame

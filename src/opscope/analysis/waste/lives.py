@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope._codes import Role
 from opscope.analysis.waste.fixes import Fix, Spans
 from opscope.analysis.waste.holders import Holder, Sort, inside_library
 from opscope.analysis.waste.program import Program
 from opscope.analysis.waste.uses import Sight, Uses, touches_data, unseen
+from opscope.log.codes import Role
 from opscope.trace.model import NEVER
 from opscope.trace.table import Column
 

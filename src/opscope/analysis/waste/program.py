@@ -10,7 +10,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from opscope._paths import Owner, owner
+from opscope.common.paths import Owner, owner
 from opscope.trace.model import Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column, Pool

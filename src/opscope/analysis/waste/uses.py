@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope._codes import Origin, Role
 from opscope.analysis.opaque import opaque_ops
 from opscope.analysis.waste.program import Program
+from opscope.log.codes import Origin, Role
 from opscope.trace.model import NEVER, Accesses, Trace
 from opscope.trace.table import Column
 

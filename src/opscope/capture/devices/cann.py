@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 
-from opscope._features import Feature, negotiate
 from opscope.capture.devices.common import Rows
+from opscope.common.features import Feature, negotiate
 
 _LIBRARY = "libmsprofiler.so"
 _CALLS = ("aclprofGetSupportedFeaturesV2", "aclprofGetSupportedFeatures")

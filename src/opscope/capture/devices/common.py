@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
-from opscope._codes import Origin
-from opscope._features import Feature, negotiate
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
+from opscope.common.features import Feature, negotiate
+from opscope.log.codes import Origin
 
 Rows = list[dict[str, Any]]
 

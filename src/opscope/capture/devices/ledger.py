@@ -5,10 +5,10 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
-from opscope._codes import Origin
 from opscope.capture.devices.common import Extent
 from opscope.capture.devices.placing import Entry
 from opscope.capture.engine import Engine
+from opscope.log.codes import Origin
 
 _RESERVATIONS = {"segment_alloc": Origin.SEGMENT, "segment_map": Origin.MAPPED_RANGE}
 

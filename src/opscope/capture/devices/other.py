@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from opscope._features import Feature, negotiate
 from opscope.capture.devices.common import Rows
 from opscope.capture.session import Session
+from opscope.common.features import Feature, negotiate
 
 
 def features() -> Rows:

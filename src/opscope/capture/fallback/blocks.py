@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 
-from opscope._codes import Origin
 from opscope.capture.engine import Block
 from opscope.capture.fallback.growth import Growth
 from opscope.capture.fallback.log import Log
 from opscope.capture.fallback.sites import Sites
+from opscope.log.codes import Origin
 
 Key = tuple[int, int]  # device, address
 

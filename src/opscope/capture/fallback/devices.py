@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from opscope._codes import Origin
 from opscope.capture.engine import Block
 from opscope.capture.fallback.blocks import Blocks
 from opscope.capture.fallback.growth import Growth
 from opscope.capture.fallback.log import Log
 from opscope.capture.fallback.sites import Sites
+from opscope.log.codes import Origin
 
 _SIGHTINGS_AT_ONCE = 8192
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from opscope._codes import Origin
 from opscope.capture.fallback.blocks import plain_storage
 from opscope.capture.fallback.devices import DeviceBlocks
 from opscope.capture.fallback.dispatch import Interceptor
@@ -18,6 +17,7 @@ from opscope.capture.fallback.growth import Growth
 from opscope.capture.fallback.log import Log
 from opscope.capture.fallback.operators import Operators, ThreadState
 from opscope.capture.fallback.sites import Sites
+from opscope.log.codes import Origin
 
 
 class PythonEngine:

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from opscope import _log
-from opscope._log import LOW_40, LOW_56, Kind
 from opscope.capture.engine import Block
 from opscope.capture.faults import say_once
+from opscope.log import contract
+from opscope.log.contract import LOW_40, LOW_56, Kind
 
 Access = tuple[int, int, int, int]  # role, serial, layout, offset
 
@@ -45,12 +45,12 @@ class Log:
         self._numbers: dict[str, dict[tuple[Any, ...], int]] = {}
         self._volume, self._room, self._thread, self._last_time = 1, volume_bytes, 0, 0
         self._dropped, self._pid = 0, os.getpid()
-        self._state = os.open(folder / _log.STATE, os.O_WRONLY)
-        self._definitions = os.open(folder / _log.DEFINITIONS, os.O_WRONLY | os.O_APPEND)
+        self._state = os.open(folder / contract.STATE, os.O_WRONLY)
+        self._definitions = os.open(folder / contract.DEFINITIONS, os.O_WRONLY | os.O_APPEND)
         self._events = self._open_volume()
 
     def _open_volume(self) -> int:
-        path = self._folder / f"{_log.EVENTS}.{self._volume}"
+        path = self._folder / f"{contract.EVENTS}.{self._volume}"
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
     def is_inherited(self) -> bool:
@@ -157,13 +157,13 @@ class Log:
         self._room, self._thread = self._volume_bytes, 0
         old, self._events = self._events, self._open_volume()
         os.close(old)
-        live = b"".join(_log.LIVE_ROW.pack(*block, 0) for block in self._live())
+        live = b"".join(contract.LIVE_ROW.pack(*block, 0) for block in self._live())
         self._room -= min(len(live), self._volume_bytes // 2)
-        draft = self._folder / f"{_log.LIVE}.new"
+        draft = self._folder / f"{contract.LIVE}.new"
         draft.write_bytes(live)
-        draft.replace(self._folder / f"{_log.LIVE}.{self._volume}")
+        draft.replace(self._folder / f"{contract.LIVE}.{self._volume}")
         disk_is_low = shutil.disk_usage(self._folder).free < self._spare_bytes
-        if self._volume - self._oldest >= (2 if disk_is_low else _log.KEPT_VOLUMES):
-            for stem in (_log.EVENTS, _log.LIVE):
+        if self._volume - self._oldest >= (2 if disk_is_low else contract.KEPT_VOLUMES):
+            for stem in (contract.EVENTS, contract.LIVE):
                 (self._folder / f"{stem}.{self._oldest}").unlink(missing_ok=True)
             self._oldest += 1

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opscope._codes import Origin, Role
 from opscope.capture import roles
 from opscope.capture.fallback.blocks import Blocks, plain_storage
 from opscope.capture.fallback.dispatch import flatten, schema_values
 from opscope.capture.fallback.log import Access, Log
 from opscope.capture.fallback.sites import Sites
 from opscope.capture.faults import contained
+from opscope.log.codes import Origin, Role
 
 _CPU_OOM = re.compile(r"can't allocate memory: you tried to allocate (\d+) bytes")
 

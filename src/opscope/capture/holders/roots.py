@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from opscope._paths import Owner, owner
+from opscope.common.paths import Owner, owner
 
 _GATHERS = ("LIST_APPEND", "MAP_ADD", "SET_ADD")
 _PACKAGE = __name__.partition(".")[0] + "."

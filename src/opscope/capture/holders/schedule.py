@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from opscope._codes import Origin
 from opscope.capture.engine import Block
 from opscope.capture.fallback.growth import Signal
 from opscope.capture.holders.roots import calling_code, is_setting_up, is_users
 from opscope.capture.holders.scan import Scan, Target
 from opscope.capture.holders.source import Sources
 from opscope.capture.session import Session
+from opscope.log.codes import Origin
 
 MAX_SCANS = 200
 MAX_DEEP_SCANS = 3

@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from opscope._codes import Role
 from opscope.capture.hooks.calls import WRITES, Call, Operand
 from opscope.capture.hooks.delivery import Observer, Source, current_source
 from opscope.capture.hooks.stack import user_line
+from opscope.log.codes import Role
 
 __all__ = ["Argument", "Op", "OpHook"]
 

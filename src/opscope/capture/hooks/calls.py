@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opscope._codes import Role
 from opscope.capture import roles
+from opscope.log.codes import Role
 
 # Operators that ship with torch. Any other is a custom one, whose insides are the user's business.
 TORCH_NAMESPACES = (

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from opscope._codes import Role
 from opscope.capture import custom_ops, lifecycle, roles
 from opscope.capture import engine as engines
 from opscope.capture.fallback.blocks import plain_storage
@@ -16,6 +15,7 @@ from opscope.capture.fallback.dispatch import Interceptor, flatten, schema_value
 from opscope.capture.faults import contained, say_once
 from opscope.capture.hooks import calls
 from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.log.codes import Role
 
 
 class Observer:

@@ -8,7 +8,7 @@ import sys
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from opscope._paths import Owner, owner
+from opscope.common.paths import Owner, owner
 
 Line = tuple[str, int]
 

@@ -1,4 +1,4 @@
-// The log's layout, as docs/log-format.md gives it. opscope/_log.py is its twin in Python.
+// The log's layout, as docs/log-format.md gives it. log/contract.py is its twin in Python.
 #pragma once
 
 #include <cstdint>

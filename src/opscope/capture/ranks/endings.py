@@ -17,13 +17,13 @@ from multiprocessing import popen_fork, popen_forkserver
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opscope import _log
 from opscope.capture import patches
+from opscope.log import contract
 
 if TYPE_CHECKING:
     from opscope.capture.session import Session
 
-TERMINATED = "terminated"  # formats/recording/endings.py reads it
+TERMINATED = "terminated"  # log/reader/endings.py reads it
 _STOPPING = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -42,7 +42,7 @@ def watch_children(session: Session) -> None:
         if not child.returncode or not is_recorded(child.pid):
             return
         ending = {"status": child.returncode, "time_ns": time.time_ns()}
-        file = recording / _log.exit_file(host, child.pid)
+        file = recording / contract.exit_file(host, child.pid)
         with contextlib.suppress(OSError), open(file, "x") as stream:  # only the first poll counts
             stream.write(json.dumps(ending | {"stopped": child.pid in stopped}))
 

@@ -33,7 +33,7 @@ _SET_BY_LAUNCHERS = ("LOCAL_RANK", _RESTARTS, *(name for pair in _LAUNCHERS for 
 
 @dataclass(frozen=True)
 class Claim:
-    """The data of a `rank` note. formats/recording/ranks.py explains the fields."""
+    """The data of a `rank` note. log/reader/ranks.py explains the fields."""
 
     rank: int | None = None
     world_size: int | None = None

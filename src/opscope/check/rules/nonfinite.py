@@ -11,8 +11,6 @@ import math
 
 import torch
 
-from opscope._codes import Role
-from opscope._paths import Owner, owner
 from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
 from opscope.capture.hooks.stack import calling_frame
 from opscope.check.contents import Range, is_finite
@@ -21,6 +19,8 @@ from opscope.check.journal import Place, at_call
 from opscope.check.memory import StorageMap
 from opscope.check.rules import EXPORT, Context, Rule, Stages
 from opscope.check.rules.nonfinite_source import NonfiniteSource, Scanned, numbers_given
+from opscope.common.paths import Owner, owner
+from opscope.log.codes import Role
 
 _TO_PYTHON = ("item", "_local_scalar_dense")
 _LOSS_SCALING = "_amp_foreach_non_finite_check_and_unscale_"

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from opscope._paths import Owner, owner
 from opscope.capture.hooks.calls import Call, Operand
 from opscope.capture.hooks.stack import calling_frame
 from opscope.check.contents import Range
 from opscope.check.journal import Place, argument_name, at_caller, at_site
 from opscope.check.rules import names
 from opscope.check.tools import Tools
+from opscope.common.paths import Owner, owner
 
 # An infinity from these is an overflow of a finite result, and not a pole or a saturated `exp`.
 _ACCUMULATING = names("""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opscope._codes import Role
 from opscope.capture.hooks.calls import Call, Operand, Operator
 from opscope.capture.hooks.stack import Line
 from opscope.check.contents import view_of
@@ -16,6 +15,7 @@ from opscope.check.insides import Inside, inside_of
 from opscope.check.journal import argument_name, at_call, at_line, at_site, describe
 from opscope.check.rules import Context, Rule, Stages, cause_of
 from opscope.check.tripwires import Wire
+from opscope.log.codes import Role
 
 _KIND = "out_of_bounds"
 _MARGIN = 1 << 18  # bytes of a storage that are compared on each side of the views in it

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opscope._codes import Role
 from opscope.capture.hooks.calls import WRITES, Call, Layout, Operand, Operator
 from opscope.capture.hooks.stack import called_method, user_line
 from opscope.check.geometry import copies, first_clash, identity, overlaps, repeats
@@ -17,6 +16,7 @@ from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_site, describe
 from opscope.check.rules import Context, Rule, Stages, cause_of
 from opscope.check.rules.undeclared_alias import fresh_outputs, promises_fresh_outputs
+from opscope.log.codes import Role
 
 _FILLS = ("fill_", "zero_")
 _READ_SOURCE_FIRST = ("fill_", "masked_fill_", "index_fill_")

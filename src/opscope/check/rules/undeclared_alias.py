@@ -7,12 +7,12 @@ from itertools import accumulate
 
 import torch
 
-from opscope._codes import Origin, Role
 from opscope.capture.hooks.calls import Call, Operand, Operator
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, describe
 from opscope.check.memory import Region
 from opscope.check.rules import Context, Rule, Stages, cause_of
+from opscope.log.codes import Origin, Role
 
 _TIMED = (Origin.ALLOCATED, Origin.EARLIER, Origin.INHERITED)  # a polled block may be stale
 

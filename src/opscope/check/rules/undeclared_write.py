@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from functools import partial
 
-from opscope._codes import Role
 from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
 from opscope.check.geometry import overlaps
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_line, describe
 from opscope.check.rules import Rule, Stages, cause_of
+from opscope.log.codes import Role
 
 _KIND = "undeclared_write"
 

@@ -14,7 +14,6 @@ from functools import lru_cache, partial
 
 import torch
 
-from opscope._codes import Role
 from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
 from opscope.capture.hooks.stack import Line, called_method, calling_frame, user_line
 from opscope.check.insides import inside_of
@@ -22,6 +21,7 @@ from opscope.check.journal import argument_name, at_call, at_caller, at_line, at
 from opscope.check.memory import Region, StorageMap
 from opscope.check.rules import EXPORT, Context, Rule, Stages, names
 from opscope.check.tripwires import Wire
+from opscope.log.codes import Role
 
 _MOST_BYTES = 1 << 30  # a larger CPU block may be meant to stay untouched, and so unmapped
 

@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from opscope._text import printable
 from opscope.cli.commands import run as run_command
+from opscope.common.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

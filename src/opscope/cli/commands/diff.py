@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import re
 
-from opscope._errors import OpscopeError
 from opscope.cli.outputs import check_output, open_output
 from opscope.cli.progress import progress
+from opscope.common.errors import OpscopeError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope._loading import load_trace
     from opscope.analysis.diff.compare import compare
+    from opscope.api.loading import load_trace
     from opscope.report.diff import print_diff, write_csv
 
     steps = _steps(args.steps)

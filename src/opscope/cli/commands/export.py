@@ -6,8 +6,8 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from opscope._text import printable
 from opscope.cli.progress import progress
+from opscope.common.text import printable
 
 if TYPE_CHECKING:
     from opscope.formats.export import Job
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope._loading import load_trace
+    from opscope.api.loading import load_trace
     from opscope.formats.export import destination, export
 
     path = destination(args.path, args.to, args.output)
@@ -46,9 +46,9 @@ def _job(trace: Trace, to: str) -> Job:
     """The trace, with the results that the format has a place for."""
     import msgspec
 
-    from opscope._config import load_options
     from opscope.analysis.summary import summarise
     from opscope.analysis.timeline import allocated, device_names, reported, reserved
+    from opscope.api.config import load_options
     from opscope.formats.export import Job, Memory
 
     job = Job(trace, notes=[] if trace.complete else ["The input is incomplete, and so is this."])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import shlex
 
-from opscope._text import printable
-from opscope._units import counted
+from opscope.common.text import printable
+from opscope.common.units import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope.formats.recording.gather import gather
+    from opscope.log.reader.gather import gather
 
     count = gather(args.paths, args.output)
     command = f"opscope report {shlex.quote(args.output)}"

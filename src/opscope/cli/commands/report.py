@@ -5,27 +5,16 @@ from __future__ import annotations
 import argparse
 import sys
 
-from opscope._errors import OpscopeError
-from opscope._text import printable
 from opscope.cli.outputs import check_output, open_output
 from opscope.cli.progress import progress
-
-_THRESHOLDS = {
-    "min_saving": ("SHARE", "leave out advice that lowers the peak by less (0.02)"),
-    "idle_ops": ("N", "operators between two uses that make a block idle, as do 3 steps (3000)"),
-    "leak_min_steps": ("N", "steps over which memory must pile up (4)"),
-    "leak_min_bytes": ("SIZE", "the least growth a step that counts as a leak (1KiB)"),
-    "leak_marks": (
-        "A,B,C",
-        "what is allocated between marks A and B must be free by C; or NAME[:N]",
-    ),
-    "pinned_view_ratio": ("N", "how many times larger than its views a storage must be (4)"),
-    "pinned_view_min_bytes": ("SIZE", "the least memory that views must pin in all (1MiB)"),
-    "fragmentation_min_share": ("SHARE", "the least share of reserved memory unused (0.2)"),
-}
+from opscope.common.errors import OpscopeError
+from opscope.common.text import printable
+from opscope.common.units import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from opscope.analysis.passes import THRESHOLDS
+
     add = parser.add_argument
     add("path", metavar="PATH", help="a recording, or a file or folder of another profiler")
     add("--json", action="store_true", help="print the whole report as JSON")
@@ -38,19 +27,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--scheduler", metavar="ADDRESS", help="analyse the ranks on this Dask cluster")
     group = parser.add_argument_group("thresholds, also keys of [tool.opscope] in pyproject.toml")
-    for name, (metavar, meaning) in _THRESHOLDS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning)
+    for name, field in THRESHOLDS.items():
+        (about,) = field.type.__metadata__
+        default = format_bytes(field.default) if about.title == "SIZE" else field.default
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            metavar=about.title,
+            help=f"{about.description} ({default})" if default else about.description,
+            type=(lambda text: text.split(",")) if "," in about.title else str,
+        )
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope._config import load_options
-    from opscope._reporting import report_path
+    from opscope.api.config import load_options
+    from opscope.api.reporting import report_path
 
     failing, options = _failing(args.fail_on), load_options(**_thresholds(args))
     check_output("--html", args.html, args.path)
     with progress(f"Analysing {args.path}"):
         if args.html:
-            from opscope._reporting.page import report_with_page
+            from opscope.api.reporting.page import report_with_page
 
             report, page = report_with_page(args.path, options, args.scheduler)
             with open_output(args.html) as stream:
@@ -73,14 +69,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _thresholds(args: argparse.Namespace) -> dict[str, object]:
-    given = {name: value for name in _THRESHOLDS if (value := getattr(args, name))}
-    if "leak_marks" in given:
-        given["leak_marks"] = given["leak_marks"].split(",")
-    return given
+    from opscope.analysis.passes import THRESHOLDS
+
+    return {name: value for name in THRESHOLDS if (value := getattr(args, name))}
 
 
 def _failing(text: str | None) -> set[str]:
-    from opscope.analysis.results import KINDS, SEVERITIES
+    from opscope.analysis.passes import KINDS
+    from opscope.analysis.results import SEVERITIES
 
     names = {name.strip() for name in text.split(",")} if text else set()
     for name in sorted(names):

@@ -10,11 +10,11 @@ import sys
 import time
 from pathlib import Path
 
-from opscope._errors import OpscopeError
-from opscope._settings import CHECK_RULES, ENGINES, LEVELS, Settings, create_recording
-from opscope._text import printable
-from opscope._units import parse_bytes
 from opscope.cli.progress import progress
+from opscope.common.errors import OpscopeError
+from opscope.common.text import printable
+from opscope.common.units import parse_bytes
+from opscope.log.settings import CHECK_RULES, ENGINES, LEVELS, Settings, create_recording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,8 +117,8 @@ def _default_path(name: str, job: str | None) -> str:
 def _summarise(path: str) -> None:
     """Whatever happens here, the exit status stays the program's."""
     try:
-        from opscope._config import load_options
-        from opscope._reporting import report_path
+        from opscope.api.config import load_options
+        from opscope.api.reporting import report_path
         from opscope.report.console import open_console
         from opscope.report.terminal import print_report
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope._loading import load_trace
+    from opscope.api.loading import load_trace
     from opscope.report.rows import json_lines
     from opscope.trace.sql import query
     from opscope.trace.sql.result import text_lines

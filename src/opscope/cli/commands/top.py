@@ -12,14 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opscope._errors import OpscopeError
-from opscope._text import printable
+from opscope.common.errors import OpscopeError
+from opscope.common.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from opscope.analysis.status import JobStatus
-    from opscope.formats.recording.follow import Job
+    from opscope.log.reader.follow import Job
 
 # Seconds to wait: for `opscope run` to make the folder, for its program to import torch, and for
 # a job that is not known to have ended to start another process.
@@ -71,10 +71,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _open(name: str) -> Job:
-    from opscope import _log
-    from opscope.formats.recording import detect
-    from opscope.formats.recording.folder import check_version, read_json
-    from opscope.formats.recording.follow import Job
+    from opscope.log import contract
+    from opscope.log.reader import detect
+    from opscope.log.reader.folder import check_version, read_json
+    from opscope.log.reader.follow import Job
 
     path = Path(name)
     _wait(lambda: path.is_file() or (path.is_dir() and any(path.iterdir())), _FOLDER_WAIT)
@@ -89,8 +89,8 @@ def _open(name: str) -> Job:
     if not job.folders() and not job.command_ended():
         print(f"opscope: waiting for {printable(name)} to get a process", file=sys.stderr)
         _wait(lambda: bool(job.folders()) or job.command_ended(), _PROCESS_WAIT)
-    if (path / _log.HEADER).is_file():
-        check_version(read_json(path / _log.HEADER), path)
+    if (path / contract.HEADER).is_file():
+        check_version(read_json(path / contract.HEADER), path)
     if not job.folders():
         raise OpscopeError(f"{name} holds no events: try again once its program has imported torch")
     return job

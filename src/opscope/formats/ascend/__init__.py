@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.ascend.signature import is_timeline
 from opscope.formats.chrome_trace import opening_text
 from opscope.trace.model import Trace

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.ascend import sheets
 from opscope.formats.ascend.database import read_database
 from opscope.formats.ascend.host import find_ops, linked_kernels

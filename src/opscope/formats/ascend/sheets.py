@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.ascend.parts import (
     NOT_A_KERNEL,
     Allocations,

@@ -10,7 +10,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.export.job import Job, Memory
 
 __all__ = ["Job", "Memory", "destination", "export"]

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from opscope._codes import Origin
-from opscope._units import format_bytes
+from opscope.common.units import format_bytes
 from opscope.formats.export.job import Job
+from opscope.log.codes import Origin
 from opscope.trace.model import NEVER, Blocks, Segments, Trace
 from opscope.trace.table import Column
 

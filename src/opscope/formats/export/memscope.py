@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscope._codes import Role
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.export.allocations import (
     changes,
     own_blocks,
@@ -25,6 +24,7 @@ from opscope.formats.export.allocations import (
     replayable_segments,
 )
 from opscope.formats.export.job import Job, busy_devices, device_numbers, distinct_pids, rows, valid
+from opscope.log.codes import Role
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, KernelKind
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from opscope._codes import Role
 from opscope.formats.export.allocations import changes, own_blocks
 from opscope.formats.export.job import (
     Job,
@@ -24,6 +23,7 @@ from opscope.formats.export.job import (
     valid,
 )
 from opscope.formats.torch_names import DEVICE_TYPES, PRIVATE_USE, ROCM
+from opscope.log.codes import Role
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Ops, Process
 from opscope.trace.table import Column

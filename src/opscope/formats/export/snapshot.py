@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.export.allocations import (
     Lifetimes,
     changes,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.chrome_trace import opening_text
 from opscope.formats.kineto.reader import read_file
 from opscope.trace.hosts import separate_hosts, unnamed_hosts_caveat

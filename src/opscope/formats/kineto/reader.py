@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.chrome_trace import ChromeTrace
 from opscope.formats.files import damaged
 from opscope.formats.kineto.events import Events, integer

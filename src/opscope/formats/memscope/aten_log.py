@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from opscope._codes import Origin, Role
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.memscope.events import Events, Kind, layout, operator_name
 from opscope.formats.memscope.operators import find_ops
 from opscope.formats.text import TextFile, head_text
+from opscope.log.codes import Origin, Role
 from opscope.trace.model import BEFORE, NEVER, Accesses, Blocks, Process, Trace
 
 _SEARCHED_BYTES = 2**24  # a job can print a lot before its first operator

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope._codes import Role
 from opscope.formats.memscope.events import Events, Kind
 from opscope.formats.memscope.memory import add_memory, containing
 from opscope.formats.memscope.operators import (
@@ -16,6 +15,7 @@ from opscope.formats.memscope.operators import (
     find_ops,
     op_of,
 )
+from opscope.log.codes import Role
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import Accesses, Levels, Ooms, Ops, Process, Trace
 from opscope.trace.table import strictly_increasing

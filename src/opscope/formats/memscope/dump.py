@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.cells import LARGEST
 from opscope.formats.chunk import Chunk, require_columns
 from opscope.formats.columns import groups

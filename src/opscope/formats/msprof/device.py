@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.columns import repeats
 from opscope.formats.msprof.flips import batch_ids
 from opscope.formats.msprof.metadata import Chip, Clock

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.columns import find, translate
 from opscope.formats.msprof.flips import batch_ids
 from opscope.formats.msprof.metadata import Chip, Clock

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.msprof.slices import read_text, was_cut
 from opscope.trace.model import NEVER
 from opscope.trace.table import Column

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from opscope._errors import OpscopeError
-from opscope._units import format_duration
+from opscope.common.errors import OpscopeError
+from opscope.common.units import format_duration
 from opscope.formats.columns import Columns, take
 from opscope.formats.msprof.device import read_device, task_logs
 from opscope.formats.msprof.host import Host, first_known, read_host

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.text import head_text
 from opscope.trace.table import Column
 

@@ -11,8 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import convert
 
-from opscope._codes import Origin
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.formats.files import MAX_LOADED_BYTES, Unpacked, head
 from opscope.formats.snapshot.history import History, Lifetime, State, replay
 from opscope.formats.snapshot.layout import (
@@ -25,6 +24,7 @@ from opscope.formats.snapshot.layout import (
 )
 from opscope.formats.snapshot.unpickle import load
 from opscope.formats.torch_names import PROFILER_STEP, annotated_steps
+from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, Blocks, Marks, Ooms, Process, Segments, Trace
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column, strictly_increasing

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 
 
 def _sized(opcode: bytes, lengths: range) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opscope._paths import owner
+from opscope.common.paths import owner
 from opscope.report.html.packing import Steps
 from opscope.report.source import short_path, source_lines
 from opscope.trace.model import Trace

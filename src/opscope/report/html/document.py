@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from opscope._text import printable
+from opscope.common.text import printable
 from opscope.report.html.packing import pack
 
 _ICON = (

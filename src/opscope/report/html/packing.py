@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import to_builtins
 
-from opscope._text import printable
+from opscope.common.text import printable
 from opscope.trace.table import Column
 
 _MOST_ROWS = 5000

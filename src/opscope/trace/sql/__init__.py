@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.trace.model import Trace
 from opscope.trace.sql.database import connect, explained
 from opscope.trace.sql.result import Rows

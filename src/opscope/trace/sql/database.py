@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opscope._errors import OpscopeError
+from opscope.common.errors import OpscopeError
 from opscope.trace.model import Trace
 from opscope.trace.sql.tables import POOLS, TABLES, Fields
 from opscope.trace.table import Pool

@@ -9,8 +9,8 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from opscope._errors import OpscopeError
-from opscope._text import printable
+from opscope.common.errors import OpscopeError
+from opscope.common.text import printable
 from opscope.trace.sql.database import explained
 from opscope.trace.table import Column
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscope._codes import Origin, Role
+from opscope.log.codes import Origin, Role
 from opscope.trace.lookup import at_rows, step_numbers
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
 from opscope.trace.table import Column, Pool

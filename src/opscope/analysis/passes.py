@@ -1,0 +1,15 @@
+"""The passes that make findings, in order, and what they declare.
+
+Each has `KINDS`, `find(study)` for its findings, worst first, and `blind_spots(study)` for the
+kinds that it cannot look for, each with the reason. One that can be tuned has `Thresholds`.
+"""
+
+from msgspec.structs import fields
+
+from opscope.analysis import checks, fragmentation, leaks, postmortem, waste
+
+PASSES = (postmortem, checks, leaks, waste, fragmentation)
+
+KINDS = tuple(kind for each in PASSES for kind in each.KINDS)
+DECLARED = tuple(each.Thresholds for each in PASSES if hasattr(each, "Thresholds"))
+THRESHOLDS = {field.name: field for declared in DECLARED for field in fields(declared)}

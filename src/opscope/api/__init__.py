@@ -1,0 +1,1 @@
+"""The public functions, and the way from a path to its results."""

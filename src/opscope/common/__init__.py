@@ -1,0 +1,1 @@
+"""Errors, units, paths and printable text, for every layer."""

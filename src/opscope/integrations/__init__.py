@@ -1,0 +1,1 @@
+"""opscope inside pytest and notebooks."""

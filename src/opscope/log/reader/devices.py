@@ -1,0 +1,131 @@
+"""Completes a process's Trace with what its device adapters noted.
+
+An allocator that is followed by its history is logged twice: as the storages that operators met,
+which accesses and tags refer to, and as the exact blocks. They are joined here by address and time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from opscope.log.codes import Origin
+from opscope.trace.model import BEFORE, NEVER, Blocks, Levels, Trace, is_time
+from opscope.trace.table import Column
+
+
+def apply_device_notes(trace: Trace) -> None:
+    for note in trace.notes:
+        if note.kind == "device":
+            prefix = f"{note.data.get('type')}:"
+            used = np.union1d(trace.blocks.device, trace.segments.device)
+            devices = [int(device) for device in used if trace.strings[device].startswith(prefix)]
+            _backdate_segments(trace, devices, note.time_ns)
+            for device in devices if note.data.get("history") else ():
+                _join_sightings(trace, device)
+        elif note.kind == "driver":
+            name, size = note.data.get("device"), note.data.get("bytes")
+            if isinstance(name, str) and isinstance(size, int) and 0 <= size < NEVER:
+                when, where, used = np.array([[note.time_ns], [trace.strings.add(name)], [size]])
+                row = Levels(when, where, driver=used)
+                levels = Levels.concatenate([trace.levels, row])
+                trace.levels = levels.take(np.argsort(levels.time_ns, kind="stable"))
+
+
+def _backdate_segments(trace: Trace, devices: list[int], attached_ns: int) -> None:
+    """Those that the adapter found in place were reserved before the recording."""
+    held = trace.segments
+    found = np.isin(held.device, devices) & (held.alloc_ns <= attached_ns) & (held.site == 0)
+    trace.segments = replace(held, alloc_ns=np.where(found, BEFORE, held.alloc_ns))
+
+
+def _join_sightings(trace: Trace, device: int) -> None:
+    blocks = Blocks(**{name: np.array(values) for name, values in trace.blocks.columns().items()})
+    observed = blocks.origin == Origin.OBSERVED
+    exact = np.flatnonzero((blocks.device == device) & ~observed)
+    seen = np.flatnonzero((blocks.device == device) & observed)
+    if not len(exact):
+        return
+    seen = seen[np.argsort(blocks.alloc_ns[seen], kind="stable")]
+    owners = _live_at(blocks, exact, blocks.address[seen], blocks.alloc_ns[seen])
+    first = np.zeros(len(seen), bool)
+    first[np.unique(owners, return_index=True)[1]] = True
+    first &= owners >= 0
+
+    # After the last reading of a process that died, the storages are all there is to go by.
+    read_ns = NEVER
+    if trace.processes[0].state != "finished":
+        times = np.append(blocks.alloc_ns[exact], blocks.free_ns[exact])
+        read_ns = int(times.max(initial=BEFORE, where=is_time(times)))
+        open_ended = first & (blocks.free_ns[owners] == NEVER)
+        freed_ns = blocks.free_ns[seen[open_ended]]
+        blocks.free_ns[owners[open_ended]] = np.maximum(freed_ns, read_ns + 1)
+    unread = (blocks.alloc_ns[seen] > read_ns) & ~first
+    owners[unread] = -1
+    blocks.origin[seen[(owners < 0) & ~unread]] = Origin.INHERITED  # not the allocator's
+
+    joined, owners, first = seen[owners >= 0], owners[owners >= 0], first[owners >= 0]
+    blocks.serial[owners[first]] = blocks.serial[joined[first]]
+    for tags in (blocks.category, blocks.module):
+        tagged = tags[joined] != 0
+        tags[owners[tagged]] = tags[joined[tagged]]
+    _place_among_operators(trace, blocks, exact)
+
+    kept = np.ones(len(blocks) + 1, bool)  # the spare last row is for accesses with no block
+    kept[joined] = False
+    owner_of = np.append(np.arange(len(blocks)), -1)
+    owner_of[joined] = owners
+    touched, moved = trace.accesses.block, np.flatnonzero(~kept[trace.accesses.block])
+    # A storage can outlast its block, as when it is resized to nothing and back.
+    when = np.maximum(trace.ops.begin_ns[trace.accesses.op[moved]], blocks.alloc_ns[touched[moved]])
+    current = _live_at(blocks, exact, blocks.address[touched[moved]], when)
+    touched = owner_of[touched]
+    touched[moved[current >= 0]] = current[current >= 0]
+    new_rows = np.append(np.cumsum(kept[:-1]) - 1, -1)
+    trace.accesses = replace(trace.accesses, block=new_rows[touched])
+    trace.blocks = blocks.take(kept[:-1])
+
+
+def _live_at(blocks: Blocks, rows: Column, addresses: Column, times: Column) -> Column:
+    """For each address and time, the one of `rows` that was live there, or -1."""
+    order = np.lexsort(
+        (np.append(blocks.alloc_ns[rows], times), np.append(blocks.address[rows], addresses))
+    )
+    asked = order >= len(rows)
+    latest = np.maximum.accumulate(np.where(asked, -1, np.arange(len(order))))[asked]
+    found = np.empty(len(times), np.int64)
+    found[order[asked] - len(rows)] = np.where(
+        latest >= 0, rows.take(order[latest], mode="clip"), -1
+    )
+    live = (blocks.address[found] == addresses) & (times < blocks.free_ns[found])
+    return np.where(live, found, -1)
+
+
+def _place_among_operators(trace: Trace, blocks: Blocks, rows: Column) -> None:
+    """Give each block the operator in flight at its time, and that one's fuller site."""
+    blocks.op[rows] = -1
+    ops, rows = trace.ops, rows[blocks.alloc_ns[rows] != BEFORE]
+    for thread in np.unique(ops.thread):
+        own = np.flatnonzero(ops.thread == thread)
+        times = blocks.alloc_ns[rows]
+        op = own[np.searchsorted(ops.begin_ns[own], times, "right") - 1]
+        inside = (ops.begin_ns[op] <= times) & (times <= ops.end_ns[op]) & (blocks.op[rows] < 0)
+        placed, op = rows[inside], op[inside]
+        pairs, pair = np.unique(
+            blocks.site[placed].astype(np.int64) << 32 | ops.site[op], return_inverse=True
+        )
+        chosen = [_site_within(trace, key >> 32, key & 2**32 - 1) for key in pairs.tolist()]
+        sites = np.array(chosen, np.int32)[pair]
+        within = sites >= 0
+        blocks.op[placed[within]], blocks.site[placed[within]] = op[within], sites[within]
+
+
+def _site_within(trace: Trace, block_site: int, op_site: int) -> int:
+    """-1 if the stacks show that the block was made between operators, as by compiled code."""
+    own, called = trace.sites[block_site].stack, trace.sites[op_site]
+    if own and own[max(len(own) - len(called.stack), 0) :] != called.stack:
+        return -1
+    if not own or block_site == op_site:
+        return op_site
+    return trace.sites.add(called._replace(stack=own))
