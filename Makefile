@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint test-versions test-sanitizers
+.PHONY: demo test lint test-libraries test-versions test-sanitizers
 
 demo: .venv/installed
 	$(BIN)/opscope demo
@@ -19,6 +19,9 @@ lint: .venv/installed-dev web/node_modules
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	cd web && npm run --silent check
+
+test-libraries: .venv/installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 8 -q -m libraries
 
 test-versions:
 	$(PYTHON) tools/test_versions.py
