@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import closing
 from decimal import Decimal
 
+import duckdb
 import msgspec
 import numpy as np
 import pyarrow.parquet as pq
@@ -18,6 +19,8 @@ from opscope.analysis.results import Finding, Place
 from opscope.analysis.timeline import allocated, device_names, reserved
 from opscope.api.loading import load_trace
 from opscope.cli.main import main
+from opscope.cli.outputs import open_output
+from opscope.common.errors import OpscopeError
 from opscope.formats.export import Job, Memory, export, snapshot
 from opscope.log.codes import Origin
 from opscope.trace import model
@@ -306,7 +309,7 @@ def test_a_failure_leaves_what_was_there(kernel_table, tmp_path, capsys, monkeyp
         raise OSError(28, "No space left on device")
 
     out = tmp_path / "out"
-    out.write_text("earlier")
+    out.touch()
     for to, message in [
         ("snapshot", "no memory events"),
         ("memscope", "no allocations"),
@@ -314,7 +317,69 @@ def test_a_failure_leaves_what_was_there(kernel_table, tmp_path, capsys, monkeyp
     ]:
         assert run_export(kernel_table, to, out) == 2
         assert message in capsys.readouterr().err
+    out.write_text("earlier")
     monkeypatch.setattr(pickle, "dump", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         written(random_trace(random.Random(0)), "snapshot", out)
     assert (sorted(tmp_path.iterdir()), out.read_text()) == ([kernel_table.parent, out], "earlier")
+
+
+@pytest.fixture
+def source(tmp_path):
+    written(random_trace(random.Random(0)), "snapshot", path := tmp_path / "source.pickle")
+    return path
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_an_earlier_export_is_replaced_and_keeps_its_mode(source, tmp_path, to):
+    out = tmp_path / "out"
+    assert run_export(source, to, out) == 0
+    file = out / "ops.parquet" if to == "parquet" else out
+    file.chmod(0o600)
+    before = file.stat().st_ino
+    assert run_export(source, to, out) == 0
+    assert file.stat().st_ino != before and file.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_a_file_of_another_kind_is_left_alone(source, tmp_path, capsys, to):
+    out = tmp_path / "mine"
+    file = out / "steps.parquet" if to == "parquet" else out
+    file.parent.mkdir(exist_ok=True)
+    duckdb.sql("SELECT 1 AS id, 0.5 AS loss").write_parquet(str(file))
+    for content in (file.read_bytes(), b"import torch\n", b'{"lr": 1}', pickle.dumps({"lr": 1})):
+        file.write_bytes(content)
+        assert run_export(source, to, out) == 2
+        assert "would replace a file that is not" in capsys.readouterr().err
+        assert file.read_bytes() == content
+
+
+@pytest.mark.parametrize("to", ["perfetto", "snapshot", "memscope"])
+def test_a_file_that_was_not_named_is_left_alone(source, tmp_path, capsys, to):
+    (folder := tmp_path / "profiles").mkdir()
+    assert run_export(source, to, folder) == 0
+    (file,) = folder.iterdir()
+    before = file.stat().st_ino
+    assert run_export(source, to, folder) == 2
+    assert f"{file} exists" in capsys.readouterr().err
+    assert [each.stat().st_ino for each in folder.iterdir()] == [before]
+
+
+def test_a_page_replaces_only_a_page(source, tmp_path, capsys):
+    script, page = tmp_path / "train.py", tmp_path / "page"
+    script.write_text("import torch\n")
+    (tmp_path / "link.html").symlink_to(script)
+    for command in (["report", source], ["diff", source, source]):
+        for name in (script, tmp_path / "link.html"):
+            assert main([*map(str, command), "--html", str(name)]) == 2
+            assert "is not an HTML page" in capsys.readouterr().err
+    assert main(["diff", str(source), str(source), "--csv", str(script)]) == 2
+    assert script.read_text() == "import torch\n"
+    page.write_text("<!DOCTYPE html>")
+    page.chmod(0o640)
+    with pytest.raises(OpscopeError, match="No space"), open_output(str(page)) as stream:
+        stream.write("half")
+        raise OSError(28, "No space left on device")
+    assert page.read_text() == "<!DOCTYPE html>"
+    assert main(["report", str(source), "--html", str(page)]) == 0
+    assert page.stat().st_size > 10_000 and page.stat().st_mode & 0o777 == 0o640

@@ -24,6 +24,8 @@ from opscope.formats.export.allocations import (
     replayable_segments,
 )
 from opscope.formats.export.job import Job, busy_devices, device_numbers, distinct_pids, rows, valid
+from opscope.formats.memscope.dump import is_dump
+from opscope.formats.sqlite import is_sqlite
 from opscope.log.codes import Role
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, KernelKind
@@ -58,6 +60,10 @@ class _Row(NamedTuple):
     pointer: str = _NONE
     attributes: str = ""
     site: int = 0
+
+
+def may_replace(path: Path) -> bool:
+    return is_sqlite(path) and is_dump(path)
 
 
 def write(job: Job, path: Path) -> None:

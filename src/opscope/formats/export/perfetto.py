@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from opscope.formats.chrome_trace import opening_text
 from opscope.formats.export.allocations import changes, own_blocks
 from opscope.formats.export.job import (
     Job,
@@ -30,6 +31,10 @@ from opscope.trace.table import Column
 
 _TYPE_CODES = {name: code for code, name in DEVICE_TYPES.items() if code != ROCM}
 _LARGE_BYTES = 2**30
+
+
+def may_replace(path: Path) -> bool:
+    return bool(opening_text(path))
 
 
 def write(job: Job, path: Path) -> None:

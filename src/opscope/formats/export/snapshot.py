@@ -19,12 +19,18 @@ from opscope.formats.export.allocations import (
     replayable_segments,
 )
 from opscope.formats.export.job import Job, device_numbers, rows, valid
+from opscope.formats.files import head
+from opscope.formats.snapshot import detect
 from opscope.trace.model import BEFORE, NEVER, Blocks, Segments, Trace
 
 Item = dict[str, Any]
 # The viewer loads a whole file into a browser tab, and `pickle` needs all of it in memory.
 MAX_CHANGES = 500_000
 _SMALL_SEGMENT = 2**21
+
+
+def may_replace(path: Path) -> bool:
+    return detect(path) and b"segments" in head(path)  # people pickle other things too
 
 
 def write(job: Job, path: Path) -> None:
