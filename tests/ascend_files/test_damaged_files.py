@@ -44,9 +44,6 @@ def grouped(number):
 
 SAVED_AS = {
     "bom": lambda rows: csv_text(rows).encode("utf-8-sig"),
-    "utf-16": lambda rows: csv_text(rows, "\t").encode("utf-16"),
-    "utf-16-be without bom": lambda rows: csv_text(rows).encode("utf-16-be"),
-    "gbk": lambda rows: csv_text(rows).encode("gbk"),
     "crlf": lambda rows: csv_text(rows).replace("\n", "\r\n").encode(),
     "gzip": lambda rows: gzip.compress(csv_text(rows).encode()),
     "no last line end": lambda rows: csv_text(rows)[:-1].encode(),
@@ -74,6 +71,23 @@ def test_a_spreadsheets_copy_gives_the_same_trace(tmp_path, sheet):
     for way, save in SAVED_AS.items():
         (tmp_path / "file").write_bytes(save(SHEETS[sheet]))
         assert contents(tmp_path / "file") == clean, way
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "gbk", "cp1252"])
+def test_a_file_that_is_not_utf8_is_told_how_to_be_saved(tmp_path, encoding):
+    text = csv_text(SHEETS["kernels"]) + "# 25 °C\n"
+    for name in ("file", "kernel_details.csv"):
+        (tmp_path / name).write_bytes(text.encode(encoding, "ignore"))
+        with pytest.raises(OpscopeError, match=r"save.* as UTF-8"):
+            read(tmp_path / name)
+
+
+def test_rows_that_look_cut_or_like_totals_are_kept(tmp_path):
+    header = ["Name", "Accelerator Core", "Start Time(us)", "Duration(us)"]
+    rows = [["Total", "AI_CORE", 10, 125], ["#add", "AI_CORE", 200, 3], ["Mul", "AI_CORE", 300, 12]]
+    (tmp_path / "file").write_text(csv_text([header, *rows]).rstrip())
+    result = summary(tmp_path / "file")
+    assert (result.counts.kernel_time_ns, result.source.complete) == (140_000, True)
 
 
 def test_a_number_that_could_be_read_two_ways_is_named(tmp_path):
@@ -139,7 +153,7 @@ def test_a_cut_file_gives_part_of_the_truth_marked_incomplete(original):
         for key in ("kernels", "kernel_time_ns", "allocations", "frees"):
             assert getattr(part.counts, key) <= getattr(whole.counts, key), (size, key)
         assert part.devices.keys() <= whole.devices.keys()
-        # A cut that leaves whole rows, or only an unread cell short, cannot be seen.
+        # A cut that leaves whole rows, or only the last cell short, cannot be seen.
         rest_of_row = data[size:].partition(b"\n")[0]
         between_rows = data[size - 1 : size] == b"\n" or b"," not in rest_of_row
         assert not part.source.complete or (between_rows and data[:6] != b"SQLite"), size

@@ -29,7 +29,7 @@ def read(folder, content):
 
 
 @pytest.mark.parametrize("batch_bytes", [7, 100, 1000, 2**20])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_batches_of_any_size_give_every_event(tmp_path, monkeypatch, batch_bytes, encoding):
     monkeypatch.setattr(chrome_trace, "BATCH_BYTES", batch_bytes)
     for document in (DOCUMENT, EVENTS):
@@ -69,8 +69,8 @@ def test_times_are_exact(tmp_path):
 
 
 def test_what_profilers_get_wrong_is_mended(tmp_path):
-    content = b'[{"name": "C:\\Users\\x\t\xff", "args": {"a": inf, "b": -nan, "c": N/A}}]'
-    assert read(tmp_path, content)[1] == ["C:\\Users\\x\t\ufffd"]
+    content = b'[{"name": "C:\\Users\\x\t", "args": {"a": inf, "b": -nan, "c": N/A}}]'
+    assert read(tmp_path, content)[1] == ["C:\\Users\\x\t"]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,9 @@ def test_what_profilers_get_wrong_is_mended(tmp_path):
         (b'[{"ts": "soon"}]', "not a number"),
         (b'[{"ts": 1e30}]', "microseconds"),
         (b'[{"name": "a}, {"name": "b"}]', "malformed"),
+        (b'[{"name": "caf\xe9"}]', "save it as UTF-8"),
+        (b'[{"name": "a' + bytes(64) + b'z"}, {}]', "malformed"),
+        (b'[{"args": {"x": "a' + bytes(64) + b'z"}}, {}]', "malformed"),
         (b'[{"name": 5}]', "Expected `str`"),
         (b'[{"ts": 1}] [{"ts": 2}]', "trailing"),
         (b'{"schemaVersion": 1}', "no traceEvents"),

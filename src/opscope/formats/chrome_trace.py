@@ -26,8 +26,7 @@ from msgspec import Raw, Struct
 
 from opscope.common.errors import OpscopeError
 from opscope.common.units import format_bytes
-from opscope.formats.files import MAX_VALUE_BYTES, Unpacked, damaged
-from opscope.formats.text import head_text, wide_encoding
+from opscope.formats.files import MAX_VALUE_BYTES, Unpacked, damaged, head_text, not_utf8
 from opscope.trace.table import Column
 
 BATCH_BYTES = 2**20
@@ -39,9 +38,10 @@ _START = re.compile(r'\s*(?:\[\s*\{.*?"ph"\s*:|\{.*?"(?:traceEvents|schemaVersio
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*\{")
 _STRING_OR_NON_NUMBER = re.compile(
-    r'"(?:[^"\\]+|\\.)*"?|-?(?:nan|inf(?:inity)?)\b|N/A', re.I | re.S
+    rb'"(?:[^"\\]+|\\.)*"?|-?(?:nan|inf(?:inity)?)\b|N/A', re.I | re.S
 )
-_ESCAPE_OR_CONTROL = re.compile(r'(\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})|[\\\0-\x1f]')
+# Not NUL: zeros stand where a part of the file was lost.
+_ESCAPE_OR_CONTROL = re.compile(rb'(\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})|[\\\1-\x1f]')
 _NUMBERS = msgspec.json.Decoder(list[float])
 
 
@@ -78,7 +78,7 @@ class ChromeTrace:
         # Not strict, because tools that rewrite a trace turn 7 into 7.0 or "7".
         decoder = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         with Unpacked(self.path) as file:
-            pieces = _utf8_pieces(file)
+            pieces = iter(lambda: file.read(BATCH_BYTES), b"")
             header, text = self._header(pieces)
             footer = yield from self._events(pieces, text, decoder)
             self._read_metadata(header, footer)
@@ -106,7 +106,7 @@ class ChromeTrace:
         """The text up to and with the bracket that opens the events, and what was read beyond."""
         text = b""
         while more := self._more(pieces, text):
-            text = (text + more).lstrip()
+            text = (text + more).removeprefix(codecs.BOM_UTF8).lstrip()
             if text.startswith(b"["):
                 return b"", text[1:]
             for key in _EVENTS_KEY.finditer(text):
@@ -185,7 +185,9 @@ class ChromeTrace:
             pass
         try:
             return decoder.decode(_repair(text))
-        except msgspec.MsgspecError as error:
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            if "utf-8" in str(error).lower():
+                raise not_utf8(self.path) from None
             # Its positions count from the start of the batch, so they would mislead.
             cause = re.sub(r" \(byte \d+\)|\$\[\d+\]\.?", "", str(error))
             raise damaged(self.path, cause) from None
@@ -195,20 +197,10 @@ class ChromeTrace:
         text = text.rstrip(b"\0")
         text = text[:-32] + re.sub(rb"[-+./\w\\]*$", b"", text[-32:])  # half a number or escape
         try:
-            msgspec.json.decode(_repair(text))
+            msgspec.json.decode(_repair(text), type=Raw)
         except msgspec.MsgspecError as error:
             if "truncated" not in str(error):
                 raise damaged(self.path, "its JSON is malformed") from None
-
-
-def _utf8_pieces(file: Unpacked) -> Iterator[bytes]:
-    piece = file.read(max(BATCH_BYTES, 4))
-    encoding = wide_encoding(piece)
-    wide = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
-    piece = piece.removeprefix(codecs.BOM_UTF8)
-    while piece:
-        yield wide.decode(piece).encode() if wide else piece
-        piece = file.read(BATCH_BYTES)
 
 
 def _as_array(events: bytes) -> bytes:
@@ -218,9 +210,9 @@ def _as_array(events: bytes) -> bytes:
 def _repair(text: bytes) -> bytes:
     """Mend what profilers are known to write: bare nan, inf and N/A, and unescaped strings."""
 
-    def mend(token: re.Match[str]) -> str:
-        if not token[0].startswith('"'):
-            return "null"
-        return _ESCAPE_OR_CONTROL.sub(lambda m: m[1] or f"\\u{ord(m[0]):04x}", token[0])
+    def mend(token: re.Match[bytes]) -> bytes:
+        if not token[0].startswith(b'"'):
+            return b"null"
+        return _ESCAPE_OR_CONTROL.sub(lambda m: m[1] or b"\\u%04x" % ord(m[0]), token[0])
 
-    return _STRING_OR_NON_NUMBER.sub(mend, text.decode(errors="replace")).encode()
+    return _STRING_OR_NON_NUMBER.sub(mend, text)

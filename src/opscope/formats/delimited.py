@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -9,16 +10,18 @@ from dataclasses import dataclass, field
 from itertools import chain, filterfalse, islice
 from operator import itemgetter
 from pathlib import Path
+from typing import TextIO
 
 from opscope.common.errors import OpscopeError
 from opscope.formats import cells
 from opscope.formats.cells import fold
 from opscope.formats.chunk import Chunk
-from opscope.formats.files import MAX_VALUE_BYTES, damaged
-from opscope.formats.text import TextFile, head_text
+from opscope.formats.files import MAX_VALUE_BYTES, Unpacked, as_text, damaged, head_text
 
 CHUNK_ROWS = 1024  # few enough to stay in the processor's cache
 _HEADER_WITHIN_LINES = 50
+_LONGEST_HEADER = 2**13
+_LABEL = re.compile(r"\s*[A-Za-z_]{2}")
 _END = "\x1eend"  # a row added after the file: it is swallowed if the file ends inside quotes
 _NOT_DATA = re.compile(r"\s*(?:#|```|sep=|(?:(?:grand )?totals?|合计|总计):?\s*$)", re.IGNORECASE)
 
@@ -68,7 +71,7 @@ class Sheet:
         if csv.field_size_limit() < MAX_VALUE_BYTES:
             csv.field_size_limit(MAX_VALUE_BYTES)
         number = self.lines_above + 2
-        with TextFile(self.path) as file:
+        with Unpacked(self.path) as packed, as_text(packed) as file:
             lines = _Lines(file)
             source = chain(islice(lines, self.lines_above + 1, None), ("\n", _END))
             reader = csv.reader(source, delimiter=self.delimiter, skipinitialspace=True)
@@ -86,7 +89,7 @@ class Sheet:
             except csv.Error as error:
                 line = reader.line_num + self.lines_above + 1
                 raise damaged(self.path, f"near line {line}: {error}") from None
-            self.complete &= not file.source.truncated
+            self.complete &= not packed.truncated
 
     def _trim_end(self, rows: list[list[str]], ended: bool, min_width: int) -> None:
         """Remove the added last row, and a row that the end of the file cut."""
@@ -97,19 +100,10 @@ class Sheet:
             if not rows:  # the header itself may be cut
                 self.complete = False
                 return
-            # With no line end, a row is taken for cut if it has fewer cells than the others, or if
-            # its last cell is read and looks like the start of one above.
-            last, width = rows[-1] or [""], len(self.header)
-            earlier = {row[-1] for row in rows[:-1] if len(row) == width}
-            shortened = last[-1] not in earlier and any(c.startswith(last[-1]) for c in earlier)
-            narrowest = min(
-                (len(row) for row in rows[:-1] if len(row) >= min_width), default=min_width
-            )
-            if len(last) < min(narrowest, width) or (
-                len(last) == self._last_used + 1 and shortened
-            ):
-                rows.pop()
-                self.complete = not "".join(last).strip() or bool(_NOT_DATA.match(last[0]))
+            # Editors drop the last line end too, so only missing cells show a cut.
+            widths = (len(row) for row in rows[:-1] if len(row) >= min_width)
+            if len(rows[-1]) < min(min(widths, default=min_width), len(self.header)):
+                self.complete = _is_remark(rows.pop(), min_width)
 
     def _too_short(self, row: list[str], min_width: int) -> bool:
         """Some exports leave a row a cell or two short, among the counters that are not read."""
@@ -130,8 +124,7 @@ class Sheet:
                 return rows, range(first, first + len(rows))
         kept, numbers = [], []
         for number, row in enumerate(rows, first):
-            start = next(filter(str.strip, row), None)
-            if start is None or _NOT_DATA.match(start) or row == self.header:
+            if _is_remark(row, min_width) or row == self.header:
                 continue
             if len(row) > width:
                 row = _rejoin_braces(row, self.delimiter)
@@ -150,7 +143,7 @@ class Sheet:
 class _Lines:
     """A file's lines. Once they are exhausted, `ended` tells whether the last had its line end."""
 
-    def __init__(self, file: TextFile) -> None:
+    def __init__(self, file: TextIO) -> None:
         self.file = file
         self.ended = True
 
@@ -166,12 +159,20 @@ def find_sheet(path: Path, is_header: Callable[[set[str]], bool]) -> Sheet | Non
     """Look among the first lines for one whose folded cells `is_header` accepts."""
     lines = re.split(r"\r\n?|\n", head_text(path), maxsplit=_HEADER_WITHIN_LINES)
     for above, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
-        for delimiter in ",;\t|":
-            if delimiter in line and "\0" not in line and len(line) < 2**14:
+        if "\0" not in line and len(line) < _LONGEST_HEADER:
+            with contextlib.suppress(csv.Error):  # a title, say, with no separator
+                delimiter = csv.Sniffer().sniff(line, ",;\t|").delimiter
                 header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 if is_header(set(map(fold, header))):
                     return Sheet(path, delimiter, header, above)
     return None
+
+
+def _is_remark(row: list[str], min_width: int) -> bool:
+    """An empty row, a comment or a total. A kernel may be named like one, but has more labels."""
+    start, *rest = list(filter(str.strip, row)) or ["#"]
+    labelled = len(row) >= min_width and any(map(_LABEL.match, rest))
+    return bool(_NOT_DATA.match(start)) and not labelled
 
 
 def _rejoin_braces(row: list[str], delimiter: str) -> list[str]:

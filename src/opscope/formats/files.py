@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import gzip
 import io
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, TextIO, cast
 
 from opscope.common.errors import OpscopeError
 from opscope.common.units import format_bytes
@@ -18,6 +22,7 @@ MAX_PACKING_RATIO = 500
 _RATIO_APPLIES_FROM = 64 * 2**20
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class Unpacked(io.BufferedIOBase):
@@ -83,6 +88,27 @@ def head(path: Path, size: int = 2**16) -> bytes:
         return b""
     with Unpacked(path) as file:
         return file.read(size)
+
+
+def head_text(path: Path, size: int = 2**16) -> str:
+    """The same as text. It may be any file, so nothing but its format is read from this."""
+    start = head(path, size)
+    if path.suffix in (".csv", ".json") and start.startswith(_UTF16_MARKS):
+        raise not_utf8(path)  # or else a folder would be read without this file
+    return start.decode("utf-8-sig", "replace")
+
+
+@contextlib.contextmanager
+def as_text(file: Unpacked) -> Iterator[TextIO]:
+    try:
+        with io.TextIOWrapper(cast(BinaryIO, file), "utf-8-sig") as text:
+            yield text
+    except UnicodeDecodeError:
+        raise not_utf8(file.path) from None
+
+
+def not_utf8(path: Path) -> OpscopeError:
+    return OpscopeError(f"{path} is not UTF-8 text: save it as UTF-8 (in Excel, as CSV UTF-8)")
 
 
 def damaged(path: Path, cause: str) -> OpscopeError:

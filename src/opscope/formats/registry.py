@@ -36,5 +36,6 @@ def read(path: str | os.PathLike[str]) -> Trace:
     empty = not any(path.iterdir()) if path.is_dir() else not path.stat().st_size
     raise OpscopeError(
         f"{path} is {'empty' if empty else 'not in a format that opscope reads'}: give a recording,"
-        " an allocator snapshot, a torch.profiler trace, an msMemScope dump or an Ascend profile"
+        " an allocator snapshot, a torch.profiler trace, an msMemScope dump or an Ascend profile,"
+        " with any text saved as UTF-8"
     )

@@ -13,8 +13,8 @@ from opscope.formats.ascend.signature import is_timeline
 from opscope.formats.cann import files_under
 from opscope.formats.chrome_trace import opening_text
 from opscope.formats.delimited import find_sheet
+from opscope.formats.files import head_text
 from opscope.formats.sqlite import is_sqlite, open_database
-from opscope.formats.text import head_text
 
 
 class Product(Enum):

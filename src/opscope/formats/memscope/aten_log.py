@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from opscope.common.errors import OpscopeError
+from opscope.formats.files import Unpacked, as_text, head_text
 from opscope.formats.memscope.events import Events, Kind, layout, operator_name
 from opscope.formats.memscope.operators import find_ops
-from opscope.formats.text import TextFile, head_text
 from opscope.log.codes import Origin, Role
 from opscope.trace.model import BEFORE, NEVER, Accesses, Blocks, Process, Trace
 
@@ -93,7 +93,7 @@ def _messages(path: Path, trace: Trace) -> tuple[list[tuple[int, ...]], list[tup
     edges: list[tuple[int, ...]] = []
     touches: list[tuple[int, ...]] = []
     unreadable = 0
-    with TextFile(path) as file:
+    with Unpacked(path) as source, as_text(source) as file:
         for line in file:
             for kind, body in _MESSAGE.findall(line):
                 time = len(edges) + len(touches) + 1
@@ -109,7 +109,7 @@ def _messages(path: Path, trace: Trace) -> tuple[list[tuple[int, ...]], list[tup
                     touches.append((time, int(pointer[1], 0), *rest))
                 else:
                     unreadable += 1
-        trace.complete &= not (file.source.truncated or unreadable)
+        trace.complete &= not (source.truncated or unreadable)
     if unreadable:
         trace.caveats.append(f"Accesses left out for want of an address or size: {unreadable}.")
     return edges, touches

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opscope.common.errors import OpscopeError
-from opscope.formats.text import head_text
+from opscope.formats.files import Unpacked, as_text
 from opscope.trace.table import Column
 
 SLICE = re.compile(r"(.+)\.slice_([0-9]{1,9})")
@@ -38,7 +38,8 @@ def layout(size: int, **fields: tuple[int, Any]) -> np.dtype[Any]:
 
 
 def read_text(path: Path) -> str:
-    return re.sub(r"\r\n?", "\n", head_text(path, path.stat().st_size))
+    with as_text(Unpacked(path)) as file:
+        return file.read()
 
 
 def was_cut(path: Path) -> bool:
