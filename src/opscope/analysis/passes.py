@@ -8,8 +8,15 @@ from msgspec.structs import fields
 
 from opscope.analysis import checks, fragmentation, leaks, postmortem, waste
 
-PASSES = (postmortem, checks, leaks, waste, fragmentation)
+# With the worst severity that each gives.
+PASSES = {
+    postmortem: "error",
+    checks: "error",
+    leaks: "warning",
+    waste: "advice",
+    fragmentation: "advice",
+}
 
-KINDS = tuple(kind for each in PASSES for kind in each.KINDS)
+KINDS = {kind: worst for each, worst in PASSES.items() for kind in each.KINDS}
 DECLARED = tuple(each.Thresholds for each in PASSES if hasattr(each, "Thresholds"))
 THRESHOLDS = {field.name: field for declared in DECLARED for field in fields(declared)}
