@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include "devices.h"
+#include "escapes.h"
 #include "hooks.h"
 #include "operators.h"
 
@@ -206,8 +207,8 @@ PyModuleDef g_module = {PyModuleDef_HEAD_INIT, "_opscope_engine", nullptr, -1, g
 extern "C" __attribute__((visibility("default"))) PyObject* PyInit__opscope_engine() {
   using namespace opscope;
   PyObject* module = PyModule_Create(&g_module);
-  for (PyMethodDef* methods :
-       {devices::g_methods, growth::g_methods, hooks::g_methods, redzones::g_methods})
+  for (PyMethodDef* methods : {devices::g_methods, escapes::g_methods, growth::g_methods,
+                               hooks::g_methods, redzones::g_methods})
     if (module && PyModule_AddFunctions(module, methods)) Py_CLEAR(module);
   return module;
 }
