@@ -63,6 +63,18 @@ def fold(findings: Iterable[Finding], cause: Callable[[Finding], Hashable]) -> l
     return list(firsts.values())
 
 
+class ExplainedGrowth(Struct, kw_only=True):
+    """Memory that grew and is no leak."""
+
+    reason: str
+    location: Place | None = None
+    holder: str | None = None
+    bytes: int = 0
+    bytes_per_step: int = 0
+    device: str | None = None
+    rank: int | None = None
+
+
 class LineBytes(Struct):
     file: str  # "" with line 0 for memory whose line is unknown
     line: int
@@ -180,6 +192,7 @@ class Report(Struct, kw_only=True):
     processes: list[ProcessSummary] = []
     ranks: list[RankSummary] = []
     findings: list[Finding] = []
+    explained_growth: list[ExplainedGrowth] = []
     suppressed: int = 0
     operators: list[OpCost] = []
     device_time: dict[str, DeviceTime] = {}
