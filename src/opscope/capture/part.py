@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fcntl
 import itertools
 import json
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from opscope.log import contract
+from opscope.log.notes import Note
 from opscope.log.settings import MIN_SIZE
 
 _DEFAULT_MAX_SIZE = 2**30  # some 16 million operators, which a report reads in about 3 GB
@@ -60,7 +62,10 @@ class Part:
         draft.replace(self.folder / contract.META)
 
     def define(self, *fields: Any) -> None:
-        self._append(self._definitions, (json.dumps(fields, default=repr) + "\n").encode())
+        self._append(self._definitions, (json.dumps(fields, default=_plain) + "\n").encode())
+
+    def write_note(self, note: Note, time_ns: int, site: int) -> None:
+        self.define("note", note.KIND, time_ns, site, note)
 
     def label(self, text: str, by_user: bool = False) -> int:
         """The number of a mark's, a scope's or a category's name. It is odd for a user's label."""
@@ -130,6 +135,13 @@ class Part:
         for file in files:
             with contextlib.suppress(OSError):
                 os.close(file)
+
+
+def _plain(value: Any) -> Any:
+    """What stands in JSON for a value that it has no form for."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return repr(value)
 
 
 def _new_folder(recording: Path) -> Path:
