@@ -1,4 +1,4 @@
-"""Note the blocks that `torch.save` and pickle read, which they do without running an operator."""
+"""Note the uses of blocks that run no operator: saving one, and handing out its pointer."""
 
 from __future__ import annotations
 
@@ -48,6 +48,20 @@ def attach(session: Session) -> None:
     _register()
     _current.append(_Saves(session))
     session.cleanup.callback(_current.clear)
+    if session.engine_name == "native":
+        _watch_escapes(session)
+
+
+def _watch_escapes(session: Session) -> None:
+    """See native/escapes.h. Triton and `__cuda_array_interface__` both call `data_ptr`."""
+    methods = ("data_ptr", "const_data_ptr", "numpy", "untyped_storage")
+    exits = [getattr(torch._C.TensorBase, name, None) for name in methods]
+    exits += [getattr(torch._C, name, None) for name in ("_to_dlpack", "_to_dlpack_versioned")]
+    native: Any = session.engine
+    with session.muted():
+        sample = torch.empty(0, device="cpu")
+    native.watch_escapes(exits, sample, session.part.volume_bytes // (4 * _BYTES_A_NOTE))
+    session.cleanup.callback(native.unwatch_escapes)
 
 
 @cache
