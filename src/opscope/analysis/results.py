@@ -118,6 +118,18 @@ class Device(Struct, kw_only=True):
     step_ratios: list[StepRatio] = []  # the lowest and the highest
 
 
+class Host(Struct, kw_only=True):
+    """Host memory, summed over processes. A forked one adds only the pages that are its own."""
+
+    peak_resident_bytes: int
+    final_resident_bytes: int = 0
+    limit_bytes: int | None = None  # the cgroup's, if it has one
+    machine_bytes: int | None = None
+    peak_cgroup_bytes: int | None = None
+    by_kind: dict[str, int] = {}  # divides the peak, largest first
+    timeline: list[int] = []  # the highest level in equal shares of the time
+
+
 class KernelCost(Struct):
     name: str
     calls: int
@@ -189,6 +201,7 @@ class Report(Struct, kw_only=True):
     source: Source
     counts: Counts
     devices: dict[str, Device] = {}
+    host: Host | None = None  # None where it was not sampled
     processes: list[ProcessSummary] = []
     ranks: list[RankSummary] = []
     findings: list[Finding] = []

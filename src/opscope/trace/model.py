@@ -161,6 +161,36 @@ class StepMemory(Table):
 
 
 @dataclass(eq=False)
+class HostMemory(Table):
+    """Samples of each process's host memory, in order of time. Sizes are bytes, or -1 if unknown.
+
+    log/host.py says what each column holds.
+    """
+
+    time_ns: Column = column(np.int64)
+    anonymous: Column = column(np.int64)
+    file_backed: Column = column(np.int64)
+    shared: Column = column(np.int64)
+    swapped: Column = column(np.int64)
+    private: Column = column(np.int64)
+    peak_resident: Column = column(np.int64)
+    cgroup_used: Column = column(np.int64)
+    cgroup_limit: Column = column(np.int64)
+    machine_used: Column = column(np.int64)
+    machine_total: Column = column(np.int64)
+    oom_kills: Column = column(np.int64)
+    tensors: Column = column(np.int64)
+    numpy: Column = column(np.int64)
+    python: Column = column(np.int64)
+    pinned: Column = column(np.int64)
+    malloc_free: Column = column(np.int64)
+    allocated: Column = column(np.int64)
+    warm_up: Column = column(np.int64)
+    allocations: Column = column(np.int64)
+    process: Column = _process()
+
+
+@dataclass(eq=False)
 class Marks(Table):
     time_ns: Column = column(np.int64)
     name: Column = text_column()
@@ -247,6 +277,7 @@ class Trace:
     kernels: Kernels = field(default_factory=Kernels)
     steps: Steps = field(default_factory=Steps)
     step_memory: StepMemory = field(default_factory=StepMemory)
+    host_memory: HostMemory = field(default_factory=HostMemory)
     marks: Marks = field(default_factory=Marks)
     ooms: Ooms = field(default_factory=Ooms)
 
