@@ -211,6 +211,39 @@ class Ooms(Table):
     process: Column = _process()
 
 
+@dataclass(eq=False)
+class OmittedOps(Table):
+    """Totals of the operators that were left out of `ops` in folded spans."""
+
+    name: Column = text_column()
+    calls: Column = column(np.int64, 0)
+    duration: Column = column(np.int64, 0)  # in nanoseconds
+    allocated: Column = column(np.int64, 0)  # by any operator of this name, in omitted blocks
+    process: Column = _process()
+
+
+@dataclass(eq=False)
+class OmittedBlocks(Table):
+    """How many short-lived blocks each site made and freed in a stretch of a folded span."""
+
+    begin_ns: Column = column(np.int64)
+    end_ns: Column = column(np.int64)
+    site: Column = _site()
+    count: Column = column(np.int64, 0)
+    process: Column = _process()
+
+
+@dataclass(eq=False)
+class FoldedLevels(Table):
+    """A process's highest level in each stretch of a folded span, omitted blocks included."""
+
+    begin_ns: Column = column(np.int64)
+    end_ns: Column = column(np.int64)
+    device: Column = text_column()
+    highest: Column = column(np.int64, 0)
+    process: Column = _process()
+
+
 class Note(NamedTuple):
     """Evidence that only the live process could gather, such as a holder scan or a failed check."""
 
@@ -240,6 +273,9 @@ class Process:
     begin_ns: int = 0
     end_ns: int = 0  # of its last event
     detail_from_ns: int = 0  # earlier events were dropped for space, but for the blocks left live
+    # The spans of a long log of which only a summary is held. log/reader/fold.py says what it has.
+    folded: list[tuple[int, int]] = field(default_factory=list)
+    folder: str = ""  # of its log, in a recording
     step_source: str = ""  # "explicit", "optimizer", "loop" or "profiler"; "" without steps
     dropped: int = 0
     engine: str = ""
@@ -280,6 +316,9 @@ class Trace:
     host_memory: HostMemory = field(default_factory=HostMemory)
     marks: Marks = field(default_factory=Marks)
     ooms: Ooms = field(default_factory=Ooms)
+    omitted_ops: OmittedOps = field(default_factory=OmittedOps)
+    omitted_blocks: OmittedBlocks = field(default_factory=OmittedBlocks)
+    folded_levels: FoldedLevels = field(default_factory=FoldedLevels)
 
     def tables(self) -> dict[str, Table]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Table)}
