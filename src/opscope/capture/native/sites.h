@@ -14,6 +14,12 @@ inline destructor g_dealloc_code = nullptr;
 inline void dealloc_code(PyObject* code) {
   Recording* recording = g_recording.load();
   if (recording && recording->codes.take(reinterpret_cast<uint64_t>(code))) ++recording->code_epoch;
+  // torch.profiler points into the names of code that it has seen, without holding them. Those of a
+  // module imported meanwhile are freed, and recording makes their memory likelier to be reused.
+  if (recording && PyThreadState_Get()->c_profilefunc) {
+    Py_INCREF(reinterpret_cast<PyCodeObject*>(code)->co_name);
+    Py_INCREF(reinterpret_cast<PyCodeObject*>(code)->co_filename);
+  }
   g_dealloc_code(code);
 }
 
