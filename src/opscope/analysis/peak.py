@@ -10,7 +10,8 @@ from opscope.analysis.results import Device, place
 from opscope.analysis.step_ratios import step_ratios
 from opscope.analysis.timeline import Timeline, counted_blocks, reported, reserved
 from opscope.log.codes import Origin
-from opscope.trace.model import Trace
+from opscope.trace.hosts import hardware_of
+from opscope.trace.model import Hardware, Trace
 
 
 def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
@@ -26,6 +27,7 @@ def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
         peak_allocated_bytes=peak,
         peak_reserved_bytes=reserved_curve.peak if reserved_curve else None,
         peak_driver_bytes=driver_curve.peak if driver_curve else None,
+        capacity_bytes=hardware_of(trace).get(device, Hardware()).capacity,
         final_allocated_bytes=int(timeline.at(end)),
         peak_time_ns=max(peak_ns - begin, 0) if trace.timed else None,
         approximate=bool((counted & (blocks.origin == Origin.OBSERVED)).any()),

@@ -13,7 +13,7 @@ from opscope.analysis.sharing import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.analysis.timeline import allocated, counted_blocks, device_names, reserved
 from opscope.log.codes import Origin
-from opscope.trace.hosts import DeviceUser, device_suffixes
+from opscope.trace.hosts import DeviceUser, job_device_names
 from opscope.trace.model import BEFORE, NEVER, Process, Trace
 from opscope.trace.table import Column
 
@@ -186,8 +186,10 @@ def job_status(statuses: Iterable[ProcessStatus]) -> JobStatus:
     job = JobStatus(caveats=list(dict.fromkeys(c for status in statuses for c in status.caveats)))
     totals: Counter[str] = Counter()
     lines: dict[tuple[str, Place | None], Line] = {}
-    users = [DeviceUser(s.process.host, s.process.rank, s.devices) for s in active]
-    for status, suffix in zip(active, device_suffixes(users), strict=True):
+    users = [
+        DeviceUser(s.process.host, s.process.rank, s.devices, s.process.hardware) for s in active
+    ]
+    for status, names in zip(active, job_device_names(users), strict=True):
         process = status.process
         counts = process.state == "running" or process.end_ns == last_ns
         if counts or process.rank is not None or process.state == "died":
@@ -195,7 +197,7 @@ def job_status(statuses: Iterable[ProcessStatus]) -> JobStatus:
         else:
             job.ended += 1
         if counts:
-            totals.update({name + suffix: m.allocated for name, m in status.devices.items()})
+            totals.update({names[name]: m.allocated for name, m in status.devices.items()})
             for own in status.lines:
                 kind = own.device.partition(":")[0]
                 line = lines.setdefault((kind, own.place), Line(kind, own.place, 0, 0))

@@ -109,6 +109,40 @@ def allocated(trace: Trace, device: str) -> Timeline:
     return replay(alloc_ns[rows], free_ns[rows], blocks.size[rows])
 
 
+def envelope(trace: Trace, device: str, timeline: Timeline) -> Timeline:
+    """The curve to draw: `timeline`, raised to the highest level of each folded stretch."""
+    folded = trace.folded_levels.take(trace.folded_levels.device == trace.strings.find(device))
+    for process in np.unique(folded.process):
+        own = folded.take(folded.process == process)
+        highs = replay(own.begin_ns, own.end_ns, own.highest)
+        times = np.union1d(timeline.times, highs.times)
+        timeline = Timeline(times, np.maximum(timeline.at(times), highs.at(times)))
+    return timeline
+
+
+def in_detail(trace: Trace, process: int, times: Column) -> Column:
+    """A mask of the times at which all of the process's events are in the trace."""
+    if not trace.processes:
+        return np.ones(np.shape(times), bool)
+    own = trace.processes[process]
+    folded = np.searchsorted(np.array(own.folded, np.int64).ravel(), times, "right") % 2 == 1
+    return ~folded & (times >= (own.detail_from_ns or BEFORE))
+
+
+def allocations_between(trace: Trace, process: int, begin_ns: int, end_ns: int) -> Column:
+    """How many blocks each site made after `begin_ns`, up to `end_ns`.
+
+    Those that a folded trace omits are taken to be spread evenly over their stretch of time.
+    """
+    blocks, omitted, sites = trace.blocks, trace.omitted_blocks, len(trace.sites)
+    inside = (begin_ns < blocks.alloc_ns) & (blocks.alloc_ns <= end_ns)
+    counts = np.bincount(blocks.site[inside & (blocks.process == process)], minlength=sites)
+    overlap = np.minimum(omitted.end_ns, end_ns) - np.maximum(omitted.begin_ns, begin_ns)
+    share = np.maximum(overlap, 0) / np.maximum(omitted.end_ns - omitted.begin_ns, 1)
+    weights = omitted.count * share * (omitted.process == process)
+    return counts + np.bincount(omitted.site, weights, sites).round().astype(np.int64)
+
+
 def reserved(trace: Trace, device: str) -> Timeline | None:
     if timeline := reported(trace, device, "reserved"):
         return timeline

@@ -5,6 +5,8 @@ from __future__ import annotations
 import struct
 from enum import IntEnum
 
+from opscope.log.codes import Origin, Role
+
 VERSION = 1
 
 HEADER = "recording.json"
@@ -44,6 +46,15 @@ class Kind(IntEnum):
     MORE = 16
     DETAIL = 17
     ACCESS = 32  # plus the role
+
+
+def compiler_flags() -> list[str]:
+    """The numbers of the kinds, roles and origins, from which the native engine's enums come."""
+    return [
+        f"-DOPSCOPE_{codes.__name__.upper()}S="
+        + ",".join(f"k{code.name.title().replace('_', '')}={code.value}" for code in codes)
+        for codes in (Kind, Role, Origin)
+    ]
 
 
 def exit_file(host: str, pid: int) -> str:
