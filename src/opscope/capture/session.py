@@ -20,6 +20,7 @@ from opscope.capture.part import Part, disk_budget
 from opscope.capture.tensors import tensors_in
 from opscope.common.paths import Owner, owner
 from opscope.log import contract
+from opscope.log.notes import Note
 from opscope.log.settings import Settings, parse_steps
 
 
@@ -87,6 +88,11 @@ class Session:
         """Log evidence. Keys named `site` or `*_site`, at any depth, hold sites' numbers."""
         site = self.engine.site() if site is None else site
         self.part.define("note", kind, self.engine.now() or self.part.now(), site or 0, data)
+
+    def write_note(self, note: Note, site: int | None = None) -> None:
+        """Log one of `opscope.log.notes`, by default at the caller's site."""
+        site = self.engine.site() if site is None else site
+        self.part.write_note(note, self.engine.now() or self.part.now(), site or 0)
 
     def caveat(self, text: str) -> None:
         """A sentence for the report, on what this recording lacks."""
