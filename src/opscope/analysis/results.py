@@ -46,6 +46,7 @@ class Finding(Struct, kw_only=True):
     remedy: str | None = None
     device: str | None = None
     ranks: list[int] = []  # every rank that has this finding
+    time_ns: int | None = None  # when it first happened, on the clock of `Source.begin_ns`
     evidence: dict[str, Any] = {}  # plain values, shown as "key: value"
     blocks: list[int] = []  # rows of the blocks table that it is about, at most MAX_FINDING_BLOCKS
 
