@@ -13,6 +13,7 @@ from opscope.capture import roles
 from opscope.capture.faults import say_once
 from opscope.common.errors import OpscopeError
 from opscope.common.features import Feature, negotiate
+from opscope.log import contract
 
 _FEATURES = {
     "allocations": "the life of each tensor's memory",
@@ -164,7 +165,8 @@ def _native() -> Loaded | str:
 
     source = Path(__file__).parent / "native" / "engine.cpp"
     try:
-        module: Any = load_extension("_opscope_engine", source, "the native engine")
+        flags = contract.compiler_flags()
+        module: Any = load_extension("_opscope_engine", source, "the native engine", flags)
     except BuildError as error:
         return str(error)
     try:
