@@ -32,6 +32,17 @@ def related(*pairs: tuple[str, Frame | None]) -> list[Related]:
     return list(dict.fromkeys(Related(role, f.file, f.line) for role, f in pairs if f))
 
 
+class Edit(Struct, frozen=True):
+    """A change to the statements on some lines. Numbers are those before any edit is made."""
+
+    action: str  # "add" `code` after them, "wrap" them in `code`, "move" them, or "remove" them
+    file: str
+    first_line: int
+    last_line: int
+    code: str = ""
+    before_line: int | None = None  # where they move to
+
+
 class Finding(Struct, kw_only=True):
     kind: str
     severity: str
@@ -44,6 +55,7 @@ class Finding(Struct, kw_only=True):
     bytes: int = 0
     bytes_per_step: int = 0
     remedy: str | None = None
+    edits: list[Edit] = []  # the remedy, for a tool to apply
     device: str | None = None
     ranks: list[int] = []  # every rank that has this finding
     time_ns: int | None = None  # when it first happened, on the clock of `Source.begin_ns`
