@@ -1,5 +1,7 @@
 """Drive opscope as a user would."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
@@ -7,6 +9,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+from opscope.cli.main import main
 
 SHARED = Path(__file__).parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not here")
@@ -22,6 +26,17 @@ def python(*args, status=0, timeout=240, **kwargs):
 
 def cli(*args, **kwargs):
     return python("-m", "opscope", *args, **kwargs)
+
+
+def cli_here(*args, status=0, cwd="."):
+    """Like `cli`, in this process: for the commands that only read, it saves starting Python."""
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(cwd)
+        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+            code = main(list(map(str, args)))
+    assert status in (None, code), f"exit {code}\n{stderr.getvalue()}"
+    return subprocess.CompletedProcess(args, code, stdout.getvalue(), stderr.getvalue())
 
 
 def report(path, *args, **kwargs):
