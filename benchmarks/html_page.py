@@ -18,7 +18,7 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 from opscope.analysis.options import Options
-from opscope.analysis.summary import summarise
+from opscope.api.reporting import analyse
 from opscope.report.html import render_page
 from opscope.trace import model
 from opscope.trace.sites import Frame, Site
@@ -106,9 +106,9 @@ def make_trace(count: int, leaked: float) -> model.Trace:
 
 
 def measure(browser, name: str, trace: model.Trace, file: Path) -> bool:
-    report = summarise(trace, Options())
+    analysis = analyse(trace, Options())
     started = time.process_time()
-    size = file.write_bytes(render_page(trace, report).encode())
+    size = file.write_bytes(render_page(analysis.report, analysis.overviews()).encode())
     print(f"{name}: {len(trace.blocks):,} blocks, written in {time.process_time() - started:.1f} s")
     page = browser.new_page(viewport={"width": 1440, "height": 900})
     page.add_init_script(FIRST_VIEW)

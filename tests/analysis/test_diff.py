@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from support import SHARED, cli, line_of, needs_shared, python, write_program
+from support import SHARED, cli, cli_here, line_of, needs_shared, python, write_program
 
 import opscope
 from opscope.analysis.diff.align import align
@@ -61,7 +61,7 @@ def report(path):
 
 
 def diff(*args):
-    return json.loads(cli("diff", *args, "--json").stdout)
+    return json.loads(cli_here("diff", *args, "--json").stdout)
 
 
 def changed_lines(memory):
@@ -133,6 +133,8 @@ def test_the_terminal_view(runs):
         f"renamed.py:{line_of(AFTER, 'history.append')} (was {line_of(BEFORE, 'history.append')})"
     )
     assert moved in shown and "First difference in the sequence" in shown
+    assert "history.append(" in shown
+    assert "history.append(" not in cli_here("diff", "a", "b", "--no-source", cwd=runs).stdout
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,7 @@ def test_the_terminal_view(runs):
     ],
 )
 def test_bad_input(runs, args, words):
-    (line,) = cli("diff", *args, cwd=runs, status=2).stderr.splitlines()
+    (line,) = cli_here("diff", *args, cwd=runs, status=2).stderr.splitlines()
     assert words in line
 
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import cli
+from support import cli_here
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def profile(tmp_path):
 )
 def test_a_bad_output_is_one_line_and_spares_the_input(profile, tmp_path, command, output, why):
     before = profile.read_bytes()
-    done = cli(*command.split(), output, status=2, cwd=tmp_path)
+    done = cli_here(*command.split(), output, status=2, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert why in line
     assert profile.read_bytes() == before
@@ -40,6 +40,6 @@ def test_a_bad_output_is_one_line_and_spares_the_input(profile, tmp_path, comman
 def test_a_page_can_be_written_again_beside_its_input_and_with_json(profile):
     page = profile.parent / "report.html"
     page.write_text("old")
-    done = cli("report", profile.parent, "--html", page, "--json")
+    done = cli_here("report", profile.parent, "--html", page, "--json")
     assert json.loads(done.stdout)["counts"]["ops"] == 1
     assert page.read_text().startswith("<!doctype html>")

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from opscope.analysis.overview.activity import activity
-from opscope.analysis.overview.bands import BANDS, groupings
-from opscope.analysis.overview.moments import every_moment
-from opscope.analysis.overview.selection import select
-from opscope.analysis.overview.uses import uses_of
+from opscope.analysis.overview.bands import BANDS, groupings, peak_divisions
+from opscope.analysis.overview.build import activity
+from opscope.analysis.overview.memory import uses_of
+from opscope.analysis.overview.selection import every_moment, select
+from opscope.analysis.results import Device
 from opscope.log.codes import Role
 from opscope.trace import model
 from opscope.trace.sites import Site
@@ -59,9 +59,12 @@ def test_many_modules_become_a_few_bands_that_cover_the_memory():
     trace.blocks = model.Blocks(
         size=[100] * len(sites), device=trace.strings.add("cuda:0"), site=sites
     )
-    (bands,) = groupings(trace, *cut(trace, 1000)).values()
-    assert sorted(bands.keys) == ["layers.*.attn", "layers.*.mlp", "layers.*.norm"]
-    assert len(bands.keys) <= BANDS
+    (bands,) = groupings(trace, *cut(trace, 1000), np.arange(len(sites)))
+    assert sorted(bands.labels) == ["layers.*.attn", "layers.*.mlp", "layers.*.norm"]
+    assert len(bands.labels) <= BANDS
+    peak = Device(peak_allocated_bytes=12_000, by_module=dict.fromkeys(names, 100))
+    rows = {row.label: row.bytes for row in peak_divisions(peak, 6)["module"]}
+    assert rows == dict.fromkeys(bands.labels, 4000)
 
 
 def test_a_much_used_block_keeps_its_first_and_last_uses():
@@ -69,10 +72,10 @@ def test_a_much_used_block_keeps_its_first_and_last_uses():
     trace.blocks = model.Blocks(size=[8, 8, 8])
     roles = [Role.VIEW, *[Role.READ] * 99, Role.OUTPUT, Role.READ]
     trace.accesses = model.Accesses(range(102), [2] * 100 + [0, -1], roles)
-    uses = uses_of(trace, np.array([2, -1, 0]), limit=7)
-    assert uses.total.tolist() == [99, 0, 1]
-    assert uses.shown.tolist() == [6, 0, 1]
-    assert uses.accesses.op.tolist() == [1, 2, 3, 97, 98, 99, 100]
+    tensors, accesses = uses_of(trace, np.array([2, -1, 0]), limit=7)
+    assert tensors.uses.tolist() == [99, 0, 1]
+    assert tensors.uses_shown.tolist() == [6, 0, 1]
+    assert accesses.op.tolist() == [1, 2, 3, 97, 98, 99, 100]
 
 
 def test_kernels_side_by_side_are_busy_time_only_once():

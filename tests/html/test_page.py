@@ -1,19 +1,21 @@
 """Drive the pages in Chromium. Every test also checks for console errors and requests."""
 
+import base64
 import http.server
-import os
 import re
 import threading
+import zlib
 
 import pytest
-from support import SHARED, cli, line_of, needs_shared, report, run_program, write_program
+from support import SHARED, cli, cli_here, line_of, needs_shared, python, write_program
 
+import opscope
 from opscope.analysis.options import Options
 from opscope.analysis.results import Finding, Place, Related
-from opscope.analysis.summary import summarise
-from opscope.api.reporting.page import report_with_page
+from opscope.api.jobs import open_path
+from opscope.api.reporting import analyse
 from opscope.common.units import format_bytes
-from opscope.report.html import render_page, render_ranks_page
+from opscope.report.html import render_page
 from opscope.trace import model
 from opscope.trace.sites import Frame, Site
 
@@ -29,15 +31,40 @@ LEAK = """
         scores = torch.mm(torch.ones(1024, 256), weight)
         scores.mul_(2)
         print(scores.sum().item())
+        password = "hunter2"
         history.append(scores)
         opscope.step()
+"""
+# Each process is forked, so that torch is imported once.
+RECORD = """
+    import os, torch, opscope
+
+    def record(name, source, **variables):
+        if not os.fork():
+            os.environ.update(variables)
+            try:
+                with opscope.record(name, job="test"):
+                    exec(compile(source, os.path.abspath("program.py"), "exec"), {})
+            finally:
+                os._exit(0)
+        os.wait()
+
+    source = open("program.py").read()
+    record("run.opscope", source)
+    healthy = source.replace("history.append(scores)", "pass")
+    record("job.opscope", healthy + "1 / 0", RANK="0", WORLD_SIZE="2")
+    record("job.opscope", source, RANK="1", WORLD_SIZE="2")
+    record("killed.opscope", source + "history.clear(); import os; os.kill(os.getpid(), 9)")
 """
 MIB = 2**20
 
 
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
-    return run_program(tmp_path_factory.mktemp("leak"), LEAK)[0]
+    folder = tmp_path_factory.mktemp("leak")
+    write_program(folder, LEAK)
+    python(write_program(folder, RECORD, "record.py"), cwd=folder)
+    return folder / "run.opscope"
 
 
 @pytest.fixture(scope="module")
@@ -47,15 +74,32 @@ def leak_page(recording):
     return page
 
 
-def written(tmp_path, page):
+def written(tmp_path, analysis, **limits):
     file = tmp_path / "page.html"
-    file.write_text(page, "utf-8")
+    file.write_text(render_page(analysis.report, analysis.overviews(**limits)), "utf-8")
     return file
+
+
+def embedded(page):
+    """All the data in a page, whether or not it is ever shown."""
+    packs = re.findall(r'<script type="text/plain" id="[\w-]+">(.*?)</script>', page.read_text())
+    return b"".join(zlib.decompress(base64.b64decode(pack)) for pack in packs)
+
+
+@pytest.mark.parametrize("command", [["report"], ["diff", "--steps", "2,7"]])
+def test_only_named_lines_are_embedded_and_none_without_source(recording, tmp_path, command):
+    page, code = tmp_path / "page.html", "torch.mm(torch.ones(1024, 256), weight)"
+    assert code in cli_here(*command, recording, "--html", page).stdout
+    assert code.encode() in embedded(page) and b"hunter2" not in embedded(page)
+    printed = cli_here(*command, recording, "--html", page, "--full", "--no-source").stdout
+    assert f"program.py:{line_of(LEAK, code)}" in printed
+    for line in filter(None, map(str.strip, LEAK.splitlines())):
+        assert line not in printed and line.encode() not in embedded(page)
 
 
 def test_it_opens_on_the_finding_whose_blocks_are_highlighted(show, leak_page, recording):
     view = show(leak_page)
-    (leak,) = [f for f in report(recording)["findings"] if f["kind"] == "leak"]
+    (leak,) = [f for f in opscope.load(recording).report().findings if f["kind"] == "leak"]
     finding = view.page.locator(".finding").first
     source = LEAK.splitlines()[leak["location"]["line"]].strip()
     expect(finding.locator(".excerpt .at")).to_contain_text(source)
@@ -132,7 +176,7 @@ def test_the_keyboard_alone_reaches_a_moment_a_branch_and_a_block(show, leak_pag
     expect(view.card("Memory")).to_contain_text("in view")
 
     tab_to(".flame canvas")
-    for key in ("ArrowDown", "ArrowRight", "Enter"):
+    for key in (*["ArrowDown"] * 3, "ArrowRight", "Enter"):  # two calls lead to the program
         keys.press(key)
     assert [row[:2] for row in view.rows("Live blocks")] == [["256.0 KiB", "float32 [256, 256]"]]
     tab_to("td button")
@@ -159,7 +203,7 @@ def test_tables_sort_and_search(show, leak_page):
 
 
 def test_a_comparison_names_the_line_that_grew(show, recording, tmp_path):
-    cli("diff", recording, "--steps", "2,7", "--html", tmp_path / "diff.html")
+    cli_here("diff", recording, "--steps", "2,7", "--html", tmp_path / "diff.html")
     view = show(tmp_path / "diff.html")
     line, a, b, change, _ = view.rows("Changes")[0]
     assert f"program.py:{line_of(LEAK, 'torch.mm')}" in line
@@ -168,18 +212,8 @@ def test_a_comparison_names_the_line_that_grew(show, recording, tmp_path):
     expect(view.card("Aligned operators")).to_contain_text("0 only in A")
 
 
-def test_a_finding_leads_to_its_rank(show, tmp_path):
-    program = LEAK.replace("history.append(scores)", "rank and history.append(scores)").replace(
-        "import torch, opscope", "import os, torch, opscope; rank = int(os.environ['RANK'])"
-    )
-    script = write_program(tmp_path, program, "rank.py")
-    launcher = f"""
-        import os, subprocess, sys
-        for rank in "01":
-            environment = dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")
-            subprocess.run([sys.executable, {str(script)!r}], env=environment)
-    """
-    cli("report", run_program(tmp_path, launcher)[0], "--html", tmp_path / "page.html")
+def test_a_finding_leads_to_its_rank(show, recording, tmp_path):
+    cli_here("report", recording.with_name("job.opscope"), "--html", tmp_path / "page.html")
     view = show(tmp_path / "page.html")
     picker, peak = (
         view.page.get_by_role("combobox", name="Rank"),
@@ -191,12 +225,41 @@ def test_a_finding_leads_to_its_rank(show, tmp_path):
     picker.select_option("0")
     expect(peak).to_have_text("3.2 MiB")
     assert view.pixels("Memory", "finding") == 0
+    assert [row[1] for row in view.rows("Ranks")] == [
+        "raised ZeroDivisionError",
+        "finished · outlier",
+    ]
+    for words in ("Rank 0 died first", "Rank 1 peaks 10.0 MiB above", "peak: 13.2 MiB on cpu"):
+        expect(view.card("Ranks")).to_contain_text(words)
+
+
+def test_a_death_is_where_the_page_opens_and_is_marked(show, recording, tmp_path):
+    cli_here("report", recording.with_name("killed.opscope"), "--html", tmp_path / "page.html")
+    view = show(tmp_path / "page.html")
+    # The weight and the last result are all that was left.
+    assert view.page.get_by_role("slider").get_attribute("aria-valuetext").startswith("1.2 MiB")
+    assert view.pixels("Memory", "error") > 500
+
+
+def test_each_card_of_the_peak_adds_up_to_it(show, tmp_path):
+    trace = model.Trace("test", features={"allocations", "stacks"})
+    sites = [0] + [
+        trace.sites.add(Site((Frame("/app/net.py", n),), f"part{n}.layer", f"scope{n % 9}"))
+        for n in range(1, 60)
+    ]
+    sizes = [2 ** (n % 23) for n in range(20, 80)]
+    categories = [trace.strings.add("kind" * (n % 11)) for n in range(60)]
+    trace.blocks = model.Blocks(sizes, trace.strings.add("cpu"), site=sites, category=categories)
+    view = show(written(tmp_path, analyse(trace, Options())))
+    for division in ("line", "module", "category", "scope"):
+        amounts = view.card(f"The peak, by {division}").locator("li > b")
+        exact = amounts.evaluate_all("all => all.map(amount => amount.title)")
+        assert len(exact) == 7 and sum(int(size.replace(",", "")) for size in exact) == sum(sizes)
 
 
 def test_a_page_that_leaves_blocks_out_says_so_and_still_adds_up(show, random_trace, tmp_path):
     trace = random_trace(1, 30_000)
-    result = summarise(trace, Options())
-    view = show(written(tmp_path, render_ranks_page(result, [(0, trace, result)], count=40)))
+    view = show(written(tmp_path, analyse(trace, Options()), most_blocks=3000))
     expect(view.card("Memory")).to_contain_text("3,000 of 30,000 blocks are listed")
     blocks = trace.blocks
     view.page.get_by_role("slider").press("End")
@@ -223,8 +286,8 @@ def test_names_stay_text(show, tmp_path):
     trace.accesses = model.Accesses([0], 0, 3, layout)
     trace.kernels = model.Kernels([begin], [begin + 5], text, device=text)
     trace.marks = model.Marks([begin + 2], text)
-    result = summarise(trace, Options())
-    result.findings = [
+    analysis = analyse(trace, Options())
+    analysis.report.findings = [
         Finding(
             **dict.fromkeys(("kind", "message", "holder", "remedy"), name),
             severity="error",
@@ -234,7 +297,7 @@ def test_names_stay_text(show, tmp_path):
             blocks=[0],
         )
     ]
-    view = show(written(tmp_path, render_page(trace, result)))
+    view = show(written(tmp_path, analysis))
     view.page.locator("td button").first.click()
     block = view.card("Block")
     for exact in (f"{shown} [{2**62 + 1}]", "0xffffffffffffff01", "3 ns"):
@@ -253,7 +316,7 @@ def test_the_policy_stops_a_request_that_a_script_tries(show, tmp_path):
             asked.append(self.path)
             self.send_error(404)
 
-    view = show(written(tmp_path, render_page(trace, summarise(trace, Options()))))
+    view = show(written(tmp_path, analyse(trace, Options())))
     expect(view.card("Nothing to draw")).to_be_visible()
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -272,7 +335,7 @@ def test_a_failed_request_is_where_the_page_opens(show, tmp_path):
     trace.segments = model.Segments([8 * MIB], device, 8 * MIB, 1)
     trace.blocks = model.Blocks([6 * MIB, 2 * MIB], device, [8 * MIB, 14 * MIB], [2, 3], [4, 9])
     trace.ooms = model.Ooms([6], 7 * MIB, device)
-    view = show(written(tmp_path, render_page(trace, summarise(trace, Options()))))
+    view = show(written(tmp_path, analyse(trace, Options())))
     assert view.pixels("Memory", "error") > 500
     title = "Segments at this moment"
     expect(view.card(title)).to_contain_text("8.0 MiB in 1 segment · 6.0 MiB free")
@@ -297,14 +360,12 @@ def test_a_failed_request_is_where_the_page_opens(show, tmp_path):
     ],
 )
 def test_other_tools_files_show_the_peaks_of_their_reports(show, tmp_path, name, cards):
-    file = tmp_path / "page.html"
-    result, page = report_with_page(os.fspath(SHARED / "corpus" / name), Options(), None)
-    file.write_text(page, "utf-8")
-    view = show(file)
+    analysis = analyse(open_path(SHARED / "corpus" / name), Options())
+    view = show(written(tmp_path, analysis))
     for title in cards:
         expect(view.card(title)).to_be_visible()
     picker = view.page.get_by_role("combobox", name="Device")
-    for device, memory in result.devices.items():
+    for device, memory in analysis.report.devices.items():
         peak = format_bytes(memory.peak_allocated_bytes)
         if picker.count():
             picker.select_option(f"{device} · {peak}")

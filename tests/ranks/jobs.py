@@ -7,6 +7,8 @@ import socket
 import sys
 from pathlib import Path
 
+from opscope.api.jobs import open_path
+
 TRAINING = Path(__file__).with_name("training.py")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OPSCOPE_DEBUG": "1"}
 
@@ -34,13 +36,8 @@ def training_line(text):
 
 def main_parts(recording):
     """The folder of each rank's main process, in its last attempt."""
-    found = {}
-    for meta in sorted(recording.glob("*/process.json"), key=lambda file: file.stat().st_mtime):
-        for line in (meta.parent / "definitions").read_text().splitlines():
-            kind, name, *rest = json.loads(line)
-            if (kind, name) == ("note", "rank") and not rest[-1]["worker"]:
-                found[rest[-1]["rank"]] = meta.parent
-    return found
+    readers = open_path(recording).readers
+    return {attempt.rank: reader.paths[0] for attempt, reader in readers.items()}
 
 
 def clone_job(folder, parts, hosts=1):

@@ -12,19 +12,22 @@ from threading import Barrier, get_ident
 import numpy as np
 import pytest
 from ranks.jobs import clone_job, environment, free_port, main_parts, training_line
-from support import cli, python, report, write_program
+from support import cli, cli_here, python, write_program
 
 import opscope
 from opscope.analysis.options import Options
 from opscope.analysis.outline import Outline
-from opscope.analysis.ranks.deaths import Blame, Death, judge
-from opscope.analysis.ranks.shared import add_up
+from opscope.analysis.ranks import attempts
+from opscope.analysis.ranks.curves import CurveStore
+from opscope.analysis.ranks.deaths import Blame, Death, order_deaths
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import accumulate
+from opscope.api import jobs
 from opscope.api.loading import load_trace
-from opscope.api.reporting import rank_traces, report_path
-from opscope.api.reporting.curves import CurveStore
+from opscope.api.reporting import analyse, report_path
 from opscope.log.settings import create_recording
+from opscope.report.terminal import report_text
+from opscope.trace import model
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +44,10 @@ def job(parts, tmp_path_factory):
     folder = clone_job(tmp_path_factory.mktemp("job") / "run", chosen, hosts=3)
     (folder / "node1-9" / "process.json").write_text("{")
     return folder
+
+
+def report(*args, **options):
+    return json.loads(cli_here("report", *args, "--json", **options).stdout)
 
 
 def assert_same_as_whole(path):
@@ -75,12 +82,56 @@ def test_many_ranks_fold_and_bad_ones_spoil_nothing(job):
     assert [row.rank for row in result.ranks if row.outlier_bytes] == [3, 4, 9]
     unusual = {row.rank: row.state for row in result.ranks if row.state != "finished"}
     assert unusual == {5: "missing", 7: "unreadable"} and not result.source.complete
-    assert [rank for rank, _ in rank_traces(job)] == [0, 1, 2, 3, 4, 6, 8, 9, 10, 11]
 
-    text = cli("report", job).stdout
+    text = cli_here("report", job).stdout
     table = text[text.index("12 ranks on 3 hosts") : text.index("Peak on")].splitlines()
     assert len(table) <= 11 and "(alike: ranks 4, 9)" in text
     assert any(f"training.py:{training_line('history.append')}" in line for line in table)
+
+
+def test_each_rank_is_read_and_analysed_once_for_the_report_and_its_page(job, monkeypatch):
+    load, loaded, analysed = jobs.RankReader.load, [], []
+    monkeypatch.setattr(jobs.RankReader, "load", lambda self: loaded.append(self) or load(self))
+    monkeypatch.setattr(attempts, "summarise", lambda *args: analysed.append(1) or summarise(*args))
+    result = opscope.load(job).report()
+    assert "<iframe" in result._repr_html_()
+    assert len(analysed) == 10 and len(loaded) == len(set(loaded)) == 11
+    shown = [rank for rank, _ in analyse(jobs.open_path(job), Options()).overviews()]
+    assert len(shown) == 8 and 3 in shown and not {5, 7} & set(shown)
+
+
+def test_diff_of_one_rank_covers_that_rank_alone(recorded):
+    def growth(*flags):
+        arguments = ("diff", recorded / "ddp-leak", "--steps", "3,8", "--json", *flags)
+        result = json.loads(cli_here(*arguments).stdout)
+        return result["rank"], result["devices"]["cpu"]["end"]["change"], len(result["caveats"])
+
+    assert growth("--rank", 0) == (0, 0, 0)
+    assert growth("--rank", 1) == (1, 5 * 32 * 32 * 64 * 4, 0)
+    assert growth()[::2] == (None, 1)
+
+
+@pytest.mark.parametrize(
+    ("cards", "peaks"),
+    [
+        ("AB", {"cuda:0 (rank 0)": 3 * 2**30, "cuda:0 (rank 1)": 2**29}),
+        ("AA", {"cuda:0": 3 * 2**30 + 2**29}),
+    ],
+)
+def test_ranks_are_added_up_only_on_the_same_card(cards, peaks):
+    trace = model.Trace("test")
+    for rank, uuid in enumerate(cards):
+        hardware = {"cuda:0": model.Hardware(uuid, 2**32)}
+        trace.processes.append(
+            model.Process(rank, rank, "a", begin_ns=1, end_ns=9, hardware=hardware)
+        )
+    trace.blocks = model.Blocks(
+        [3 * 2**30, 2**29], trace.strings.add("cuda:0"), 0, [2, 3], process=[0, 1]
+    )
+    result = analyse(jobs.split_ranks(trace), Options()).report
+    assert {name: each.peak_allocated_bytes for name, each in result.devices.items()} == peaks
+    assert {each.capacity_bytes for each in result.devices.values()} == {2**32}
+    assert "GiB of 4.0 GiB" in report_text(result)
 
 
 def test_local_processes_agree_and_leave_an_unguarded_script_alone(job, tmp_path):
@@ -113,8 +164,8 @@ def test_a_loaded_job_outlasts_a_change_of_folder(job, tmp_path, monkeypatch):
 def test_a_dask_cluster_agrees(job, tmp_path):
     distributed = pytest.importorskip("distributed")
     with distributed.LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
+        n_workers=1,
+        threads_per_worker=2,
         host="127.0.0.1",
         dashboard_address="127.0.0.1:0",
         local_directory=str(tmp_path),
@@ -141,7 +192,7 @@ def test_merge_joins_the_hosts_folders(job, tmp_path):
         others = [f"{other.name}-*" for other in hosts if other != host]
         shutil.copytree(job, host, ignore=shutil.ignore_patterns(*others))
     shutil.copytree(hosts[0], tmp_path / "again")
-    cli("merge", *hosts, tmp_path / "again", "-o", tmp_path / "all")
+    cli_here("merge", *hosts, tmp_path / "again", "-o", tmp_path / "all")
     merged, expected = opscope.load(tmp_path / "all").report(), opscope.load(job).report()
     assert [merged[key] == expected[key] for key in ("devices", "ranks", "findings")] == [True] * 3
 
@@ -153,7 +204,7 @@ def test_merge_joins_the_hosts_folders(job, tmp_path):
         ([tmp_path / "none"], "new", "is not a recording"),
         (hosts, "new", "different job ids"),
     ]:
-        assert words in cli("merge", *sources, "-o", tmp_path / output, status=2).stderr
+        assert words in cli_here("merge", *sources, "-o", tmp_path / output, status=2).stderr
     assert not (tmp_path / "new").exists()
 
 
@@ -174,18 +225,18 @@ def test_hosts_of_one_job_create_its_folder_at_once(tmp_path):
 @pytest.mark.parametrize("seed", range(20))
 def test_the_sum_of_stored_curves_is_exact_whatever_the_window(seed):
     rng = np.random.default_rng(seed)
-    store, stored = CurveStore(io.BytesIO(), int(rng.choice([1, 600, 10**6]))), []
+    store, ranks = CurveStore(io.BytesIO(), int(rng.choice([1, 600, 10**6]))), rng.integers(1, 8)
     total, events = np.zeros(6000, np.int64), []
-    for _ in range(rng.integers(1, 8)):
+    for rank in range(ranks):
         start = rng.integers(0, 3000)
         times = np.unique(rng.integers(start, start + 3000, rng.integers(1, 3000)))
         changes = np.diff(rng.integers(0, 1000, len(times)), prepend=0)
-        stored.append(store.put(accumulate(times, changes)))
+        store.put(rank, accumulate(times, changes))
         own = np.bincount(times, changes, 6000).astype(np.int64).cumsum()
-        assert all(store.level_at(stored[-1], t) == own[t] for t in rng.integers(0, 6000, 20))
+        assert all(store.level_at(rank, t) == own[t] for t in rng.integers(0, 6000, 20))
         total += own
         events += times[changes != 0].tolist()
-    found = add_up(store.windows(stored), (0, 5999))
+    found = store.add_up(range(ranks), (0, 5999))
     outline = Outline(0, 5999)
     outline.add(accumulate(np.arange(6000), np.diff(total, prepend=0)), np.sort(events))
     assert found == (total.max(), total.argmax(), outline.points())
@@ -244,4 +295,7 @@ SECOND = 10**9
     ],
 )
 def test_who_died_first(deaths, first, followers):
-    assert judge({rank: Death(*death) for rank, death in enumerate(deaths)}) == (first, followers)
+    deaths = [Death(*death) for death in deaths]
+    order_deaths(deaths)
+    assert [death.was_first for death in deaths] == [rank == first for rank in range(len(deaths))]
+    assert {rank for rank, death in enumerate(deaths) if death.followed} == followers

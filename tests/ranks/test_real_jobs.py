@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from ranks.jobs import TRAINING, environment, torchrun, training_line
-from support import cli, line_of, python, report, write_program
+from support import cli, line_of, python, write_program
 
 import opscope
 
@@ -49,7 +49,7 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
         "run", "-o", recording, "--", sys.executable, *command, env=environment(), cwd=tmp_path
     )
     assert "Attempt 1 ended when rank 1 was killed by SIGKILL" in done.stderr
-    result = report(recording)
+    result = opscope.load(recording).report()
     (crash,) = serious(result)
     assert (crash["kind"], crash["rank"], crash["evidence"]["attempt"]) == ("crash", 1, 1)
     assert crash["evidence"]["followed_by"] == "rank 0"
@@ -100,6 +100,7 @@ def test_the_first_spawned_rank_to_die_is_named(tmp_path):
         result = opscope.load(tmp_path / f"{fault}.opscope").report()
         other, first = result.ranks
         assert (first.first_to_die, first.failure) == (True, failure), fault
+        assert first.state == ("died" if "killed" in failure else "failed"), fault
         assert other.followed and not other.first_to_die, fault
         assert [finding.rank for finding in serious(result)] == crashes, fault
     assert first.failure_location.line == line_of(SPAWNED, "a bad batch")
@@ -125,7 +126,7 @@ def test_hosts_start_at_once_in_one_folder_under_mpirun_or_srun(tmp_path):
     assert [host.wait(240) for host in hosts] == [128 + number for number in launchers]
     for file in recording.glob("exit.*"):
         file.unlink()
-    result = report(recording)
+    result = opscope.load(recording).report()
     rows = [(row["state"], row["first_to_die"], row["followed"]) for row in result["ranks"]]
     assert rows == [("died", False, True), ("missing", False, False), ("died", True, False)]
     assert [(finding["kind"], finding["rank"]) for finding in serious(result)] == [("crash", 2)]

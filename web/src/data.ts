@@ -1,5 +1,6 @@
-// What opscope.report.html sends. Times are nanoseconds since the trace began. A column named
-// for a table (`site`, `layout`) holds its rows, and a column of names holds rows of `strings`.
+// What opscope.report.html sends: see also analysis/overview/payload.py.
+// Times are nanoseconds since the trace began. A column named for a table (`site`, `layout`) holds
+// its rows, and a column of names holds rows of `strings`.
 
 export type Column = Float64Array;
 type Columns<Name extends string> = Record<Name, Column>;
@@ -9,12 +10,8 @@ export interface Line {
   code: string;
 }
 
-export interface Excerpt {
-  place: string;
-  line: number;
-  first: number;
-  lines: string[];
-}
+/** A name, or a line of the program. */
+export type Label = string | Line;
 
 export interface Finding {
   kind: string;
@@ -25,7 +22,7 @@ export interface Finding {
   device: string | null;
   bytes: number;
   bytesPerStep: number;
-  location: Excerpt | null;
+  location: (Line & { line: number }) | null;
   related: (Line & { role: string })[];
   holder: string | null;
   remedy: string | null;
@@ -35,11 +32,14 @@ export interface Finding {
 
 export interface Rank {
   rank: number;
-
-  state: string;
+  outcome: string;
+  firstToDie: boolean;
+  failedAt: Line | null;
   steps: number;
   peak: number;
   findings: number;
+  outlierBytes: number;
+  outlierLines: (Line & { bytes: number })[];
 }
 
 export interface ReportPage {
@@ -54,13 +54,15 @@ export interface ReportPage {
   notAnalysed: { kinds: string[]; reason: string }[];
   caveats: string[];
   ranks: Rank[];
+  /** Of the whole job, where ranks share a device. */
+  peaks: { device: string; bytes: number }[];
   /** The rank of each trace that the page holds. */
   traces: (number | null)[];
 }
 
 export interface Grouping {
   name: string;
-  labels: { name: string; code: string }[];
+  labels: Label[];
   /** For each origin. Band 0 is "unknown", then come the labelled ones, and last "others". */
   band: Column;
 }
@@ -106,14 +108,14 @@ export interface Peak {
   allocated: number;
   reserved: number | null;
   driver: number | null;
+  capacity: number | null;
   final: number;
   approximate: boolean;
   time: number | null;
   step: number | null;
   op: string | null;
-  lines: (Line & { bytes: number })[];
-  categories: [string, number][];
-  modules: [string, number][];
+  /** By "line", "module" and so on. Each adds up to the peak. */
+  divisions: Record<string, { label: Label; bytes: number }[]>;
 }
 
 export type TaskKind = "compute" | "communication" | "copy";
@@ -133,20 +135,34 @@ export interface Device {
   time: DeviceTime | null;
 }
 
-export interface Trace {
+export interface Overview {
   timed: boolean;
   hasUses: boolean;
   devices: Device[];
   steps: Columns<"begin" | "end" | "number"> & { leftOut: number };
   marks: Columns<"time" | "name"> & { leftOut: number };
   operators: Rows<Cost>;
+  /** How its main process failed, as in "was killed by SIGKILL". */
+  death: string | null;
+  /** For the findings that happened at one moment. */
+  findingTimes: (number | null)[];
+  catalogue: Catalogue;
+}
+
+export type Trace = Overview & Catalogue;
+
+export interface Frame extends Line {
+  name: string;
+  /** 0 for the user's code, 1 for a library and 2 for torch or Python. */
+  owner: number;
+}
+
+export interface Catalogue {
   /** `stack` and `forward` are rows of `calls`, and `location` is a row of `frames`; 0 is none. */
   sites: Columns<"stack" | "forward" | "location" | "module" | "scope" | "node">;
   calls: Columns<"parent" | "frame">;
-  frames: Columns<"file" | "line" | "name" | "code">;
-  /** `owner` is 0 for the user's code, 1 for a library and 2 for torch or Python. */
-  files: { path: string; owner: number }[];
-  layouts: { dtype: string; shape: string }[];
+  frames: Frame[];
+  layouts: string[];
   strings: string[];
 }
 

@@ -32,9 +32,15 @@ function timeUnit(ns: number): [string, number] {
   return TIMES.find(([, scale]) => Math.abs(ns) >= scale) ?? ["ns", 1];
 }
 
-export function duration(ns: number, digits = 1): string {
+export function duration(ns: number): string {
   const [unit, scale] = timeUnit(ns);
-  return `${(ns / scale).toFixed(scale > 1 ? digits : 0)} ${unit}`;
+  return `${(ns / scale).toFixed(scale > 1 ? 1 : 0)} ${unit}`;
+}
+
+/** A time since the start, to the millisecond or better however long the run. */
+export function instant(ns: number): string {
+  const [unit, scale] = timeUnit(Math.min(ns, 1e9));
+  return `${(ns / scale).toFixed(scale > 1 ? 3 : 0)} ${unit}`;
 }
 
 /** Labels in one unit, with just enough digits to tell neighbours apart. */

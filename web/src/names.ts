@@ -1,21 +1,13 @@
 // What a trace's rows are called.
 
-import type { Line, Memory, Trace } from "./data";
+import type { Label, Memory, Trace } from "./data";
 
-export interface Frame extends Line {
-  name: string;
-  owner: number;
-}
+export const NO_LINE = "(no line)";
 
-export function frameOf({ frames, files, strings }: Trace, row: number): Frame {
-  const { path, owner } = files[frames.file[row]];
-  const line = frames.line[row];
-  const place = line > 0 ? `${path}:${line}` : path;
-  return { place, owner, name: strings[frames.name[row]], code: strings[frames.code[row]] };
-}
+export const lineOf = (label: Label) =>
+  typeof label === "string" ? { place: label, code: "" } : label;
 
-export const locationOf = (trace: Trace, site: number) =>
-  frameOf(trace, trace.sites.location[site]);
+export const locationOf = (trace: Trace, site: number) => trace.frames[trace.sites.location[site]];
 
 /** Rows of `frames`, innermost first. */
 export function stackOf({ calls }: Trace, call: number): number[] {
@@ -25,8 +17,8 @@ export function stackOf({ calls }: Trace, call: number): number[] {
 }
 
 /** The user's frames and the innermost of a library; failing those, whatever comes closest. */
-export function folded({ frames, files }: Trace, stack: number[]): number[] {
-  const owners = stack.map((frame) => files[frames.file[frame]].owner);
+export function folded({ frames }: Trace, stack: number[]): number[] {
+  const owners = stack.map((frame) => frames[frame].owner);
   const best = owners.reduce((a, b) => Math.min(a, b), 2);
   const inner = owners.findIndex((owner) => owner < 2);
   return stack.filter((_, i) => owners[i] === best || i === inner);
@@ -45,6 +37,5 @@ export function originOf(trace: Trace, { origins }: Memory, row: number) {
 }
 
 export function tensorOf(trace: Trace, { tensors }: Memory, block: number): string {
-  const { dtype, shape } = trace.layouts[tensors.layout[block]];
-  return dtype && `${dtype} ${shape}`;
+  return trace.layouts[tensors.layout[block]];
 }

@@ -1,8 +1,9 @@
 // One device of one trace, and what the reader has picked in it.
 
-import type { Column, Finding, Memory, Trace } from "./data";
-import { duration, joined, number } from "./format";
+import type { Column, Finding, Label, Memory, Trace } from "./data";
+import { instant, joined, number } from "./format";
 import { highestMoments, highestRow, liveBlocks, rowAt } from "./memory";
+import { lineOf } from "./names";
 import { Store } from "./store";
 
 export type Range = [number, number];
@@ -93,6 +94,14 @@ export class Scene {
     this.picks.set({ moment });
   }
 
+  /** Goes to the moment at which a finding happened, if it has one. */
+  goToFinding(finding: number) {
+    const time = this.trace.findingTimes[finding];
+    const failed = this.findings[finding].kind === "oom" && this.memory.ooms.at(-1);
+    if (failed) this.goTo(failed.moment);
+    else if (time !== null) this.goTo(Math.max(rowAt(this.memory.moments.time, time), 0));
+  }
+
   live(moment = this.picks.now.moment): number[] {
     if (moment !== this.liveAt.moment) {
       this.liveAt = { moment, blocks: liveBlocks(this.memory, moment) };
@@ -125,7 +134,7 @@ export class Scene {
     const { steps, timed } = this.trace;
     const step = rowAt(steps.begin, time);
     return joined(
-      timed ? duration(time, 3) : `event ${number(this.memory.moments.order[moment])}`,
+      timed ? instant(time) : `event ${number(this.memory.moments.order[moment])}`,
       step >= 0 && time < steps.end[step] && `step ${steps.number[step]}`,
     );
   }
@@ -150,7 +159,8 @@ export class Scene {
 }
 
 /** The usual categories keep their colours from one page to the next. */
-function paint(grouping: string, labels: { name: string; code: string }[]): Band[] {
+function paint(grouping: string, given: Label[]): Band[] {
+  const labels = given.map(lineOf).map(({ place, code }) => ({ name: place, code }));
   const usual = labels.map(({ name }) =>
     grouping === "category" ? CATEGORIES.findIndex((start) => name.startsWith(start)) : -1,
   );

@@ -1,4 +1,4 @@
-// Reads what opscope/report/html/packing.py writes.
+// Reads what opscope/report/html/document.py writes.
 
 export async function unpack<T>(id: string): Promise<T> {
   const text = atob(document.getElementById(id)?.textContent ?? "");

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from opscope.analysis import results
 from opscope.api.config import load_options
+from opscope.api.jobs import Job, open_path
 from opscope.api.loading import load_trace
-from opscope.api.reporting import report_path, report_trace
+from opscope.api.reporting import JobAnalysis, TraceAnalysis, analyse
 from opscope.report.json import to_json
 from opscope.trace import model
 
@@ -27,37 +28,38 @@ class _Fields(dict[str, Any]):
 class Report(_Fields):
     """What `report --json` prints. Keys are attributes too: `report.findings[0].location.line`."""
 
-    def __init__(self, report: results.Report, trace: model.Trace) -> None:
-        super().__init__(json.loads(to_json(report), object_hook=_Fields))
-        self._report, self._trace = report, trace
+    def __init__(self, analysis: TraceAnalysis | JobAnalysis) -> None:
+        super().__init__(json.loads(to_json(analysis.report), object_hook=_Fields))
+        self._analysis = analysis
 
     def __repr__(self) -> str:
         from opscope.report.terminal import report_text
 
-        return report_text(self._report)
+        return report_text(self._analysis.report)
 
     def _repr_html_(self) -> str:
-        from opscope.integrations.notebook.display import report_html
+        from opscope.report.html import NOTEBOOK_BLOCKS, notebook_output
 
-        return report_html(self._trace, self._report)
+        return notebook_output(self._analysis.report, self._analysis.overviews(NOTEBOOK_BLOCKS))
 
 
 class Trace:
     """Each SQL table is an attribute, such as `trace.ops` or `trace.blocks`."""
 
-    def __init__(self, trace: model.Trace) -> None:
-        self._trace = trace
-        self._path = os.path.abspath(trace.path)  # the working folder may change
+    def __init__(self, opened: Job | model.Trace) -> None:
+        self._opened = opened
+
+    @cached_property
+    def _trace(self) -> model.Trace:
+        """A job's ranks are read into one trace only if its tables are asked for."""
+        opened = self._opened
+        if isinstance(opened, Job):
+            return opened.whole or load_trace(opened.location)
+        return opened
 
     def report(self, **thresholds: Any) -> Report:
         """Run the analyses. `thresholds` override those of `[tool.opscope]`."""
-        options, trace = load_options(**thresholds), self._trace
-        ranked = len({process.rank for process in trace.processes} - {None}) > 1
-        if not ranked:
-            return Report(report_trace(trace, options), trace)
-        report = report_path(self._path, options)  # each rank is analysed alone
-        report.source.path = trace.path
-        return Report(report, trace)
+        return Report(analyse(self._opened, load_options(**thresholds)))
 
     def sql(self, query: str) -> Rows:
         from opscope.trace import sql
@@ -79,7 +81,9 @@ class Trace:
         return ["report", "sql", *sql.table_names()]
 
     def __repr__(self) -> str:
-        trace = self._trace
+        trace = self._opened
+        if isinstance(trace, Job):
+            return f"<opscope trace {trace.path!r} of a distributed job>"
         return f"<opscope trace {trace.path!r}: {len(trace.ops)} ops, {len(trace.blocks)} blocks>"
 
     def _repr_html_(self) -> str:
@@ -88,4 +92,4 @@ class Trace:
 
 def load(path: str | os.PathLike[str]) -> Trace:
     """Open a recording, or any file or folder that `opscope report` reads."""
-    return Trace(load_trace(path))
+    return Trace(open_path(path))

@@ -23,18 +23,20 @@ _ROWS = 5
 _CSV_BATCH = 1 << 16
 
 
-def print_diff(diff: Diff, console: Console, b_begin_ns: int, full: bool = False) -> None:
+def print_diff(diff: Diff, console: Console, full: bool = False, source: bool = True) -> None:
+    source_ns = diff.b.begin_ns if source else None
     rows = None if full else _ROWS
+    sides = [_side(name, side, diff.rank) for name, side in (("A", diff.a), ("B", diff.b))]
     caveats = [text(caveat, "yellow") for caveat in diff.caveats]
-    parts: list[list[RenderableType]] = [[_side("A", diff.a), _side("B", diff.b), *caveats]]
+    parts: list[list[RenderableType]] = [[*sides, *caveats]]
     devices = sorted(diff.devices.items(), key=lambda item: -abs(item[1].peak.change))
     for number, (name, device) in enumerate(devices[: None if full else 8]):
         shown = rows if full or not number else 0
-        parts.append(list(_memory(f"Peak on {name}", device.peak, shown, b_begin_ns)))
+        parts.append(list(_memory(f"Peak on {name}", device.peak, shown, source_ns)))
         # Between two steps, what stays behind is the question.
         if device.end.change or full:
             shown = shown if full or diff.a.step is not None else 0
-            parts.append(list(_memory(f"At the end on {name}", device.end, shown, b_begin_ns)))
+            parts.append(list(_memory(f"At the end on {name}", device.end, shown, source_ns)))
     parts += [list(_operators(diff, rows)), list(_alignment(diff.alignment, rows))]
     for number, section in enumerate(filter(None, parts)):
         if number:
@@ -43,10 +45,10 @@ def print_diff(diff: Diff, console: Console, b_begin_ns: int, full: bool = False
             console.print(part)
 
 
-def _side(name: str, side: Side) -> Text:
+def _side(name: str, side: Side, rank: int | None) -> Text:
     facts = [
         side.step is not None and f"step {side.step}",
-        side.rank is not None and f"rank {side.rank}",
+        rank is not None and f"rank {rank}",
         side.ops and f"{side.ops:,} operators",
         side.allocations and f"{side.allocations:,} allocations",
     ]
@@ -68,7 +70,7 @@ def _place(at: Place | None) -> str:
 
 
 def _memory(
-    title: str, memory: MemoryChange, rows: int | None, begin_ns: int
+    title: str, memory: MemoryChange, rows: int | None, source_ns: int | None
 ) -> Iterator[RenderableType]:
     if memory.change:
         share = f" ({memory.change / memory.a:+.1%})" if memory.a else ""
@@ -84,7 +86,7 @@ def _memory(
             label.append(f" (was {a.line})")
         elif bool(a) != bool(b):
             label.append(f" (only in {'A' if a else 'B'})")
-        label.append_text(text(f"  {source_line(b.file, b.line, begin_ns)}" if b else "", "dim"))
+        label.append_text(text(f"  {source_line(b.file, b.line, source_ns)}" if b else "", "dim"))
         kind = text("" if number else "  line", "dim")
         table.add_row(kind, _signed(line.change), _from_to(line.a, line.b), label)
     for what, changes in {"category": memory.by_category, "module": memory.by_module}.items():

@@ -7,7 +7,7 @@ from collections import defaultdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opscope.analysis.ranks.wording import describe_ranks
+from opscope.analysis.ranks.table import describe_ranks
 from opscope.analysis.results import Finding, LineBytes, Place, Report
 from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text
@@ -16,7 +16,7 @@ from opscope.report.source import short_place, source_line
 _STYLES = {"error": "bold red", "warning": "bold yellow", "advice": "bold cyan"}
 
 
-def render_finding(finding: Finding, begin_ns: int, brief: bool = False) -> RenderableType:
+def render_finding(finding: Finding, source_ns: int | None, brief: bool = False) -> RenderableType:
     heading = Text.assemble(
         text(f"{finding.severity}: {finding.kind}", _STYLES[finding.severity]),
         text(f" on {describe_ranks(finding.ranks)}" if finding.ranks else ""),
@@ -26,7 +26,7 @@ def render_finding(finding: Finding, begin_ns: int, brief: bool = False) -> Rend
     table = columns("lw")
 
     def add_place(label: str, file: str, line: int, style: str) -> None:
-        code = source_line(file, line, begin_ns)
+        code = source_line(file, line, source_ns)
         place = cut(short_place(file, line), style).append_text(text(f"  {code}", "dim"))
         table.add_row(text(f"  {label}", "dim"), place)
 
@@ -43,13 +43,13 @@ def render_finding(finding: Finding, begin_ns: int, brief: bool = False) -> Rend
     return Group(heading, table)
 
 
-def line_table(lines: list[LineBytes], begin_ns: int, sign: str = "") -> RenderableType:
+def line_table(lines: list[LineBytes], source_ns: int | None, sign: str = "") -> RenderableType:
     table = columns("rlc")
     for line in lines:
         table.add_row(
             f"  {sign}{format_bytes(line.bytes)}",
             text(short_place(line.file, line.line), "bold"),
-            cut(source_line(line.file, line.line, begin_ns)),
+            cut(source_line(line.file, line.line, source_ns)),
         )
     return table
 

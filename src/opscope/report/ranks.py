@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opscope.analysis.ranks.outliers import main_peak
-from opscope.analysis.ranks.wording import describe_ranks
+from opscope.analysis.ranks.table import describe_ranks, main_peak
 from opscope.analysis.results import RankSummary, Report
 from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text
@@ -21,13 +20,13 @@ _OUTLIERS = 2
 _LINES = 3
 
 
-def render_ranks(report: Report, full: bool) -> RenderableType:
+def render_ranks(report: Report, full: bool, source_ns: int | None) -> RenderableType:
     ranks = report.ranks
     hosts = {rank.host for rank in ranks} - {""}
     heading = f"{len(ranks):,} ranks" + (f" on {len(hosts):,} hosts" if len(hosts) > 1 else "")
     parts: list[RenderableType] = [Text.assemble(text(heading, "bold"), *_first_death(ranks))]
     parts.append(_table(ranks, full))
-    return Group(*parts, *_outliers(report, full))
+    return Group(*parts, *_outliers(report, full, source_ns))
 
 
 def _first_death(ranks: Sequence[RankSummary]) -> Iterator[Text]:
@@ -38,7 +37,7 @@ def _first_death(ranks: Sequence[RankSummary]) -> Iterator[Text]:
             yield text(f"  Rank {rank.rank} died first: it {rank.failure}{where}.", "bold red")
 
 
-def _outcome(rank: RankSummary) -> str:
+def outcome(rank: RankSummary) -> str:
     if not rank.failure:
         return rank.state
     failure = rank.failure.removeprefix("was ")
@@ -51,7 +50,7 @@ def _rows(ranks: Sequence[RankSummary], full: bool) -> list[list[RankSummary]]:
     groups = defaultdict(list)
     for rank in ranks:
         alone = rank.first_to_die or (apart and rank.state != "missing")
-        groups[rank.rank if alone else (_outcome(rank), bool(rank.outlier_bytes))].append(rank)
+        groups[rank.rank if alone else (outcome(rank), bool(rank.outlier_bytes))].append(rank)
     rows = list(groups.values())
     if full or apart or len(rows) <= _ROWS:
         return rows
@@ -65,7 +64,7 @@ def _table(ranks: Sequence[RankSummary], full: bool) -> RenderableType:
     table.add_row(*(text(title, "dim") for title in titles))
     for row in _rows(ranks, full):
         read = [rank for rank in row if rank.state not in ("missing", "unreadable")]
-        hosts, outcomes = {rank.host for rank in row}, set(map(_outcome, row))
+        hosts, outcomes = {rank.host for rank in row}, set(map(outcome, row))
         notes = [outcomes.pop() if len(outcomes) == 1 else "various ends"]
         notes += ["outlier"] * all(rank.outlier_bytes for rank in row)
         numbers = describe_ranks([rank.rank for rank in row], full).partition(" ")[2]
@@ -84,7 +83,7 @@ def _range(values: list[int], show: Callable[[int], str]) -> str:
     return " to ".join(dict.fromkeys(map(show, (min(values), max(values))))) if values else ""
 
 
-def _outliers(report: Report, full: bool) -> Iterator[RenderableType]:
+def _outliers(report: Report, full: bool, source_ns: int | None) -> Iterator[RenderableType]:
     """Outliers whose largest line is the same are shown once, by the worst of them."""
     alike = defaultdict(list)
     for rank in sorted(report.ranks, key=lambda rank: -rank.outlier_bytes):
@@ -98,6 +97,6 @@ def _outliers(report: Report, full: bool) -> Iterator[RenderableType]:
             + (f" (alike: {also})" if others else "")
         )
         lines = worst.outlier_lines[: None if full else _LINES]
-        yield line_table(lines, report.source.begin_ns, sign="+")
+        yield line_table(lines, source_ns, sign="+")
     if not full and (rest := sum(map(len, groups[_OUTLIERS:]))):
         yield text(f"and {rest:,} more outliers: add --full", "dim")

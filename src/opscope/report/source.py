@@ -1,4 +1,7 @@
-"""Source lines for a report, where the files at hand are the ones that ran."""
+"""Source lines for a report, where the files at hand are the ones that ran.
+
+The views pass on `source_ns`: the time at which the trace began, or None to show no source.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,12 @@ from opscope.common.paths import installed_name
 _MAX_FILE_BYTES = 2**22
 
 
-def source_lines(file: str, begin_ns: int) -> list[str]:
+def source_line(file: str, line: int, source_ns: int | None) -> str:
+    lines = [] if source_ns is None else _lines(file, source_ns)
+    return lines[line - 1].strip() if 0 < line <= len(lines) else ""
+
+
+def _lines(file: str, begin_ns: int) -> list[str]:
     """Empty if the file is not here, or has been changed since the trace began."""
     cached = linecache.cache.get(file, ())
     if len(cached) == 4 and cached[1] is None:  # a notebook's cell, which has no file
@@ -26,11 +34,6 @@ def source_lines(file: str, begin_ns: int) -> list[str]:
     return linecache.getlines(file) if status.st_mtime_ns <= begin_ns else []
 
 
-def source_line(file: str, line: int, begin_ns: int) -> str:
-    lines = source_lines(file, begin_ns)
-    return lines[line - 1].strip() if 0 < line <= len(lines) else ""
-
-
 def short_path(file: str) -> str:
     """Relative to the working folder or to site-packages, or else its last two parts."""
     here = os.path.join(os.getcwd(), "")
@@ -43,7 +46,9 @@ def short_path(file: str) -> str:
 
 
 def short_place(file: str, line: int) -> str:
-    return f"{short_path(file)}:{line}" if file else "(no line)"
+    if not file:
+        return "(no line)"
+    return f"{short_path(file)}:{line}" if line > 0 else short_path(file)
 
 
 def library_place(file: str, line: int, whole: bool) -> str:

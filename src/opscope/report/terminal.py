@@ -11,7 +11,7 @@ from itertools import pairwise, zip_longest
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from opscope.analysis.breakdown import NO_SCOPE
+from opscope.analysis.overview.bands import peak_divisions
 from opscope.analysis.results import Device, DeviceTime, LineBytes, Report
 from opscope.common.units import counted, format_bytes, format_duration
 from opscope.log.settings import CHECK_RULES
@@ -27,22 +27,27 @@ _NOTHING_RECORDED = "Nothing to report: no operator or tensor was recorded."
 
 
 def print_report(
-    report: Report, console: Console, full: bool = False, page: str | None = None
+    report: Report,
+    console: Console,
+    full: bool = False,
+    page: str | None = None,
+    source: bool = True,
 ) -> None:
     """`full` shows every finding and row, and the library lines inside the user's."""
     rows = None if full else _ROWS
+    source_ns = report.source.begin_ns if source else None
     largest = max(report.devices.values(), key=lambda d: d.peak_allocated_bytes, default=None)
     if _is_empty(report):
         for part in (*_heading(report, console.width), text(_NOTHING_RECORDED)):
             _print(console, part)
         return
-    sections = [list(_heading(report, console.width)), list(_findings(report, full))]
+    sections = [list(_heading(report, console.width)), list(_findings(report, full, source_ns))]
     if report.ranks:
-        sections.append([render_ranks(report, full)])
+        sections.append([render_ranks(report, full, source_ns)])
     devices = sorted(report.devices.items(), key=lambda item: -item[1].peak_allocated_bytes)
     for name, device in devices[: None if full else 8]:
         if full or device is largest:
-            sections.append(list(_peak(report, name, device, rows, console)))
+            sections.append(list(_peak(name, device, rows, console, source_ns)))
         else:
             sections[-1].append(_peak_heading(name, device))
     timed = list(report.device_time.items()) if report.source.duration_ns is not None else []
@@ -75,8 +80,8 @@ def _print(console: Console, part: RenderableType) -> None:
 
 
 def _is_empty(report: Report) -> bool:
-    content = (report.findings, report.suppressed, report.devices, report.operators, report.ranks)
-    return report.source.format == "opscope" and not any(content)
+    tables = (report.devices, report.operators, report.device_time, report.ranks)
+    return not (report.findings or report.suppressed or any(tables))
 
 
 def _heading(report: Report, width: int) -> Iterator[RenderableType]:
@@ -102,11 +107,11 @@ def _heading(report: Report, width: int) -> Iterator[RenderableType]:
         yield text(caveat, "yellow")
 
 
-def _findings(report: Report, full: bool) -> Iterator[RenderableType]:
+def _findings(report: Report, full: bool, source_ns: int | None) -> Iterator[RenderableType]:
     shown = report.findings[: None if full else _FINDINGS]
     for number, finding in enumerate(shown):
         brief = not full and number > 0 and finding.severity == "advice"
-        yield render_finding(finding, report.source.begin_ns, brief)
+        yield render_finding(finding, source_ns, brief)
     if len(shown) < len(report.findings):
         yield text(f"and {len(report.findings) - len(shown)} more: add --full", "dim")
     if not shown:
@@ -124,6 +129,7 @@ def _findings(report: Report, full: bool) -> Iterator[RenderableType]:
 def _peak_heading(name: str, device: Device) -> Text:
     size = f"{'about ' * device.approximate}{format_bytes(device.peak_allocated_bytes)}"
     when = [
+        device.capacity_bytes and f"of {format_bytes(device.capacity_bytes)}",
         device.peak_time_ns is not None and f"at {format_duration(device.peak_time_ns)}",
         device.peak_step is not None and f"in step {device.peak_step}",
         device.peak_op and f"during {device.peak_op}",
@@ -134,7 +140,7 @@ def _peak_heading(name: str, device: Device) -> Text:
 
 
 def _peak(
-    report: Report, name: str, device: Device, rows: int | None, console: Console
+    name: str, device: Device, rows: int | None, console: Console, source_ns: int | None
 ) -> Iterator[RenderableType]:
     peak = device.peak_allocated_bytes
     yield _peak_heading(name, device)
@@ -152,18 +158,15 @@ def _peak(
     if not peak:
         return
 
-    yield _lines(device, rows, report.source.begin_ns)
+    yield _lines(device, rows, source_ns)
 
-    divisions = {"category": device.by_category, "module": device.by_module}
-    if set(device.by_scope) - {NO_SCOPE}:
-        divisions["scope"] = device.by_scope
+    divisions = peak_divisions(device, rows and rows + 1)
     yield text("")
     yield _side_by_side(
         {
-            f"By {what}": [
-                (format_bytes(size), key) for key, size in _fold(parts, rows and rows + 1)
-            ]
-            for what, parts in divisions.items()
+            f"By {what}": [(format_bytes(each.bytes), str(each.label)) for each in amounts]
+            for what, amounts in divisions.items()
+            if what != "line"
         }
     )
 
@@ -175,7 +178,7 @@ def _narrowed(levels: list[int], width: int) -> list[int]:
     return [max(levels[begin:end]) for begin, end in pairwise(edges)]
 
 
-def _lines(device: Device, rows: int | None, begin_ns: int) -> RenderableType:
+def _lines(device: Device, rows: int | None, source_ns: int | None) -> RenderableType:
     peak, shown, table = device.peak_allocated_bytes, device.by_line[:rows], columns("rrc")
 
     def add(size: int, label: Text, style: str = "") -> None:
@@ -185,7 +188,7 @@ def _lines(device: Device, rows: int | None, begin_ns: int) -> RenderableType:
         return (
             cut("")
             .append(text(label, style))
-            .append(text(f"  {source_line(line.file, line.line, begin_ns)}"))
+            .append(text(f"  {source_line(line.file, line.line, source_ns)}"))
         )
 
     # Only the user's lines are aligned: a library's long paths would leave no room for their code.
@@ -202,14 +205,6 @@ def _lines(device: Device, rows: int | None, begin_ns: int) -> RenderableType:
     return table
 
 
-def _fold(parts: dict[str, int], rows: int | None) -> list[tuple[str, int]]:
-    items = list(parts.items())
-    if not rows or len(items) <= rows:
-        return items
-    rest = items[rows - 1 :]
-    return [*items[: rows - 1], (f"{len(rest)} others", sum(size for _, size in rest))]
-
-
 def _side_by_side(lists: dict[str, list[tuple[str, str]]]) -> RenderableType:
     table = columns("rc" * len(lists))
     table.add_row(*(cell for title in lists for cell in ("", cut(title, "bold"))))
@@ -223,7 +218,8 @@ def _operators(report: Report, rows: int | None) -> Iterator[RenderableType]:
         return
     lists = {}
     if report.source.duration_ns is not None:
-        lists["Operators by time"] = [
+        on_host = all(name.startswith("cpu") for name in [*report.devices, *report.device_time])
+        lists["Operators by time" if on_host else "Operators by host time (launch)"] = [
             (format_duration(op.time_ns), f"{op.name} x{op.calls:,}")
             for op in report.operators[:rows]
         ]

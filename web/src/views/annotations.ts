@@ -102,6 +102,10 @@ function drawLandmarks(scene: Scene, frame: Frame) {
     rule(frame, x(xs[moment]), "error");
     flag(frame, x(xs[moment]), `Out of memory${asked}`, "error");
   }
+  if (trace.death) {
+    rule(frame, x(xs[xs.length - 1]), "error");
+    flag(frame, x(xs[xs.length - 1]), `It ${trace.death}`, "error");
+  }
   const [left, level] = [x(xs[peak]), memory.moments.allocated[peak]];
   if (left >= 0 && left <= width && level > 0) {
     rule(frame, left, "ink", [2, 3]);

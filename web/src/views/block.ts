@@ -4,7 +4,7 @@ import type { Trace } from "../data";
 import { button, type Child, card, el, facts, fill, note, swatch } from "../dom";
 import { bytes, counted, duration, joined, number } from "../format";
 import { lifeOf, usesOf } from "../memory";
-import { folded, frameOf, locationOf, originOf, stackOf, tensorOf } from "../names";
+import { folded, locationOf, originOf, stackOf, tensorOf } from "../names";
 import type { Scene } from "../scene";
 import { code, lineView } from "./code";
 
@@ -136,7 +136,7 @@ function stackView(trace: Trace, call: number) {
   const toggle = button("link", () => show(!open));
   function show(everything: boolean) {
     open = everything;
-    const frames = (open ? all : few).map((row) => frameOf(trace, row));
+    const frames = (open ? all : few).map((row) => trace.frames[row]);
     const rows = frames.map(({ place, name, code: text, owner }) => {
       const where = [el("span", "place", place), name && ` in ${name}`];
       return el("div", owner ? "frame library" : "frame", where, text && code(text));

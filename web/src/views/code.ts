@@ -1,7 +1,8 @@
 // Source text, with just enough colour to be read as Python.
 
-import type { Excerpt, Line } from "../data";
+import type { Line } from "../data";
 import { type Child, el } from "../dom";
+import { tail } from "../format";
 
 const KEYWORDS =
   "and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|" +
@@ -15,22 +16,19 @@ export function code(text: string) {
   return el("code", "", parts);
 }
 
-/** With no source at hand, the function's name stands in for it. */
+/** A long path loses its start. With no source at hand, the function's name stands in for it. */
 export function lineView({ place, code: text, name }: Line & { name?: string }, remark = "") {
-  const shown = text && place.length > 24 ? place.slice(place.lastIndexOf("/") + 1) : place;
   const parts = [
-    el("span", "place", shown),
+    el("span", "place", tail(place, text ? 24 : 36)),
     remark && ` (${remark})`,
     text ? [" ", code(text)] : name && [" ", el("code", "", `in ${name}`)],
   ];
   return el("span", { class: "line", title: `${place}  ${text}` }, parts);
 }
 
-export function excerptView({ place, line, first, lines }: Excerpt) {
-  const rows = lines.map((text, i) =>
-    el("div", first + i === line ? "at" : "", el("span", "number", `${first + i}`), code(text)),
-  );
-  return el("figure", "excerpt", el("figcaption", "place", place), rows);
+export function excerptView({ place, line, code: text }: Line & { line: number }) {
+  const row = text && el("div", "at", el("span", "number", `${line}`), code(text));
+  return el("figure", "excerpt", el("figcaption", "place", place), row);
 }
 
 export function relatedView({ role, place, code: text }: Line & { role: string }) {

@@ -1,6 +1,6 @@
 // The operator and kernel tables.
 
-import type { Cost, DeviceTime, Rows } from "../data";
+import type { Cost, DeviceTime, Rows, Trace } from "../data";
 import { card, choice, el, fill, note } from "../dom";
 import { bytes, duration, number } from "../format";
 import { amount, type Field, label, share, table } from "./table";
@@ -20,10 +20,13 @@ function costTable(name: string, noun: string, { rows, leftOut }: Rows<Cost>) {
   return table(name, fields, { rows, leftOut, sort: 2 });
 }
 
-export function operatorsView(operators: Rows<Cost>) {
+export function operatorsView({ operators, devices }: Trace) {
   if (!operators.rows.length) return null;
   const { element, search } = costTable("Operators", "Operator", operators);
-  return card("Operators", [note("Time on the host, with nested operators"), search], element);
+  const about = devices.every(({ name }) => name.startsWith("cpu"))
+    ? "Time includes nested operators"
+    : "Host time (launch): a device runs the kernels later";
+  return card("Operators", [note(about), search], element);
 }
 
 export function kernelsView(time: DeviceTime) {

@@ -98,7 +98,7 @@ function divisions(device: DeviceChange, stepsOfOneRun: boolean) {
       cell: (row) => lineView({ place: row.name, code: row.code }, row.note),
       style: "wide",
     };
-    const made = table("Changes", [name, ...changeFields(rows)], { rows, leftOut, sort: 4 });
+    const made = table("Changes", [name, ...changeFields(rows)], { rows, leftOut });
     fill(body, made.element);
     fill(searchSlot, made.search);
   }
@@ -177,7 +177,7 @@ function operatorsView({ rows, leftOut }: Rows<OpChange>) {
     ),
     amount("Allocated in B", (op) => op.b_allocated_bytes, bytes),
     amount("Change", (op) => op.b_allocated_bytes - op.a_allocated_bytes, change),
-    amount("Time in B", (op) => op.b_time_ns, duration),
+    amount("Host time in B", (op) => op.b_time_ns, duration),
     amount(
       "Change",
       (op) => op.b_time_ns - op.a_time_ns,

@@ -3,7 +3,7 @@
 import { card, checkbox, choice, el, fill, note, swatch } from "../dom";
 import { bytes, counted, joined, number, tail } from "../format";
 import { lifeOf } from "../memory";
-import { originOf, tensorOf } from "../names";
+import { NO_LINE, originOf, tensorOf } from "../names";
 import type { Scene } from "../scene";
 import { lineView } from "./code";
 import { flameView } from "./flame";
@@ -70,7 +70,7 @@ export function momentView(scene: Scene) {
   }
   const controls = [
     heading,
-    trace.files.some(({ path, owner }) => path && owner) &&
+    trace.frames.some(({ place, owner }) => place && owner) &&
       checkbox("Library frames", false, unfold),
     has("module") && choice("Nest by", ["Calls", "Modules"], +byModule, nestBy),
   ];
@@ -138,7 +138,7 @@ function linesTable(scene: Scene) {
     const lines = new Map<string, Row>();
     for (const { origin, size, blocks } of sumByOrigin(scene, rows)) {
       const { place, code } = originOf(trace, memory, origin).location;
-      const line = lines.get(place) ?? { place: place || "(no line)", code, size: 0, blocks: 0 };
+      const line = lines.get(place) ?? { place: place || NO_LINE, code, size: 0, blocks: 0 };
       lines.set(place, { ...line, size: line.size + size, blocks: line.blocks + blocks });
     }
     shown.setRows([...lines.values()]);

@@ -2,22 +2,24 @@
 
 import type { Device } from "../data";
 import { bar, type Child, card, el, tile } from "../dom";
-import { bytes, duration, joined, percent, tail } from "../format";
+import { bytes, counted, duration, joined, number, percent, tail } from "../format";
+import { lineOf, NO_LINE } from "../names";
 import { lineView } from "./code";
 
 export function tilesView({ name, peak, time }: Device) {
   const tiles: Child[] = [];
   if (peak) {
-    const { allocated, reserved, driver, final, categories } = peak;
+    const { allocated, reserved, driver, capacity, final } = peak;
+    const categories = peak.divisions.category.filter(({ label }) => label !== "unknown");
     const size = `${peak.approximate ? "about " : ""}${bytes(allocated)}`;
     const when = peak.step !== null ? `step ${peak.step}` : peak.time && duration(peak.time);
     tiles.push(
-      tile(`Peak on ${name}`, size, joined(when, peak.op)),
+      tile(`Peak on ${name}`, size, joined(capacity && `of ${bytes(capacity)}`, when, peak.op)),
       categories.length > 1 &&
         tile(
           "Largest part of it",
-          categories[0][0].replaceAll("_", " "),
-          `${percent(categories[0][1] / allocated)} of the peak`,
+          lineOf(categories[0].label).place.replaceAll("_", " "),
+          `${percent(categories[0].bytes / allocated)} of the peak`,
         ),
       tile("At the end", bytes(final), `${percent(final / allocated)} of the peak`),
       reserved !== null && tile("Reserved", bytes(reserved), "at most"),
@@ -38,43 +40,45 @@ export function tilesView({ name, peak, time }: Device) {
   return el("div", "tiles", tiles);
 }
 
+const NOTHING_KNOWN = [NO_LINE, "unknown", "(no module)"];
+
 export function peakView({ peak, time }: Device) {
-  const views: Child[] = [];
-  if (peak) {
-    const parts = (named: [string, number][]) =>
-      named.map(
-        ([name, size]): Part => [el("span", { class: "line", title: name }, tail(name, 44)), size],
-      );
-    const lines = peak.lines.map((line): Part => [lineView(line), line.bytes]);
-    const located = peak.lines.some(({ place }) => place !== "(no line)");
-    views.push(
-      ranking("The peak, by line", located ? lines : [], peak.allocated, bytes),
-      ranking("The peak, by category", parts(peak.categories), peak.allocated, bytes),
-      ranking("The peak, by module", parts(peak.modules), peak.allocated, bytes),
+  const cards = Object.entries(peak?.divisions ?? {}).map(([name, amounts]) => {
+    const lines = amounts.map(({ label }) => lineOf(label));
+    const named = lines.map(({ place, code }) => ({ place: place || NO_LINE, code }));
+    if (named.every(({ place }) => NOTHING_KNOWN.includes(place))) return null;
+    const rows = amounts.map(
+      ({ bytes: size }, i): Row => [
+        name === "line" ? lineView(named[i]) : nameView(named[i].place),
+        size,
+      ],
     );
-  }
+    return card(`The peak, by ${name}`, null, ranking(rows, bytes));
+  });
   const kernels = time?.kernels.rows ?? [];
-  const total = kernels.reduce((sum, { time_ns }) => sum + time_ns, 0);
-  const slowest = kernels
-    .slice(0, 5)
-    .map(({ name, time_ns }): Part => [el("span", { class: "line", title: name }, name), time_ns]);
-  return [views, ranking("Kernel time", slowest, total, duration)];
+  const slowest = kernels.slice(0, 5).map(({ name, time_ns }): Row => [nameView(name), time_ns]);
+  const rest = kernels.slice(slowest.length);
+  const others = rest.reduce((sum, { time_ns }) => sum + time_ns, 0);
+  if (others) slowest.push([nameView(counted(rest.length, "other")), others]);
+  return [cards, kernels.length > 0 && card("Kernel time", null, ranking(slowest, duration))];
 }
 
-type Part = [label: Child, amount: number];
+type Row = [label: Child, amount: number];
 
-function ranking(title: string, parts: Part[], total: number, show: (amount: number) => string) {
-  const items = parts
-    .filter(([, amount]) => amount > total / 200)
-    .map(([label, amount]) =>
-      el(
-        "li",
-        "",
-        label,
-        el("b", "", show(amount)),
-        el("span", "", percent(amount / total)),
-        bar(amount / total),
-      ),
-    );
-  return items.length > 0 && card(title, null, el("ol", "ranking", items));
+const nameView = (name: string) => el("span", { class: "line", title: name }, tail(name, 44));
+
+/** The rows are all that there is, so each one's share is of their sum. */
+export function ranking(rows: Row[], show: (amount: number) => string) {
+  const total = rows.reduce((sum, [, amount]) => sum + amount, 0);
+  const items = rows.map(([label, amount]) =>
+    el(
+      "li",
+      "",
+      label,
+      el("b", { title: number(amount) }, show(amount)),
+      el("span", "", percent(amount / total)),
+      bar(amount / total),
+    ),
+  );
+  return el("ol", "ranking", items);
 }

@@ -1,11 +1,14 @@
 import type { Rank, ReportPage } from "../data";
-import { button, card, note } from "../dom";
-import { bytes, number } from "../format";
+import { button, card, el, note } from "../dom";
+import { bytes, joined, number } from "../format";
+import { lineView } from "./code";
 import { amount, label, table } from "./table";
 
-export function ranksView({ ranks, traces }: ReportPage, show: (trace: number) => void) {
+const OUTLIERS = 2;
+const DEVICES = 4;
+
+export function ranksView({ ranks, peaks, traces }: ReportPage, show: (trace: number) => void) {
   if (!ranks.length) return null;
-  const held = traces.filter((rank) => rank !== null).length;
   const link = ({ rank }: Rank) =>
     traces.includes(rank)
       ? button("link", () => show(traces.indexOf(rank)), `rank ${rank}`)
@@ -14,7 +17,7 @@ export function ranksView({ ranks, traces }: ReportPage, show: (trace: number) =
     "Ranks",
     [
       { title: "Rank", value: ({ rank }) => rank, cell: link },
-      label("State", ({ state }) => state),
+      label("State", ({ outcome, outlierBytes }) => joined(outcome, outlierBytes && "outlier")),
       amount("Steps", ({ steps }) => steps, number),
       amount(
         "Peak",
@@ -25,9 +28,29 @@ export function ranksView({ ranks, traces }: ReportPage, show: (trace: number) =
     ],
     { rows: ranks, sort: 0 },
   );
-  const partial =
-    held > 0 &&
-    held < ranks.length &&
-    note(`Findings cover every rank that could be read; the page has the details of ${held}.`);
-  return card("Ranks", null, element, partial);
+  const fullest = peaks.toSorted((a, b) => b.bytes - a.bytes).slice(0, DEVICES);
+  const totals = fullest.map(({ device, bytes: size }) => `${bytes(size)} on ${device}`);
+  const outliers = ranks.filter(({ outlierBytes }) => outlierBytes);
+  outliers.sort((a, b) => b.outlierBytes - a.outlierBytes);
+  return card(
+    "Ranks",
+    null,
+    ranks.filter(({ firstToDie }) => firstToDie).map(deathView),
+    element,
+    totals.length > 0 && el("p", "", `The job's peak: ${totals.join(", ")}`),
+    outliers.slice(0, OUTLIERS).map(outlierView),
+    traces.length < ranks.length &&
+      note(`Findings cover every rank that could be read; the page has views of ${traces.length}.`),
+  );
+}
+
+function deathView({ rank, outcome, failedAt }: Rank) {
+  const heading = el("b", "", `Rank ${rank} died first: ${outcome}`);
+  return el("div", "", heading, failedAt && lineView(failedAt));
+}
+
+function outlierView({ rank, outlierBytes, outlierLines }: Rank) {
+  const heading = el("b", "", `Rank ${rank} peaks ${bytes(outlierBytes)} above the typical rank`);
+  const lines = outlierLines.map((line) => lineView(line, `+${bytes(line.bytes)}`));
+  return el("div", "", heading, lines);
 }

@@ -1,6 +1,6 @@
 // The page for one run: it puts the views together for the chosen rank and device.
 
-import type { Device, ReportPage, Trace } from "../data";
+import type { Device, Overview, ReportPage, Trace } from "../data";
 import { card, el, fill, note, picker } from "../dom";
 import { bytes, counted, duration, joined } from "../format";
 import { Scene } from "../scene";
@@ -55,7 +55,7 @@ export async function showReport(page: ReportPage) {
       scene && segmentsView(scene),
       scene && momentView(scene),
       device?.time && [activityView(device.time, signal), kernelsView(device.time)],
-      operatorsView(trace.operators),
+      operatorsView(trace),
     );
     if (!main.childElementCount) {
       fill(main, card("Nothing to draw", null, note("It holds no memory, operators or kernels.")));
@@ -66,7 +66,7 @@ export async function showReport(page: ReportPage) {
   async function showTrace(index: number, wanted?: (trace: Trace) => Device | undefined) {
     const request = ++requests;
     const held = index === open.index && open.trace;
-    const trace = held || (await unpack<Trace>(`trace-${index}`));
+    const trace = held || (await openTrace(index));
     if (request !== requests) return;
     Object.assign(open, { index, trace });
     const ranks = page.traces.map(String);
@@ -81,15 +81,17 @@ export async function showReport(page: ReportPage) {
     scene?.picks.set({ ...chosen.now, hidden: [] });
     const finding = chosen.now.finding ?? (worst && !open.trace ? 0 : null);
     if (finding === null) return showTrace(Math.max(open.index, 0));
-    const { ranks, device } = page.findings[finding];
+    const { ranks, device: inJob } = page.findings[finding];
+    const device = inJob?.replace(/ \(.*/, ""); // a rank calls `cuda:0 (node1)` by its plain name
     const hasIt = page.traces.map((rank) => rank !== null && ranks.includes(rank));
     const index = hasIt[open.index] || !hasIt.includes(true) ? open.index : hasIt.indexOf(true);
     await showTrace(
       Math.max(index, 0),
       ({ devices }) =>
         devices.find(({ memory }) => memory?.highlights[finding].length) ??
-        devices.find(({ name }) => name === device),
+        devices.find(({ name }) => name === inJob || name === device),
     );
+    scene?.goToFinding(finding);
   }
 
   const figures = el("div", "figures", ranksView(page, showTrace), summary);
@@ -105,6 +107,11 @@ export async function showReport(page: ReportPage) {
   );
   chosen.on(["finding"], followFinding);
   await followFinding();
+}
+
+async function openTrace(index: number): Promise<Trace> {
+  const overview = await unpack<Overview>(`trace-${index}`);
+  return { ...overview, ...overview.catalogue };
 }
 
 function keepFocus(slot: HTMLElement, control: HTMLElement | null) {

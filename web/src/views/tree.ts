@@ -1,6 +1,6 @@
 // The memory that is live at one moment, as a tree of calls or of modules.
 
-import { folded, frameOf, originOf, stackOf } from "../names";
+import { folded, originOf, stackOf } from "../names";
 import type { Scene } from "../scene";
 
 export type Nesting = "calls" | "every call" | "modules";
@@ -115,7 +115,7 @@ export class Tree {
   private labelOf(frame: number): Label {
     const known = this.labels[frame];
     if (known) return known;
-    const { place, name, code } = frameOf(this.scene.trace, frame);
+    const { place, name, code } = this.scene.trace.frames[frame];
     const label: Label = place ? [place.slice(place.lastIndexOf("/") + 1), code || name] : [name];
     this.labels[frame] = label;
     return label;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,28 +24,32 @@ from opscope.analysis.operators import operator_costs
 from opscope.analysis.results import OpCost, Place
 from opscope.log.codes import Origin
 from opscope.trace.model import Trace
+from opscope.trace.table import Column
 
 
-def compare(
-    a: Trace, b: Trace, steps: tuple[int, int] | None = None, rank: int | None = None
-) -> tuple[Diff, Aligned | None]:
-    """The comparison, and every row of the alignment that it sums up.
+class Comparison(NamedTuple):
+    diff: Diff
+    aligned: Aligned | None  # every row of the alignment that `diff` sums up
+    curves: dict[str, tuple[Column, Column]]  # of A and of B, for each of its devices
 
-    With `steps`, it compares the first of them in `a` with the second in `b`, which may be `a`.
-    """
+
+def compare(a: Trace, b: Trace, steps: tuple[int, int] | None = None) -> Comparison:
+    """With `steps`, compare the first of them in `a` with the second in `b`, which may be `a`."""
     step_a, step_b = steps or (None, None)
-    first, second = window(a, step_a, rank), window(b, step_b, rank)
+    first, second = window(a, step_a), window(b, step_b)
     lines = match_lines(a, b)
     aligned = align_windows(first, second, lines)
-    diff = Diff(
-        a=_side(first),
-        b=_side(second),
-        devices={
-            x if x == y else f"{x} / {y}": _device(first, x, second, y, lines)
-            for x, y in _device_pairs(list(first.timelines), list(second.timelines))
-        },
-        alignment=describe(aligned) if aligned else None,
-    )
+    diff = Diff(a=_side(first), b=_side(second), alignment=describe(aligned) if aligned else None)
+    curves = {}
+    for in_a, in_b in _device_pairs(list(first.timelines), list(second.timelines)):
+        name = in_a if in_a == in_b else f"{in_a} / {in_b}"
+        diff.devices[name] = _device(first, in_a, second, in_b, lines)
+        curves[name] = first.curve(in_a), second.curve(in_b)
+    if any(len({process.rank for process in trace.processes} - {None}) > 1 for trace in (a, b)):
+        diff.caveats.append(
+            "Memory and operators are summed over all ranks, and the lowest rank's sequence is"
+            " aligned: add --rank N to compare one rank alone."
+        )
     if diff.a.ops and diff.b.ops:
         diff.operators = _operators(_costs(first), _costs(second))
     elif diff.a.ops or diff.b.ops:
@@ -58,7 +63,7 @@ def compare(
             f"The {aligned.of} differ in too many ways to align them all: some that count as on"
             " one side only may be on both."
         )
-    return diff, aligned
+    return Comparison(diff, aligned, curves)
 
 
 def _side(window: Window) -> Side:
@@ -67,6 +72,7 @@ def _side(window: Window) -> Side:
         path=trace.path,
         format=trace.format,
         complete=trace.complete,
+        begin_ns=trace.span()[0],
         step=window.step,
         rank=trace.processes[window.process].rank if trace.processes else None,
         ops=int(window.holds(trace.ops.begin_ns).sum()),
@@ -100,20 +106,24 @@ def _divide(window: Window, device: str, at_peak: bool) -> Breakdown:
 
 def _memory(a: Breakdown, b: Breakdown, lines: dict[Place, Place]) -> MemoryChange:
     before, after = sum(a.by_category.values()), sum(b.by_category.values())
+
+    def order(row: Change | LineChange) -> tuple[bool, bool, int, int]:
+        """What explains the change of the total comes before what offsets it."""
+        return not row.change, row.change * (after - before) < 0, -abs(row.change), -row.b
+
     return MemoryChange(
         a=before,
         b=after,
         change=after - before,
-        by_line=_lines(a, b, lines),
-        by_module=_changes(a.by_module, b.by_module),
-        by_category=_changes(a.by_category, b.by_category),
+        by_line=sorted(_lines(a, b, lines), key=order),
+        by_module=sorted(_changes(a.by_module, b.by_module), key=order),
+        by_category=sorted(_changes(a.by_category, b.by_category), key=order),
     )
 
 
 def _changes(a: dict[str, int], b: dict[str, int]) -> list[Change]:
-    sizes = ((name, a.get(name, 0), b.get(name, 0)) for name in a | b)
-    changes = (Change(name, before, after, after - before) for name, before, after in sizes)
-    return sorted(changes, key=lambda each: (-abs(each.change), -each.b, each.name))
+    sizes = ((name, a.get(name, 0), b.get(name, 0)) for name in sorted(a | b))
+    return [Change(name, before, after, after - before) for name, before, after in sizes]
 
 
 def _lines(a: Breakdown, b: Breakdown, lines: dict[Place, Place]) -> list[LineChange]:
@@ -126,7 +136,7 @@ def _lines(a: Breakdown, b: Breakdown, lines: dict[Place, Place]) -> list[LineCh
             row = rows.setdefault(key, LineChange(*key, 0, 0, 0))
             row.a, row.b = (line.bytes, row.b) if side is a else (row.a, line.bytes)
             row.change = row.b - row.a
-    return sorted(rows.values(), key=lambda row: (-abs(row.change), -row.b))
+    return list(rows.values())
 
 
 def _costs(window: Window) -> dict[str, OpCost]:

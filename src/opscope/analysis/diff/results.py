@@ -14,6 +14,7 @@ class Side(Struct, kw_only=True):
     path: str
     format: str
     complete: bool
+    begin_ns: int
     step: int | None = None  # None: the whole run
     rank: int | None = None  # of the process whose operators are aligned
     ops: int = 0
@@ -38,7 +39,10 @@ class LineChange(Struct):
 
 
 class MemoryChange(Struct, kw_only=True):
-    """Allocated bytes at one moment of each side. Each `by_*` divides them, most changed first."""
+    """Allocated bytes at one moment of each side. Each `by_*` divides them.
+
+    Rows that changed as the total did come first, and among them the largest.
+    """
 
     a: int
     b: int
@@ -109,6 +113,7 @@ class Diff(Struct, kw_only=True):
     schema: int = 1
     a: Side
     b: Side
+    rank: int | None = None  # the one rank that all figures are of; None: every process counts
     devices: dict[str, DeviceChange] = {}
     operators: list[OpChange] = []  # most changed first
     alignment: Alignment | None = None  # None: the two have no kind of sequence in common

@@ -12,6 +12,8 @@ from opscope.common.errors import OpscopeError
 from opscope.trace.model import BEFORE, NEVER, Trace
 from opscope.trace.table import Column
 
+_CURVE_POINTS = 1001
+
 
 @dataclass(eq=False)
 class Window:
@@ -30,12 +32,20 @@ class Window:
         rows = slice(first, np.searchsorted(line.times, self.end_ns))
         return Timeline(line.times[rows], line.levels[rows])
 
+    def curve(self, device: str) -> Column:
+        """The highest level in equal shares of a device's events.
+
+        By time, two runs of one program would not line up: each has its own pauses.
+        """
+        levels = self.timelines[device].levels if device in self.timelines else np.zeros(1, int)
+        return np.maximum.reduceat(levels, np.arange(_CURVE_POINTS) * len(levels) // _CURVE_POINTS)
+
     def holds(self, time_ns: Column) -> Column:
         return (max(self.begin_ns, 0) <= time_ns) & (time_ns < self.end_ns)
 
 
-def window(trace: Trace, step: int | None = None, rank: int | None = None) -> Window:
-    process = _main_process(trace, rank)
+def window(trace: Trace, step: int | None = None) -> Window:
+    process = _main_process(trace)
     if step is None:
         return Window(trace, process)
     steps = trace.steps.take(trace.steps.process == process)
@@ -56,14 +66,11 @@ def window(trace: Trace, step: int | None = None, rank: int | None = None) -> Wi
     return Window(trace, process, step, begin, end)
 
 
-def _main_process(trace: Trace, rank: int | None) -> int:
+def _main_process(trace: Trace) -> int:
     """The lowest rank, or the busiest process that is not a worker with a loop of its own."""
     processes = trace.processes
-    rows = [row for row, process in enumerate(processes) if rank in (None, process.rank)]
-    if not rows and rank is not None:
-        raise OpscopeError(f"{trace.path} has no rank {rank}: `opscope report` lists its ranks")
-    if len(rows) < 2:
-        return rows[0] if rows else 0
+    if len(processes) < 2:
+        return 0
     tables = (trace.ops, trace.blocks, trace.kernels)
     events = sum(np.bincount(table.process, minlength=len(processes)) for table in tables)
 
@@ -72,4 +79,4 @@ def _main_process(trace: Trace, rank: int | None) -> int:
         order = np.inf if process.rank is None else process.rank
         return order, process.step_source in ("", "loop"), -int(np.asarray(events)[row])
 
-    return min(rows, key=precedence)
+    return min(range(len(processes)), key=precedence)

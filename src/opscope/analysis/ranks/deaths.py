@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -32,12 +32,15 @@ class Blame(IntEnum):
     STOPPED = 3  # it was told to stop
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Death:
     blame: Blame
     how: str  # as in "killed by SIGKILL"
     time_ns: int | None  # None if nobody saw it
     location: Place | None = None
+    # Set by `order_deaths`.
+    was_first: bool = False
+    followed: bool = False
 
 
 def death_of(trace: Trace) -> Death | None:
@@ -74,23 +77,21 @@ def _by_exception(error: Raised) -> Death:
     return Death(blame, f"raised {error.type}", error.time_ns, place(error.location))
 
 
-def judge(deaths: Mapping[int, Death]) -> tuple[int | None, set[int]]:
-    """Of one attempt's dead ranks: the first, if that can be told, and those that followed."""
-    suspects = {r: d for r, d in deaths.items() if d.blame <= Blame.UNCLEAR}
-    suspects = suspects or {r: d for r, d in deaths.items() if d.blame == Blame.PEER}
+def order_deaths(deaths: Sequence[Death]) -> None:
+    """Of one attempt's dead ranks, mark the first, if that can be told, and those that followed."""
+    suspects = [death for death in deaths if death.blame <= Blame.UNCLEAR]
+    suspects = suspects or [death for death in deaths if death.blame == Blame.PEER]
     if not suspects:  # the job was stopped from outside
-        return None, set()
-    timed = [(d.time_ns, rank) for rank, d in suspects.items() if d.time_ns is not None]
-    if timed and (len(timed) == len(suspects) or deaths[min(timed)[1]].blame == Blame.OWN):
-        first = min(timed)[1]
-    elif len(suspects) == 1:
-        (first,) = suspects
-    else:
-        return None, deaths.keys() - suspects.keys()
-
-    def is_cause(death: Death) -> bool:
-        alike = (death.blame, death.how) == (deaths[first].blame, deaths[first].how)
-        gap = (death.time_ns or 0) - (deaths[first].time_ns or 0)
-        return death.blame == Blame.OWN or (alike and gap < _TOGETHER_NS)
-
-    return first, {rank for rank, death in deaths.items() if not is_cause(death)}
+        return
+    timed = [death for death in suspects if death.time_ns is not None]
+    first = min(timed or suspects, key=lambda death: death.time_ns or 0)
+    is_certain = len(suspects) in (1, len(timed)) or (timed and first.blame == Blame.OWN)
+    if not is_certain:
+        for death in deaths:
+            death.followed = death not in suspects
+        return
+    first.was_first = True
+    for death in deaths:
+        alike = (death.blame, death.how) == (first.blame, first.how)
+        gap = (death.time_ns or 0) - (first.time_ns or 0)
+        death.followed = death.blame != Blame.OWN and not (alike and gap < _TOGETHER_NS)

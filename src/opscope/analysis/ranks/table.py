@@ -1,75 +1,112 @@
-"""The table of ranks: how each one ended, and which stand out."""
+"""The table of ranks: how each one ended, and which peak well above the typical rank."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
-from opscope.analysis.ranks.deaths import Death, judge
-from opscope.analysis.ranks.outliers import Usage, outliers
-from opscope.analysis.results import Finding, RankSummary
+from opscope.analysis.ranks.attempts import Attempt, RankResult, Results
+from opscope.analysis.ranks.devices import JobDevices
+from opscope.analysis.results import Finding, LineBytes, RankSummary
 
 _MOST_MISSING_ROWS = 100_000  # a file can claim any size for its job
+_MOST_RANGES = 8
+_OUTLIER_SHARE = 0.2  # of the typical peak
+_OUTLIER_BYTES = 2**20
+_OUTLIER_LINES = 5
+_OUTLIER_LINE_SHARE = 0.02  # of the excess
 
 
-@dataclass(eq=False)
-class Run:
-    """The little that is kept of one attempt of one rank."""
-
-    rank: int | None
-    attempt: int
-    host: str = ""
-    world_size: int | None = None
-    state: str = "unreadable"
-    steps: int = 0
-    peaks: dict[str, int] = field(default_factory=dict)
-    usage: Usage | None = None
-    death: Death | None = None
-    crashes: list[Finding] = field(default_factory=list)
-    suffix: str = ""  # for the names of its devices
-    first_to_die: bool = False
-    followed: bool = False
-
-
-def judge_attempts(runs: Sequence[Run]) -> None:
-    attempts: dict[int, dict[int, Run]] = defaultdict(dict)
-    for run in runs:
-        if run.rank is not None:
-            attempts[run.attempt][run.rank] = run
-    for ranks in attempts.values():
-        first, followers = judge({rank: run.death for rank, run in ranks.items() if run.death})
-        for rank, run in ranks.items():
-            run.first_to_die, run.followed = rank == first, rank in followers
-
-
-def rank_table(runs: Sequence[Run], findings: Sequence[Finding]) -> list[RankSummary]:
-    """`runs` are in order of attempt for each rank."""
-    latest = {run.rank: run for run in runs if run.rank is not None}
-    attempts = Counter(run.rank for run in runs)
-    last_attempt = max(run.attempt for run in latest.values())
+def rank_table(
+    attempts: Sequence[Attempt], results: Results, devices: JobDevices, findings: Sequence[Finding]
+) -> list[RankSummary]:
+    """A row for each rank's last attempt. Those that have no result could not be read."""
+    latest = {attempt.rank: attempt for attempt in attempts if attempt.rank is not None}
+    last_number = max(attempt.number for attempt in latest.values())
+    starts = Counter(attempt.rank for attempt in attempts)
     found = Counter(rank for finding in findings for rank in finding.ranks)
-    standing_out = outliers({rank: run.usage for rank, run in latest.items() if run.usage})
-    rows = {}
-    for rank, run in latest.items():
-        excess, lines = standing_out.get(rank, (0, []))
-        rows[rank] = RankSummary(
+    rows, world_size = {}, 0
+    for rank, attempt in latest.items():
+        row = rows[rank] = RankSummary(
             rank=rank,
-            host=run.host,
-            state=run.state,
-            steps=run.steps,
-            peak_allocated_bytes={name + run.suffix: peak for name, peak in run.peaks.items()},
+            host=attempt.host,
+            state="unreadable",
             findings=found[rank],
-            outlier_bytes=excess,
-            outlier_lines=lines,
-            restarts=attempts[rank] - 1,
-            failure=run.death.how if run.death else None,
-            failure_location=run.death.location if run.death else None,
-            first_to_die=run.first_to_die and run.attempt == last_attempt,
-            followed=run.followed,
+            restarts=starts[rank] - 1,
         )
-    world_size = max(run.world_size or 0 for run in latest.values() if run.attempt == last_attempt)
+        result = results.get(attempt)
+        if attempt.number == last_number:
+            world_size = max(world_size, (result or attempt).world_size or 0)
+        if not result:
+            continue
+        row.host, row.state, row.steps = result.user.host, result.state, result.steps
+        row.peak_allocated_bytes = {
+            devices.name(attempt, name): peak for name, peak in _peaks(result).items()
+        }
+        if death := result.death:
+            row.state = "failed" if row.state == "finished" else row.state
+            row.failure, row.failure_location = death.how, death.location
+            row.first_to_die = death.was_first and attempt.number == last_number
+            row.followed = death.followed
+    _mark_outliers(rows, {rank: results[each] for rank, each in latest.items() if each in results})
     for rank in range(min(world_size, _MOST_MISSING_ROWS)):
         if rank not in rows:
             rows[rank] = RankSummary(rank=rank, state="missing")
     return [rows[rank] for rank in sorted(rows)]
+
+
+def _mark_outliers(rows: Mapping[int, RankSummary], results: Mapping[int, RankResult]) -> None:
+    used = [row for row in rows.values() if main_peak(row)]
+    if not used:
+        return
+    # A rank that ended early never reached its peak, and says nothing of what is usual.
+    least_steps = min(sorted(row.steps for row in used)[len(used) // 2], 2)
+    peers = sorted((row for row in used if row.steps >= least_steps), key=main_peak)
+    if len(peers) < 2:
+        return
+    typical = peers[(len(peers) - 1) // 2]
+    usual_lines = _lines_at_peak(results[typical.rank])
+    for row in used:
+        excess = main_peak(row) - main_peak(typical)
+        if excess >= max(_OUTLIER_SHARE * main_peak(typical), _OUTLIER_BYTES):
+            above = _lines_at_peak(results[row.rank]) - usual_lines
+            row.outlier_bytes = excess
+            row.outlier_lines = [
+                LineBytes(*line, size)
+                for line, size in above.most_common(_OUTLIER_LINES)
+                if size >= _OUTLIER_LINE_SHARE * excess
+            ]
+
+
+def _peaks(result: RankResult) -> dict[str, int]:
+    return {name: device.peak_allocated_bytes for name, device in result.totals.items()}
+
+
+def _lines_at_peak(result: RankResult) -> Counter[tuple[str, int]]:
+    device = result.report().devices[_main_device(_peaks(result))]
+    return Counter({(line.file, line.line): line.bytes for line in device.by_line})
+
+
+def _main_device(peaks: Mapping[str, int]) -> str:
+    """The busiest accelerator, or else the CPU."""
+    used = [name for name, peak in peaks.items() if peak]
+    return max(used, key=lambda name: (not name.startswith("cpu"), peaks[name]), default="")
+
+
+def main_peak(row: RankSummary) -> int:
+    return row.peak_allocated_bytes.get(_main_device(row.peak_allocated_bytes), 0)
+
+
+def describe_ranks(ranks: Collection[int], full: bool = False) -> str:
+    """As in `ranks 0-3, 7`. A long list is cut short unless `full`."""
+    ranges: list[list[int]] = []
+    for rank in sorted(ranks):
+        if ranges and rank == ranges[-1][-1] + 1:
+            ranges[-1][1:] = [rank]
+        else:
+            ranges.append([rank])
+    shown = ranges if full else ranges[:_MOST_RANGES]
+    listed = ", ".join("-".join(map(str, ends)) for ends in shown)
+    if rest := sum(ends[-1] - ends[0] + 1 for ends in ranges[len(shown) :]):
+        listed += f" and {rest} more"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {listed}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from functools import partial
 
 from opscope.cli.outputs import check_output, open_output
 from opscope.cli.progress import progress
@@ -15,15 +16,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("a", metavar="A", help="the base: a recording, or a file that another profiler wrote")
     add("b", metavar="B", nargs="?", help="what to compare with it (with --steps, A by default)")
     add("--steps", metavar="M,N", help="compare step M of A with step N of B")
-    add("--rank", metavar="N", type=int, help="align this rank's operators (default: the lowest)")
+    add("--rank", metavar="N", type=int, help="compare this rank alone (default: the whole job)")
     add("--json", action="store_true", help="print the whole comparison as JSON")
     add("--html", metavar="FILE", help="also write an interactive page, as one offline file")
     add("--csv", metavar="FILE", help="also write every row of the alignment")
     add("--full", action="store_true", help="show every row that changed")
+    add("--no-source", dest="source", action="store_false", help="show and embed no source lines")
 
 
 def run(args: argparse.Namespace) -> int:
     from opscope.analysis.diff.compare import compare
+    from opscope.api.jobs import load_rank
     from opscope.api.loading import load_trace
     from opscope.report.diff import print_diff, write_csv
 
@@ -33,14 +36,16 @@ def run(args: argparse.Namespace) -> int:
     for flag, file in (("--html", args.html), ("--csv", args.csv)):
         check_output(flag, file, args.a, args.b or args.a)
     with progress(f"Comparing {args.a}"):
-        a = load_trace(args.a)
-        b = a if args.b in (None, args.a) else load_trace(args.b)
-        diff, aligned = compare(a, b, steps, args.rank)
+        load = load_trace if args.rank is None else partial(load_rank, rank=args.rank)
+        a = load(args.a)
+        b = a if args.b in (None, args.a) else load(args.b)
+        diff, aligned, curves = compare(a, b, steps)
+        diff.rank = args.rank
         if args.html:
             from opscope.report.html.diff import render_diff_page
 
             with open_output(args.html) as stream:
-                stream.write(render_diff_page(diff, a, b))
+                stream.write(render_diff_page(diff, curves, args.source))
         if args.csv:
             if not aligned:
                 raise OpscopeError("the two have no sequence in common to align: leave out --csv")
@@ -53,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         from opscope.report.console import open_console
 
-        print_diff(diff, open_console(), b.span()[0], args.full)
+        print_diff(diff, open_console(), args.full, args.source)
     return 0
 
 

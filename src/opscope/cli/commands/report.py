@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import argparse
 import sys
+from typing import TYPE_CHECKING
 
 from opscope.cli.outputs import check_output, open_output
 from opscope.cli.progress import progress
 from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
 from opscope.common.units import format_bytes
+
+if TYPE_CHECKING:
+    from opscope.analysis.results import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the whole report as JSON")
     add("--html", metavar="FILE", help="also write an interactive page, as one offline file")
     add("--full", action="store_true", help="show every finding and row, and library lines")
+    add("--no-source", dest="source", action="store_false", help="show and embed no source lines")
     add(
         "--fail-on",
         metavar="KIND,...",
@@ -40,19 +45,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from opscope.api.config import load_options
-    from opscope.api.reporting import report_path
+    from opscope.api.jobs import open_path
+    from opscope.api.reporting import analyse
 
     failing, options = _failing(args.fail_on), load_options(**_thresholds(args))
     check_output("--html", args.html, args.path)
     with progress(f"Analysing {args.path}"):
+        analysis = analyse(open_path(args.path), options, args.scheduler)
+        report = analysis.report
         if args.html:
-            from opscope.api.reporting.page import report_with_page
+            from opscope.report.html import render_page
 
-            report, page = report_with_page(args.path, options, args.scheduler)
             with open_output(args.html) as stream:
-                stream.write(page)
-        else:
-            report = report_path(args.path, options, args.scheduler)
+                stream.write(render_page(report, analysis.overviews(), args.source))
     if args.json:
         from opscope.report.json import to_json
 
@@ -61,11 +66,27 @@ def run(args: argparse.Namespace) -> int:
         from opscope.report.console import open_console
         from opscope.report.terminal import print_report
 
-        print_report(report, open_console(), args.full, args.html)
-    for kind in sorted(failing & set(report.not_analysed)):
-        why = printable(report.not_analysed[kind])
-        print(f"opscope: --fail-on could not look for {kind}: {why}", file=sys.stderr)
-    return int(any({finding.kind, finding.severity} & failing for finding in report.findings))
+        print_report(report, open_console(), args.full, args.html, args.source)
+    return _gate(report, failing)
+
+
+def _gate(report: Report, failing: set[str]) -> int:
+    """A match is an answer whatever else is unknown. Without one, unknown is not clean."""
+    from opscope.analysis.passes import KINDS
+    from opscope.report.findings import kinds_not_analysed
+
+    unseen = [
+        f"{', '.join(wanted)} ({reason})"
+        for reason, kinds in kinds_not_analysed(report).items()
+        if (wanted := [kind for kind in kinds if {kind, KINDS[kind]} & failing])
+    ]
+    matched = any({finding.kind, finding.severity} & failing for finding in report.findings)
+    message = f"--fail-on could not look for {'; '.join(unseen)}"
+    if not matched and failing & set(report.not_analysed):
+        raise OpscopeError(message)
+    if unseen:
+        print(f"opscope: {printable(message)}", file=sys.stderr)
+    return int(matched)
 
 
 def _thresholds(args: argparse.Namespace) -> dict[str, object]:

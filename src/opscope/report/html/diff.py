@@ -4,28 +4,32 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from opscope.analysis.diff.results import Alignment, Diff, Entry, LineChange, MemoryChange
-from opscope.analysis.overview.curves import POINTS, side_curves
-from opscope.report.html.document import document
-from opscope.report.html.packing import first_rows
-from opscope.report.html.verdict import line_data, source_name
+from opscope.analysis.overview.payload import first_rows
+from opscope.report.html.document import document, line_data, pack, source_name
 from opscope.report.source import short_path
-from opscope.trace.model import Trace
+from opscope.trace.table import Column
+
+SourceTimes = tuple[int | None, int | None]  # of A and of B
 
 
-def render_diff_page(diff: Diff, a: Trace, b: Trace) -> str:
-    begins = a.span()[0], b.span()[0]
+def render_diff_page(
+    diff: Diff, curves: dict[str, tuple[Column, Column]], source: bool = True
+) -> str:
+    begins = (diff.a.begin_ns, diff.b.begin_ns) if source else (None, None)
     names = [source_name(side.path) for side in (diff.a, diff.b)]
     if names[0] == names[1] and diff.a.path != diff.b.path:
         names = [short_path(side.path) for side in (diff.a, diff.b)]
-    curves_a, curves_b, absent = side_curves(a, diff.a), side_curves(b, diff.b), np.zeros(POINTS)
     devices = sorted(diff.devices.items(), key=lambda item: -abs(item[1].peak.change))
     page = {
         "kind": "diff",
         "sides": [
-            {"name": name, "step": side.step, "ops": side.ops, "allocations": side.allocations}
+            {
+                "name": name if diff.rank is None else f"{name}, rank {diff.rank}",
+                "step": side.step,
+                "ops": side.ops,
+                "allocations": side.allocations,
+            }
             for name, side in zip(names, (diff.a, diff.b), strict=True)
         ],
         "devices": [
@@ -33,10 +37,7 @@ def render_diff_page(diff: Diff, a: Trace, b: Trace) -> str:
                 "name": name,  # "x / y" where the two ran on different devices
                 "peak": _memory(device.peak, begins),
                 "end": _memory(device.end, begins),
-                "curves": {
-                    "a": curves_a.get(name.split(" / ")[0], absent),
-                    "b": curves_b.get(name.split(" / ")[-1], absent),
-                },
+                "curves": dict(zip("ab", curves[name], strict=True)),
             }
             for name, device in devices
         ],
@@ -44,10 +45,10 @@ def render_diff_page(diff: Diff, a: Trace, b: Trace) -> str:
         "alignment": diff.alignment and _alignment(diff.alignment, begins),
         "caveats": diff.caveats,
     }
-    return document(" and ".join(names), page)
+    return document(" and ".join(names), pack(page))
 
 
-def _memory(memory: MemoryChange, begins: tuple[int, int]) -> dict[str, Any]:
+def _memory(memory: MemoryChange, begins: SourceTimes) -> dict[str, Any]:
     by = {"line": first_rows([_line(line, begins) for line in memory.by_line])}
     for kind, parts in {"module": memory.by_module, "category": memory.by_category}.items():
         rows = [{"name": p.name, "note": "", "code": "", "a": p.a, "b": p.b} for p in parts]
@@ -55,7 +56,7 @@ def _memory(memory: MemoryChange, begins: tuple[int, int]) -> dict[str, Any]:
     return {"a": memory.a, "b": memory.b, "by": by}
 
 
-def _line(change: LineChange, begins: tuple[int, int]) -> dict[str, Any]:
+def _line(change: LineChange, begins: SourceTimes) -> dict[str, Any]:
     a, b = change.a_location, change.b_location
     note = ""
     if a and b and a.line != b.line:
@@ -63,11 +64,13 @@ def _line(change: LineChange, begins: tuple[int, int]) -> dict[str, Any]:
     elif bool(a) != bool(b):
         note = f"only in {'A' if a else 'B'}"
     at = b or a
-    line = line_data(at.file, at.line, begins[bool(b)]) if at else line_data("", 0, 0)
+    line = (
+        line_data(at.file, at.line, begins[bool(b)]) if at else {"place": "(no line)", "code": ""}
+    )
     return {"name": line["place"], "note": note, "code": line["code"], "a": change.a, "b": change.b}
 
 
-def _alignment(alignment: Alignment, begins: tuple[int, int]) -> dict[str, Any]:
+def _alignment(alignment: Alignment, begins: SourceTimes) -> dict[str, Any]:
     partings = {
         "The sequences part at": alignment.first_difference,
         "Their memory parts at": alignment.first_memory_difference,
@@ -95,7 +98,7 @@ def _alignment(alignment: Alignment, begins: tuple[int, int]) -> dict[str, Any]:
     }
 
 
-def _entry(entry: Entry | None, begin_ns: int) -> dict[str, Any] | None:
+def _entry(entry: Entry | None, source_ns: int | None) -> dict[str, Any] | None:
     if not entry:
         return None
     at = entry.location
@@ -105,5 +108,5 @@ def _entry(entry: Entry | None, begin_ns: int) -> dict[str, Any] | None:
         "step": entry.step,
         "allocated": entry.allocated_bytes,
         "level": entry.level_bytes,
-        **(line_data(at.file, at.line, begin_ns) if at else {"place": "", "code": ""}),
+        **(line_data(at.file, at.line, source_ns) if at else {"place": "", "code": ""}),
     }

@@ -1,0 +1,173 @@
+"""Make the overview of one trace: its devices, steps, marks and tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opscope.analysis.overview import payload
+from opscope.analysis.overview.bands import peak_divisions
+from opscope.analysis.overview.memory import Renumbering, device_memory, relative
+from opscope.analysis.ranks.deaths import death_of
+from opscope.analysis.ranks.table import main_peak
+from opscope.analysis.results import Device, DeviceTime, Finding, Report
+from opscope.analysis.steps import main_steps
+from opscope.analysis.timeline import accumulate
+from opscope.trace.model import KernelKind, Kernels, Trace
+from opscope.trace.table import Column
+
+MOST_BLOCKS = 120_000  # listed one by one in a page, over all its ranks and devices
+_FEWEST_BLOCKS = 2000
+_MOST_RANKS = 8
+_MOST_STEPS = 20_000
+_MOST_MARKS = 2000
+_PEAK_ROWS = 7
+_ACTIVITY_SPANS = 2000
+
+
+def ranks_to_show(report: Report) -> list[int]:
+    """The first to die, one for each finding, the fullest, and then the lowest."""
+    rows = [row for row in report.ranks if row.state not in ("missing", "unreadable")]
+    readable = {row.rank for row in rows}
+    wanted = [
+        *(row.rank for row in rows if row.first_to_die),
+        *(finding.ranks[0] for finding in report.findings if finding.ranks),
+        *(row.rank for row in sorted(rows, key=main_peak)[-1:] + rows),
+    ]
+    return sorted([rank for rank in dict.fromkeys(wanted) if rank in readable][:_MOST_RANKS])
+
+
+def overview(
+    trace: Trace, report: Report, shown: Sequence[Finding], most_blocks: int = MOST_BLOCKS
+) -> payload.Overview:
+    """`report` is the trace's own. The findings `shown` on the page may be those of its job."""
+    begin, end = trace.span()
+    names = Renumbering(trace)
+    own = [_own_finding(finding, report) for finding in shown]
+    highlights = [finding.blocks if finding else [] for finding in own]
+    counts = np.bincount(trace.blocks.device, minlength=len(trace.strings))
+    devices = []
+    for name in _device_names(report):
+        device, time = report.devices.get(name), report.device_time.get(name)
+        memory = None
+        if device:
+            limit = most_blocks * int(counts[trace.strings.find(name)]) // max(len(trace.blocks), 1)
+            memory = device_memory(trace, name, names, highlights, max(limit, _FEWEST_BLOCKS))
+        peak = _peak(device) if device else None
+        kernels = _kernel_time(time, activity(trace, name)) if time else None
+        whole_run = _step_memory(trace, name)
+        devices.append(payload.DeviceOverview(name, peak, memory, whole_run, kernels))
+    every_step = main_steps(trace)
+    steps = every_step.take(_evenly(len(every_step), _MOST_STEPS))
+    marks = trace.marks.take(_evenly(len(trace.marks), _MOST_MARKS))
+    death = death_of(trace)
+    return payload.Overview(
+        timed=trace.timed,
+        has_uses="accesses" in trace.features,
+        devices=devices,
+        steps=payload.StepColumns(
+            relative(steps.begin_ns, begin),
+            relative(steps.end_ns, begin),
+            steps.number,
+            left_out=len(every_step) - len(steps),
+        ),
+        marks=payload.MarkColumns(
+            relative(marks.time_ns, begin),
+            names.strings(marks.name),
+            left_out=len(trace.marks) - len(marks),
+        ),
+        operators=payload.first_rows(report.operators),
+        death=death.how if death else None,
+        finding_times=[_time_of(finding, begin, end) for finding in own],
+        catalogue=names.catalogue(),
+    )
+
+
+def _own_finding(shown: Finding, report: Report) -> Finding | None:
+    def likeness(own: Finding) -> tuple[bool, bool, bool]:
+        return own is shown, own.holder == shown.holder, own.op == shown.op
+
+    alike = (f for f in report.findings if (f.kind, f.location) == (shown.kind, shown.location))
+    return max(alike, key=likeness, default=None)
+
+
+def _time_of(finding: Finding | None, begin_ns: int, end_ns: int) -> int | None:
+    if finding and finding.time_ns is not None:
+        return finding.time_ns - begin_ns
+    return end_ns - begin_ns if finding and finding.kind == "crash" else None
+
+
+def _device_names(report: Report) -> list[str]:
+    """Those that ran kernels come first, and then the fullest."""
+    peaks = {name: device.peak_allocated_bytes for name, device in report.devices.items()}
+    names = dict.fromkeys([*peaks, *report.device_time])
+    return sorted(names, key=lambda name: (name not in report.device_time, -peaks.get(name, 0)))
+
+
+def _peak(device: Device) -> payload.Peak:
+    return payload.Peak(
+        allocated=device.peak_allocated_bytes,
+        reserved=device.peak_reserved_bytes,
+        driver=device.peak_driver_bytes,
+        capacity=device.capacity_bytes,
+        final=device.final_allocated_bytes,
+        approximate=device.approximate,
+        time=device.peak_time_ns,
+        step=device.peak_step,
+        op=device.peak_op,
+        divisions=peak_divisions(device, _PEAK_ROWS),
+    )
+
+
+def _evenly(count: int, limit: int) -> slice:
+    return slice(None, None, max(-(-count // limit), 1))
+
+
+def _step_memory(trace: Trace, device: str) -> payload.StepMemoryColumns | None:
+    rows = trace.step_memory.take(trace.step_memory.device == trace.strings.find(device))
+    if not len(rows) or not any(process.detail_from_ns for process in trace.processes):
+        return None
+    rows = rows.take(rows.process == rows.process[rows.peak.argmax()])
+    starts = np.arange(len(rows))[_evenly(len(rows), _MOST_MARKS)]
+    peaks = np.maximum.reduceat(rows.peak, starts)
+    return payload.StepMemoryColumns(rows.step[starts], rows.allocated[starts], peaks)
+
+
+def _kernel_time(time: DeviceTime, busy: payload.Activity | None) -> payload.KernelTime:
+    return payload.KernelTime(
+        span=time.span_ns,
+        compute=time.compute_ns,
+        communication=time.communication_ns,
+        exposed=time.exposed_communication_ns,
+        copy=time.copy_ns,
+        idle=time.idle_ns,
+        kernels=payload.first_rows(time.by_kernel),
+        operators=payload.first_rows(time.by_op),
+        streams=payload.first_rows(time.by_stream),
+        activity=busy,
+    )
+
+
+def activity(trace: Trace, device: str) -> payload.Activity | None:
+    """How busy a device was over time."""
+    kernels = trace.kernels.take(trace.kernels.device == trace.strings.find(device))
+    if not len(kernels):
+        return None
+    begin, end = int(kernels.begin_ns.min()), int(kernels.end_ns.max())
+    edges = np.linspace(0, max(end - begin, 1), _ACTIVITY_SPANS + 1)
+    busy = {
+        kind.name.lower(): _busy(kernels.take(kernels.kind == kind), begin, edges)
+        for kind in KernelKind
+        if (kernels.kind == kind).any()
+    }
+    start = trace.span()[0]
+    return payload.Activity(begin - start, end - start, busy)
+
+
+def _busy(kernels: Kernels, begin_ns: int, edges: Column) -> Column:
+    times = np.concatenate([kernels.begin_ns, kernels.end_ns]) - begin_ns
+    running = accumulate(times, np.repeat([1, -1], len(kernels)))
+    so_far = np.append(0, np.cumsum(np.diff(running.times) * (running.levels[:-1] > 0)))
+    share = np.diff(np.interp(edges, running.times, so_far)) / edges[1]
+    return np.ceil(share * 100).clip(0, 100).astype(np.int64)  # up, so that short tasks show

@@ -1,0 +1,128 @@
+"""One report for a job, from the reports of its ranks."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from msgspec.structs import asdict
+
+from opscope.analysis.ranks.attempts import Attempt, Results, job_span
+from opscope.analysis.ranks.deaths import order_deaths
+from opscope.analysis.ranks.devices import JobDevices
+from opscope.analysis.ranks.findings import job_findings
+from opscope.analysis.ranks.table import describe_ranks, rank_table
+from opscope.analysis.results import Counts, DeviceTime, OpCost, Report, Source
+from opscope.trace.table import Column
+
+_MOST_CAVEATS = 8
+
+
+def job_report(
+    attempts: Sequence[Attempt],
+    results: Results,
+    problems: Mapping[Attempt, str],
+    devices: JobDevices,
+    block_rows: Mapping[Attempt, Column | range],
+) -> Report:
+    """`problems` says why some `attempts` could not be read."""
+    deaths = defaultdict(list)
+    for attempt, result in results.items():
+        if attempt.rank is not None and result.death:
+            deaths[attempt.number].append(result.death)
+    for together in deaths.values():
+        order_deaths(together)
+    report = _add_up(results, devices)
+    report.source.complete &= not problems
+    report.devices = devices.explained()
+    report.findings = job_findings(results, devices, block_rows)
+    report.ranks = rank_table(attempts, results, devices, report.findings)
+    missing = [row.rank for row in report.ranks if row.state == "missing"]
+    gaps = _job_caveats(attempts, results, problems, missing)
+    report.caveats = [*gaps, *report.caveats, *devices.caveats()]
+    return report
+
+
+def _add_up(results: Results, devices: JobDevices) -> Report:
+    """All that is a plain sum or a list of the ranks' own. One report is unpacked at a time."""
+    begin, end = job_span(results)
+    source = Source(format="", complete=True, begin_ns=begin, duration_ns=end - begin)
+    total = Report(source=source, counts=Counts())
+    counts: Counter[str] = Counter()
+    operators: dict[str, OpCost] = {}
+    device_times: dict[str, dict[Attempt, DeviceTime]] = defaultdict(dict)
+    caveats: dict[str, list[Attempt]] = defaultdict(list)
+    blind: dict[str, list[Attempt]] = defaultdict(list)
+    for attempt, result in results.items():
+        report = result.report()
+        source.format = report.source.format
+        source.complete &= report.source.complete
+        if report.source.duration_ns is None:
+            source.duration_ns = None
+        counts.update(asdict(report.counts))
+        total.suppressed += report.suppressed
+        for process in report.processes:
+            if total.processes and process.features == total.processes[-1].features:
+                process.features = total.processes[-1].features  # one copy for all ranks
+            total.processes.append(process)
+        for cost in report.operators:
+            summed = operators.setdefault(cost.name, OpCost(cost.name, 0, 0, 0))
+            summed.calls += cost.calls
+            summed.time_ns += cost.time_ns
+            summed.allocated_bytes += cost.allocated_bytes
+        for name, time in report.device_time.items():
+            device_times[devices.name(attempt, name)][attempt] = time
+        for caveat in report.caveats:
+            caveats[caveat].append(attempt)
+        if attempt.rank is not None:
+            total.counts.steps = max(total.counts.steps, result.steps)
+            for kind, why in report.not_analysed.items():
+                total.not_analysed.setdefault(kind, why)
+                blind[kind].append(attempt)
+
+    total.counts = Counts(**{**counts, "steps": total.counts.steps})
+    total.operators = sorted(operators.values(), key=lambda op: (-op.time_ns, op.name))
+    for name, times in device_times.items():
+        for attempt, time in times.items():
+            apart = len(times) > 1 and attempt.rank is not None
+            total.device_time[f"{name} (rank {attempt.rank})" if apart else name] = time
+    for kind, attempts in blind.items():
+        if only := _only(attempts, results):
+            total.not_analysed[kind] += f", on {only}"
+    for caveat, attempts in list(caveats.items())[:_MOST_CAVEATS]:
+        only = _only(attempts, results)
+        total.caveats.append(f"On {only}: {caveat}" if only else caveat)
+    if (rest := len(caveats) - _MOST_CAVEATS) > 0:
+        total.caveats.append(f"{rest} more caveats: give one rank's folder or file to see its own.")
+    return total
+
+
+def _ranks(attempts: Collection[Attempt]) -> set[int]:
+    return {attempt.rank for attempt in attempts if attempt.rank is not None}
+
+
+def _only(attempts: Collection[Attempt], results: Results) -> str:
+    """Names the ranks of `attempts`, unless they are all that were read."""
+    ranks = _ranks(attempts)
+    return describe_ranks(ranks) if ranks and ranks != _ranks(results) else ""
+
+
+def _job_caveats(
+    attempts: Sequence[Attempt],
+    results: Results,
+    problems: Mapping[Attempt, str],
+    missing: list[int],
+) -> Iterator[str]:
+    if missing:
+        yield f"Nothing is here from {describe_ranks(missing)}: figures cover the other ranks."
+    if problems:
+        who = describe_ranks(_ranks(problems)) if _ranks(problems) else "everything"
+        yield f"Could not read {who}: {next(iter(problems.values()))}."
+    if restarts := max(attempt.number for attempt in attempts):
+        endings = [
+            f" Attempt {attempt.number + 1} ended when rank {attempt.rank} {result.death.how}."
+            for attempt, result in sorted(results.items(), key=lambda item: item[0].number)
+            if attempt.number < restarts and result.death and result.death.was_first
+        ]
+        why = endings[0] if endings else ""
+        yield f"The job was started {restarts + 1} times: the table of ranks shows the last.{why}"
