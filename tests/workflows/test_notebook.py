@@ -28,8 +28,7 @@ CELLS = {
     "os.kill(os.getpid(), signal.SIGINT); time.sleep(60)",
     "after": "[[op for (op,) in t.sql('SELECT name FROM ops')] for t in (failed, stopped)]",
     "itself": "mine",
-    "large": "import opscope.integrations.notebook.display as d\n"
-    "d.MAX_PAGE_BYTES = 1000\nmine.report()",
+    "large": "import opscope.report.html as d\nd.NOTEBOOK_BYTES = 1000\nmine.report()",
 }
 
 
