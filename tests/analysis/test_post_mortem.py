@@ -76,7 +76,8 @@ def test_a_kill_is_a_crash_and_ctrl_c_is_not(tmp_path, number):
         torch.ones({MIB}).cos()
         os.kill(os.getpid(), {int(number)}); time.sleep(60)
     """
-    recording, _ = run_program(tmp_path, source, "-q", status=128 + number)
+    status = -number if number == signal.SIGINT else 128 + number
+    recording, _ = run_program(tmp_path, source, "-q", status=status)
     found = findings(recording)
     assert len(found) == (number == signal.SIGKILL)
     for crash in found:

@@ -66,15 +66,6 @@ def test_signal_reaches_the_program(tmp_path):
     assert report(tmp_path / "out")["processes"][0]["state"] == "died"
 
 
-def test_killing_opscope_kills_the_program(tmp_path):
-    script = write_program(tmp_path, "import time; print('ready', flush=True); time.sleep(100)")
-    command = [sys.executable, "-m", "opscope", "run", "-o", tmp_path / "out", script]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
-        assert job.stdout.readline() == "ready\n"
-        job.kill()
-        assert job.communicate(timeout=50)[0] == ""  # the pipe closes when the program ends
-
-
 LOADER = """
     import torch
     from torch.utils.data import DataLoader

@@ -1,4 +1,8 @@
-"""Run a command with recording switched on for every Python that it starts."""
+"""Run a command with recording switched on for every Python that it starts.
+
+The program stays in our process group, so the terminal, job control and signals sent to the group
+reach it as they would without opscope. Only a signal sent to this process alone is passed on.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +10,13 @@ import contextlib
 import ctypes
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import opscope
@@ -19,36 +26,50 @@ from opscope.log.settings import VARIABLE, Settings
 
 _BOOT = Path(opscope.__file__).parent / "capture" / "boot"
 _PR_SET_PDEATHSIG = 1
-_PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_PASSED_ON = [
+    getattr(signal, f"SIG{name}", None)
+    for name in ("HUP", "INT", "QUIT", "ABRT", "TERM", "USR1", "USR2", "ALRM", "URG", "XCPU")
+]
+
+# A signal does not say whether it was sent to a process or to its group, so an idle process in the
+# group is asked whether it has just had the same one. It waits a moment first, since systemd and
+# Slurm signal a job's processes one by one. It starts with the signals blocked, and misses none.
+_GROUP_LISTENER = """
+import os, signal, time
+seen = {}
+for number in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+    signal.signal(number, lambda number, frame: seen.update({number: time.monotonic()}))
+signal.pthread_sigmask(signal.SIG_SETMASK, [])
+while question := os.read(0, 1):
+    if question[0] not in seen:
+        time.sleep(0.05)
+    recent = time.monotonic() - seen.pop(question[0], float("-inf")) < 2
+    os.write(1, b"y" if recent else b"n")
+"""
 
 
 def launch(command: list[str], settings: Settings) -> int:
-    """Wait for the command, and give its exit status: 128 plus the signal if one killed it."""
+    """Wait for the command, and give its exit status: minus the signal if one killed it."""
     search_path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: settings.to_json()}
     try:
-        child = subprocess.Popen(
+        program = subprocess.Popen(
             command, env=environment, close_fds=False, preexec_fn=_die_with_parent
         )
     except OSError as error:
         raise OpscopeError(f"cannot run {command[0]}: {error.strerror}") from None
-
-    def pass_on(number: int, frame: object) -> None:
-        # The terminal sends these two to the whole foreground group, so the child has it already.
-        if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():
-            child.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _PASSED_ON]
-    before = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        status = child.wait()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with _passing_signals_on(program):
+        status = program.wait()
     with contextlib.suppress(OSError):
-        outcome = Path(settings.path, contract.exit_file(socket.gethostname(), child.pid))
+        outcome = Path(settings.path, contract.exit_file(socket.gethostname(), program.pid))
         outcome.write_text(json.dumps({"status": status}))
-    return 128 - status if status < 0 else status
+    return status
+
+
+def die_by_sigint() -> None:
+    """A shell ends a loop or a script on Ctrl-C only if the command was killed by it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)
 
 
 def _die_with_parent() -> None:
@@ -57,9 +78,58 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _in_foreground() -> bool:
+@contextlib.contextmanager
+def _passing_signals_on(program: subprocess.Popen[bytes]) -> Iterator[None]:
+    numbers = [number for number in _PASSED_ON if number]
+    received, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    earlier_wakeup = signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    # Its command line must not name opscope: `pkill -f opscope` would look like a group's signal.
+    listener = subprocess.Popen(
+        [os.path.realpath(sys.executable), "-ISc", _GROUP_LISTENER],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, numbers),
+    )
+    relay = threading.Thread(target=_relay, args=(received, listener, program), daemon=True)
+    relay.start()
+    with listener:
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(earlier_wakeup)
+            os.close(wakeup)
+            listener.kill()
+            relay.join()
+            os.close(received)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def _relay(
+    received: int, listener: subprocess.Popen[bytes], program: subprocess.Popen[bytes]
+) -> None:
+    """Act on each signal's number that arrives in the pipe `received`, until that is closed."""
+    waiting = b""
+    while waiting := waiting or os.read(received, 256):
+        number, waiting = waiting[:1], waiting[1:]
+        reached_group = _ask(listener, number)
+        if reached_group:  # `timeout` signals its child and then the group: that is one request
+            if select.select([received], [], [], 0)[0]:
+                waiting += os.read(received, 256)
+            waiting = waiting.replace(number, b"")
+        with contextlib.suppress(OSError):  # the program may have ended
+            if not reached_group or os.getpgid(program.pid) != os.getpgrp():
+                program.send_signal(number[0])
+
+
+def _ask(listener: subprocess.Popen[bytes], number: bytes) -> bool:
+    assert listener.stdin and listener.stdout
     try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
+        listener.stdin.write(number)
+        return listener.stdout.read(1) == b"y"
+    except OSError:  # someone killed it, and a signal twice is better than none
         return False

@@ -6,6 +6,7 @@ import argparse
 import itertools
 import os
 import shutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope.cli.launch import launch
+    from opscope.cli.launch import die_by_sigint, launch
 
     name, command = _command(args)
     checked = args.check or args.strict or args.check_ops or args.check_steps
@@ -77,9 +78,15 @@ def run(args: argparse.Namespace) -> int:
     path = settings.path
     settings.path = create_recording(path, args.job)
     status = launch(command, settings)
-    if not args.quiet:
-        _summarise(path)
-    return status
+    interrupted = status == -signal.SIGINT
+    try:
+        if not args.quiet:
+            _summarise(path)
+    except KeyboardInterrupt:
+        interrupted = True
+    if interrupted:
+        die_by_sigint()
+    return 128 - status if status < 0 else status
 
 
 def split_list(text: str | None) -> list[str]:
@@ -115,7 +122,7 @@ def _default_path(name: str, job: str | None) -> str:
 
 
 def _summarise(path: str) -> None:
-    """Whatever happens here, the exit status stays the program's."""
+    """A failure here leaves the exit status the program's."""
     try:
         from opscope.api.config import load_options
         from opscope.api.reporting import report_path
@@ -125,8 +132,6 @@ def _summarise(path: str) -> None:
         with progress(f"Analysing {path}"):
             report = report_path(path, load_options())
         print_report(report, open_console(sys.stderr))
-    except KeyboardInterrupt:
-        pass
     except Exception as error:
         cause = str(error) if isinstance(error, OpscopeError) else f"no summary: {error!r}"
         print(f"opscope: {printable(cause)}", file=sys.stderr)
