@@ -4,11 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 from support import cli, python, report, run_program, write_program
 
 import opscope
+from opscope.capture import engine
+from opscope.capture.native import build
 from opscope.common.features import Feature, negotiate
 
 PROGRAM = "import torch; print(torch.ones(3).sum().item())"
@@ -65,6 +69,36 @@ def test_concurrent_first_uses_build_once_and_the_portable_stack_reader_works(tm
     assert json.loads(rows) == [{"line": 3, "module": None}, {"line": 3, "module": "0"}]
     frees = opscope.load(recording).sql("SELECT free_line FROM blocks ORDER BY alloc_ns")
     assert list(frees) == [(3,), (4,)]
+
+
+def test_the_engine_compiles_without_warnings():
+    library = Path(engine.load("native").engine.__file__)
+    assert {"-Wall", "-Wextra"} <= set(build.torch_flags())
+    assert library.with_suffix(".warnings").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:4096] + bytes(4096) + b[8192:]],
+    ids=["cut", "empty", "zeroed"],
+)
+def test_a_damaged_build_is_rebuilt(tmp_path, monkeypatch, damage):
+    source = tmp_path / "tiny.cpp"
+    source.write_text("""
+        #include <Python.h>
+        static PyModuleDef module = {PyModuleDef_HEAD_INIT, "tiny", "whole", -1};
+        PyMODINIT_FUNC PyInit_tiny() { return PyModule_Create(&module); }
+    """)
+    flags = ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
+    monkeypatch.setattr(build, "torch_flags", lambda: flags)
+    monkeypatch.setenv("OPSCOPE_CACHE", str(tmp_path / "first"))
+    library = Path(build.load_extension("tiny", source, "a module").__file__)
+    damaged = tmp_path / "second" / library.name  # the first is mapped, and must stay as it is
+    damaged.parent.mkdir()
+    damaged.write_bytes(damage(library.read_bytes()))
+    monkeypatch.setenv("OPSCOPE_CACHE", str(damaged.parent))
+    assert build.load_extension("tiny", source, "a module").__doc__ == "whole"
+    assert damaged.stat().st_size == library.stat().st_size
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ import torch
 from opscope.capture.faults import say_once
 
 _RETRY_SECONDS = 600  # so that the processes of one job do not each repeat a failed build
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 class BuildError(Exception):
@@ -47,7 +48,7 @@ def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()
         digest.update(file.read_bytes())
     try:
         library = _cache_folder() / f"{name}-{digest.hexdigest()[:20]}.so"
-        if not library.exists():
+        if not _is_intact(library):
             _build(sources, options, library, what)
         spec = importlib.util.spec_from_file_location(name, library)
         assert spec and spec.loader
@@ -60,16 +61,27 @@ def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()
     return module
 
 
+def _is_intact(library: Path) -> bool:
+    """Loading a cut or damaged library kills the process, so a build ends with its checksum."""
+    try:
+        content = library.read_bytes()
+    except FileNotFoundError:
+        return False
+    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
+
+
 def torch_flags() -> list[str]:
     root = Path(torch.__file__).parent
     if not (root / "include" / "ATen").is_dir():  # conda keeps these in the environment's root
         root = next((up for up in root.parents if (up / "include" / "ATen").is_dir()), root)
+    headers = [str(root / "include"), sysconfig.get_path("include")]
     return [
-        *("-O2", "-std=c++20", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
-        "-fno-plt",
+        *("-O2", "-std=c++20", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt"),
+        # Methods' tables and designated initializers leave fields zero on purpose.
+        *("-Wall", "-Wextra", "-Wno-missing-field-initializers"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        f"-I{root / 'include'}",
-        f"-I{sysconfig.get_path('include')}",
+        # System headers give no warnings. Naming the compiler's own folder would break its search.
+        *(f"-isystem{folder}" for folder in headers if folder != "/usr/include"),
         f"-L{root / 'lib'}",
         *("-lc10", "-ltorch_cpu"),
     ]
@@ -104,35 +116,42 @@ def _build(sources: list[Path], options: list[str], library: Path, what: str) ->
     failed = BuildError(f"the build failed; see {log}, mend the cause and delete that file")
     with open(library.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if library.exists():  # another process built it meanwhile
+        if _is_intact(library):  # another process built it meanwhile
             return
         recent = log.exists() and time.time() - log.stat().st_mtime < _RETRY_SECONDS
-        if recent and log.read_text().startswith(heading):
+        if recent and log.read_text(errors="replace").startswith(heading):
             raise failed
         say_once(f"building {what} for torch {torch.__version__} (once, about 15 s)...")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             output = Path(scratch, library.name)
             objects = {source: Path(scratch, f"{source.stem}.o") for source in sources}
-            errors = _run_together(
+            built, messages = _run_together(
                 [[*compiler, "-c", source, *options, "-o", objects[source]] for source in sources]
-            ) or _run_together([[*compiler, *objects.values(), *options, "-o", output]])
-            if errors or not output.exists():
-                log.write_text(heading + errors)
+            )
+            library.with_suffix(".warnings").write_text(messages)  # the tests allow none
+            if built:
+                link: list[str | Path] = [*compiler, *objects.values(), *options, "-o", output]
+                built, messages = _run_together([link])
+            if not built or not output.exists():
+                log.write_text(heading + messages)
                 raise failed
+            content = output.read_bytes()
+            output.write_bytes(content + hashlib.sha256(content).digest())
             output.replace(library)  # whole or absent, whoever is reading
 
 
-def _run_together(commands: list[list[str | Path]]) -> str:
-    """The output of those that fail, which is never empty if one does."""
-    with contextlib.ExitStack() as running:
-        jobs = []
-        for command in commands:
-            output = running.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-            job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-            jobs.append((running.enter_context(job), output))
-        errors = ""
-        for job, output in jobs:
-            if job.wait():
-                output.seek(0)
-                errors += f"{output.read()}exit status {job.returncode}\n"
-        return errors
+def _run_together(commands: list[list[str | Path]]) -> tuple[bool, str]:
+    """Whether all succeeded, and what they printed."""
+    with tempfile.TemporaryFile("a+", errors="replace") as output:
+        with contextlib.ExitStack() as running:
+            jobs = [
+                running.enter_context(
+                    subprocess.Popen(
+                        command, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                    )
+                )
+                for command in commands
+            ]
+        failures = [f"exit status {job.returncode}\n" for job in jobs if job.returncode]
+        output.seek(0)
+        return not failures, output.read() + "".join(failures)
