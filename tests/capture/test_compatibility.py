@@ -1,5 +1,10 @@
 """Recording changes no result, and works beside torch's other machinery."""
 
+import os
+import pickle
+import sys
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -122,3 +127,35 @@ def test_compiled_optimizer_and_model_compile_no_more_often(record):
     expected = graphs()
     with record():
         assert graphs() == expected > 0
+
+
+def functions_everywhere():
+    """Each callable of a module or a class, in torch and the standard library."""
+    roots = {"torch", *sys.stdlib_module_names}
+    modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in roots]
+    owners = [module for module in modules if type(module) is types.ModuleType]
+    owners += [value for m in owners for value in vars(m).values() if issubclass(type(value), type)]
+    return {
+        (owner, name): value
+        for owner in owners
+        for name, value in vars(owner).items()
+        if callable(value)
+    }
+
+
+def test_what_is_patched_can_be_pickled_and_is_put_back(record):
+    with record(check=True):  # whatever the first recording imports may patch torch for itself
+        torch.ones(1)
+    before = functions_everywhere()
+    with record(check=True):
+        during = functions_everywhere()
+        patched = {key: during[key] for key, value in before.items() if during[key] is not value}
+        functions = {key: value for key, value in patched.items() if not isinstance(key[0], type)}
+        assert (os, "_exit") in functions
+        for function in functions.values():
+            assert pickle.loads(pickle.dumps(function)) is function
+    after = functions_everywhere()
+    assert [key for key, value in before.items() if after[key] is not value] == []
+    assert not [key for key in patched if "opscope" in str(getattr(after[key], "__module__", ""))]
+    for key, function in functions.items():  # a program may have kept one
+        assert pickle.loads(pickle.dumps(function)) is before[key]

@@ -33,6 +33,37 @@ def test_steps_come_from_the_optimizer(record, options):
     assert steps_of(run) == (7, "optimizer")
 
 
+@pytest.mark.parametrize(
+    ("order", "steps"),
+    [
+        ("aaaabbb", 7),
+        ("aaaab", 5),
+        ("aaabbbaaabbb", 12),
+        ("aaabcbcbc", 6),
+        ("ababbb", 4),
+        ("aaabaaab", 6),
+        ("aaababab", 5),
+    ],
+)
+def test_no_step_is_lost_or_added_when_optimizers_take_turns(record, order, steps):
+    optimizers = {name: torch.optim.SGD([torch.ones(1)]) for name in "abc"}
+    with record() as run:
+        for name in order:
+            optimizers[name].step()
+    assert steps_of(run) == (steps, "optimizer")
+
+
+@pytest.mark.parametrize("order", ["aabb", "aaba"])
+def test_a_peak_before_another_optimizers_first_step_is_kept(record, order):
+    optimizers = {name: torch.optim.SGD([torch.ones(1)]) for name in "ab"}
+    with record() as run:
+        for index, name in enumerate(order):
+            torch.ones(2**22 if index == 2 else 1)
+            optimizers[name].step()
+    query = "SELECT step FROM step_memory WHERE peak - allocated >= 4 << 22"
+    assert run.column(query) == [2]
+
+
 def test_explicit_steps_outrank_the_optimizer(record):
     with record() as run:
         for _ in range(3):

@@ -2,45 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Origin
+from opscope.log.notes.program import Loops
 from opscope.trace.model import NEVER, Steps, Trace
+from opscope.trace.notes import notes_of
+from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
 _MIN_ITERATIONS = 3
+_MIN_OUTER_ITERATIONS = 10  # a few long passes are epochs, and the steps are inside them
 _SAMPLE = 100_000  # events
 _SAME_LOOP = 0.7  # of the longest loop's share of the run
 _MOST_REPEATS = 16  # of one point within one iteration
 _STEADY = 0.75  # of the events must keep the rhythm: a line that only logs now and then breaks it
-# Loops under these functions go over a model's parts.
-_SETUP = {
-    *("__init__", "reset_parameters", "load_state_dict", "from_pretrained", "__deepcopy__"),
-    *("_apply", "persistent_load"),
+# Loops under these go over a model's parts. The user's own names decide nothing.
+_CONSTRUCTORS = {"__init__", "__deepcopy__"}
+_LIBRARY_SETUP = {
+    *("reset_parameters", "load_state_dict", "from_pretrained", "_apply", "persistent_load")
 }
+
+
+class _Loop(NamedTuple):
+    """A loop in the user's source."""
+
+    file: str
+    first_line: int
+    last_line: int
+    iterations: int  # 0 if the source does not say
+
+    def contains(self, frame: Frame) -> bool:
+        return frame.file == self.file and self.first_line <= frame.line <= self.last_line
 
 
 def infer_steps(trace: Trace) -> None:
     """Add the iterations of each process's main loop, where it has no steps."""
     parts = [trace.steps]
-    setup = np.array(
-        [not site.stack or any(f.function in _SETUP for f in site.stack) for site in trace.sites]
-    )
+    setup = np.array([not site.stack or any(map(_sets_up, site.stack)) for site in trace.sites])
     working = np.array([bool(site.module or site.node) for site in trace.sites])
     for number, process in enumerate(trace.processes):
         if (trace.steps.process == number).any():
             continue
         sites, names, begins, ends = _events(trace, number)
-        frees = partial(_frees_before, trace, number)
-        starts, last = _iterations(sites, names, begins, setup, frees)
+        starts, last = _iterations(trace, number, sites, names, begins, setup)
         if len(starts) and _only_prepares(working[sites], last):
             rest = slice(last + 1, None)
-            later, later_last = _iterations(sites[rest], names[rest], begins[rest], setup, frees)
+            later, later_last = _iterations(
+                trace, number, sites[rest], names[rest], begins[rest], setup
+            )
             if len(later) >= _MIN_ITERATIONS or process.exit_status or process.state != "finished":
                 starts, last = later + last + 1, later_last + last + 1
         if len(starts) >= _MIN_ITERATIONS and not _over_layers(
@@ -55,6 +69,12 @@ def infer_steps(trace: Trace) -> None:
     trace.steps = Steps.concatenate(parts)
 
 
+def _sets_up(frame: Frame) -> bool:
+    if frame.function in _LIBRARY_SETUP:
+        return owner(frame.file) != Owner.USER
+    return frame.function in _CONSTRUCTORS
+
+
 def _only_prepares(working: Column, last: int) -> bool:
     """Whether a loop ended before the model first ran, as one that reads the data set does."""
     return int(working.argmax()) > last
@@ -66,8 +86,11 @@ def _over_layers(trace: Trace, sites: Column) -> bool:
     if any(site.module for site in inside):
         return False
     outer_frames = zip(*(reversed(site.stack) for site in inside if site.stack), strict=False)
-    shared = takewhile(lambda frames: len(set(frames)) == 1, outer_frames)
-    return any(f.function == "forward" and owner(f.file) != Owner.RUNTIME for f, *_ in shared)
+    shared = [f for f, *_ in takewhile(lambda frames: len(set(frames)) == 1, outer_frames)]
+    return any(
+        caller.function == "_call_impl" and owner(called.file) != Owner.RUNTIME
+        for caller, called in pairwise(shared)
+    )
 
 
 def _events(trace: Trace, process: int) -> tuple[Column, Column, Column, Column]:
@@ -94,7 +117,7 @@ def _frees_before(trace: Trace, process: int, times: Column) -> Column:
 
 
 def _iterations(
-    sites: Column, names: Column, times: Column, setup: Column, frees: Callable[[Column], Column]
+    trace: Trace, process: int, sites: Column, names: Column, times: Column, setup: Column
 ) -> tuple[Column, int]:
     """The events that begin the iterations, and the last event of the loop."""
     # A point in the program is a site and an operator: one line often runs several.
@@ -115,8 +138,12 @@ def _iterations(
     head = np.flatnonzero(in_loop)[first[in_loop].argmin()]
     starts = np.flatnonzero(points == head)
 
-    # The head may itself be in an inner loop, such as one that loads the samples of a batch. Then
-    # most of the loop's points run less often than it. Occasional logging is a minority.
+    end = int(last[in_loop].max())
+    if len(outer := _outer_iterations(trace, process, sites[: end + 1], times, starts)):
+        return outer, end
+
+    # Without the source's word, the head is in an inner loop (one that loads the samples of a
+    # batch, say) if most of the loop's points run less often. Occasional logging is a minority.
     rarer = in_loop & (2 * count <= count[head])
     if 2 * rarer.sum() > in_loop.sum():
         usual = np.bincount(count[rarer]).argmax()
@@ -124,19 +151,77 @@ def _iterations(
             starts = starts[:: len(starts) // usual]
         else:
             anchors = np.flatnonzero(points == np.flatnonzero(rarer & (count == usual))[0])
-            after = np.searchsorted(starts, anchors[:-1])
-            starts = starts[np.unique(np.append(0, after[after < len(starts)]))]
+            starts = _first_after_each(starts, anchors[:-1])
     else:
-        some = starts[:1000]
-        starts = starts[:: _repeats_in_a_pass(some, frees(times[some]))]
-    return starts, int(last[in_loop].max())
+        starts = starts[:: _repeats_in_a_pass(trace, process, times, starts)]
+    return starts, end
 
 
-def _repeats_in_a_pass(events: Column, frees: Column) -> int:
+def _first_after_each(events: Column, anchors: Column) -> Column:
+    """The first of all the events, and the first after each anchor."""
+    after = np.searchsorted(events, anchors)
+    return events[np.unique(np.append(0, after[after < len(events)]))]
+
+
+def _outer_iterations(
+    trace: Trace, process: int, sites: Column, times: Column, heads: Column
+) -> Column:
+    """Those of `heads` that begin an outer loop's iterations, if the source has loops in loops."""
+    head = trace.sites[sites[heads[0]]]
+    loops = _loops_around(trace, process, head.stack)
+    owned = trace.processes[process]
+    ran_to_end = owned.state == "finished" and not owned.exit_status and not owned.detail_from_ns
+    runs = 1  # of the outer loop
+    for outer, inner in pairwise(loops):
+        runs *= outer.iterations
+        if runs > 0 and ran_to_end and len(heads) % runs == 0:
+            period = len(heads) // runs
+        elif head.module:  # each layer has its own sites, so the head need not repeat in `inner`
+            break
+        elif inner.iterations > 0 and inner is loops[-1]:
+            repeats = _repeats_in_a_pass(trace, process, times, heads)
+            period = repeats * inner.iterations if repeats % inner.iterations else repeats
+        else:
+            period = _period_of_frees(trace, process, times[heads[:_SAMPLE]])
+        between = np.array(
+            [
+                any(map(outer.contains, site.stack)) and not any(map(inner.contains, site.stack))
+                for site in trace.sites
+            ]
+        )
+        starts = _first_after_each(heads, np.flatnonzero(between[sites]))
+        if period and np.isin(starts, heads[::period]).all():  # the outer lines may run seldom
+            starts = heads[::period]
+        if len(starts) >= max(
+            _MIN_ITERATIONS, min(_MIN_OUTER_ITERATIONS, len(heads) / len(starts))
+        ):
+            return starts
+    return heads[:0]
+
+
+def _loops_around(trace: Trace, process: int, stack: tuple[Frame, ...]) -> list[_Loop]:
+    """The outermost comes first."""
+    files = [note.data for note in notes_of(trace, Loops, process)]
+    loops = [_Loop(source.file, *row) for source in files for row in source.loops]
+    # A comprehension's own frame is inside the same loops as its caller's.
+    rows = (row for f in reversed(stack) for row, loop in enumerate(loops) if loop.contains(f))
+    return [loops[row] for row in dict.fromkeys(rows)]
+
+
+def _period_of_frees(trace: Trace, process: int, times: Column) -> int:
+    """After how many of these times a burst of frees recurs, as when a list is dropped; or 0."""
+    frees = np.diff(_frees_before(trace, process, times))
+    gaps = np.diff(np.flatnonzero(frees > np.median(frees) + 1))
+    return int(gaps[0]) if len(gaps) and (gaps == gaps[0]).all() else 0
+
+
+def _repeats_in_a_pass(trace: Trace, process: int, times: Column, events: Column) -> int:
     """How often a line passes one point each time it runs, as `x * 2 + 1` allocates four times.
 
     It shows as a rhythm: in which of the events come straight after another, and in the frees.
     """
+    events = events[:1000]
+    frees = _frees_before(trace, process, times[events])
     beats = np.where(np.diff(events) == 1, np.diff(frees), -1)
     for period in range(1, min(_MOST_REPEATS, len(events) // _MIN_ITERATIONS) + 1):
         steady = beats[period:]  # the first pass has no earlier result to free

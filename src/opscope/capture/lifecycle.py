@@ -6,21 +6,27 @@ import atexit
 import json
 import os
 import sys
+import traceback
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import NoReturn
+from typing import Any
 
+from opscope.capture import patches
 from opscope.capture.faults import contained, say_once
 from opscope.capture.session import Session
+from opscope.log.notes.program import Exec
 from opscope.log.settings import VARIABLE, Settings
 
 # Each has `attach(session)`. Devices come first, so that their blocks are known to the rest.
-_COMPANIONS = (
+_OBSERVERS = (
     "opscope.capture.devices",
     "opscope.capture.modules",
     "opscope.capture.optimizers",
+    "opscope.capture.loops",
     "opscope.capture.ranks",
     "opscope.capture.saves",
+    "opscope.capture.shared_memory",
     "opscope.capture.holders",
 )
 _CHECKER = "opscope.check"
@@ -46,8 +52,11 @@ def start(settings: Settings, automatic: bool = False, inherited: list[int] | No
     except (AttributeError, ImportError, TypeError) as error:  # as with a torch that has changed
         say_once(f"not recording, and the program goes on: this torch is not supported: {error!r}")
         return
+    patches.replace(session, os, "_exit", _closing_before_exit)
+    for name in ("execv", "execve"):  # the other forms call these
+        patches.replace(session, os, name, _closing_before_exec)
     checked = settings.check or settings.watch
-    for name in (*_COMPANIONS, *([_CHECKER] if checked else [])):
+    for name in (*_OBSERVERS, *([_CHECKER] if checked else [])):
         _attach(name, session)
 
 
@@ -56,8 +65,8 @@ def start_from_environment() -> None:
 
 
 @contained
-def _attach(companion: str, session: Session) -> None:
-    import_module(companion).attach(session)
+def _attach(observer: str, session: Session) -> None:
+    import_module(observer).attach(session)
 
 
 def stop() -> None:
@@ -81,16 +90,34 @@ def _close() -> None:
 def _install_handlers() -> None:
     atexit.register(_at_exit)
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
-    exit_at_once = os._exit
 
-    # multiprocessing's children leave this way, which runs no exit handlers.
-    def _exit(status: int) -> NoReturn:
+
+def _closing_before_exit(exit_at_once: Callable[..., None]) -> Callable[..., None]:
+    """multiprocessing's children leave by `os._exit`, which runs no exit handlers."""
+
+    def close_and_exit(status: int) -> None:
         try:
             _close()
         finally:
             exit_at_once(status)
 
-    os._exit = _exit
+    return close_and_exit
+
+
+def _closing_before_exec(execute: Callable[..., None]) -> Callable[..., None]:
+    def close_and_execute(path: Any, *args: Any, **kwargs: Any) -> None:
+        session = current
+        # `os.execvp` tries each folder of PATH in turn.
+        if not session or not (isinstance(path, int) or os.access(path, os.X_OK)):
+            return execute(path, *args, **kwargs)
+        session.write_note(Exec(), site=0)
+        _close()
+        try:
+            return execute(path, *args, **kwargs)
+        finally:  # it returns only by failing, and then the program goes on
+            start(session.settings, session.automatic)
+
+    return close_and_execute
 
 
 @contained
@@ -111,4 +138,11 @@ def _after_fork_in_child() -> None:
     if parent := current:
         current = None
         parent.abandon()
-        start(parent.settings, parent.automatic, list(_parent_addresses))
+        if not _forked_by_subprocess():
+            start(parent.settings, parent.automatic, list(_parent_addresses))
+
+
+def _forked_by_subprocess() -> bool:
+    """With a `preexec_fn`, it runs the fork handlers in a child that is about to exec from C."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_globals.get("__name__") == "subprocess" for frame, _ in frames)

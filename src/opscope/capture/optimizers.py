@@ -16,17 +16,25 @@ from opscope.capture.session import Session
 
 
 def attach(session: Session) -> None:
-    handle = register_optimizer_step_post_hook(_Steps(session).after_step)
+    steps = _Steps(session)
+    session.on_stop.append(steps.finish)
+    handle = register_optimizer_step_post_hook(steps.after_step)
     session.cleanup.callback(handle.remove)
 
 
 class _Steps:
-    """With several optimizers, one leads: a step ends when it steps."""
+    """With several optimizers, one leads: a step ends when it steps.
+
+    Another takes over by stepping twice without it. Unless that one was already part of each step,
+    the first of the two ended a step as well.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._leader: weakref.ref[Optimizer] | None = None
         self._others: set[int] = set()  # those that have stepped since the leader
+        self._earlier_others: set[int] = set()  # those that stepped in the step before
+        self._newcomer = False  # whether one has taken its first step since an established leader
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -39,12 +47,22 @@ class _Steps:
         if not count & (count - 1):  # state seldom moves, so look at steps 1, 2, 4, 8...
             tag_state(self._session, optimizer)
         leader = self._leader() if self._leader else None
-        if leader is None or leader is optimizer or id(optimizer) in self._others:
-            self._leader = weakref.ref(optimizer)
-            self._others.clear()
-            self._session.end_step("optimizer")
-        else:
+        if leader is not None and leader is not optimizer and id(optimizer) not in self._others:
             self._others.add(id(optimizer))
+            self._newcomer |= count == 1 and self._counts[leader] > 1
+            if id(optimizer) not in self._earlier_others:
+                self._session.note_possible_end()
+            return
+        if leader is not optimizer:
+            self._session.confirm_possible_end()
+        self._leader = weakref.ref(optimizer)
+        self._earlier_others, self._others, self._newcomer = self._others, set(), False
+        self._session.end_step("optimizer")
+
+    def finish(self) -> None:
+        """One call of L-BFGS after Adam, say, is a step although nothing follows it."""
+        if self._newcomer:
+            self._session.confirm_possible_end()
 
 
 def _inside_another_step() -> bool:

@@ -1,4 +1,4 @@
-"""One process's recording in progress: its engine, its files, and what companions add to it."""
+"""One process's recording in progress: its engine, its files, and what observers add to it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,9 +20,14 @@ from opscope.capture.names import Names
 from opscope.capture.part import Part, disk_budget
 from opscope.capture.tensors import tensors_in
 from opscope.common.paths import Owner, owner
+from opscope.common.secrets import mask_command, mask_text
 from opscope.log import contract
 from opscope.log.notes import Note
+from opscope.log.notes.program import Uncaught
 from opscope.log.settings import Settings, parse_steps
+
+_MAX_MESSAGE = 2000  # characters
+_MAX_FRAMES = 50
 
 
 class Session:
@@ -33,7 +39,7 @@ class Session:
         self.features = list(features)
         self.step = 0  # the number of the step in progress
 
-        # Companions extend these in their `attach(session)`.
+        # Observers extend these in their `attach(session)`.
         self.requests: dict[str, Callable[[], None]] = {}  # what the engine may ask for, by name
         self.on_step: list[Callable[[], None]] = []  # after each step
         self.on_stop: list[Callable[[], None]] = []  # while the log is still open
@@ -42,6 +48,7 @@ class Session:
         self.take_levels = self.engine.take_levels
 
         self._step_source: str | None = None
+        self._possible_end: tuple[int, list[tuple[int, int, int]]] | None = None
         self._detailed = parse_steps(settings.steps) if settings.steps else None
         self._scopes = threading.local()
         self._max_size, spare_bytes = disk_budget(settings.path, settings.max_size)
@@ -62,7 +69,7 @@ class Session:
                 "pid": os.getpid(),
                 "parent_pid": os.getppid(),
                 "host": socket.gethostname(),
-                "command": sys.orig_argv,
+                "command": mask_command(sys.orig_argv),
                 "python": sys.version.split()[0],
                 "torch": torch.__version__,
                 "engine": self.engine_name,
@@ -101,14 +108,14 @@ class Session:
     @contained
     def note_exception(self, error: BaseException) -> None:
         """Log the exception that ended the recorded code."""
-        frames, traceback = [], error.__traceback__
-        while traceback:
-            code = traceback.tb_frame.f_code
-            frames.append([code.co_filename, traceback.tb_lineno or 0, code.co_name])
-            traceback = traceback.tb_next
-        stack = [frame for frame in reversed(frames) if owner(str(frame[0])) != Owner.RUNTIME]
-        data = {"type": type(error).__name__, "message": str(error)[:2000], "stack": stack[:50]}
-        self.note("exception", data, site=0)
+        stack = [
+            (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if owner(frame.f_code.co_filename) != Owner.RUNTIME
+        ]
+        # Masked before it is cut, which could leave a secret without what identifies it.
+        message = mask_text(str(error)[: 10 * _MAX_MESSAGE])[:_MAX_MESSAGE]
+        self.write_note(Uncaught(type(error).__name__, message, stack[::-1][:_MAX_FRAMES]), site=0)
 
     @contained
     def end_step(self, source: str) -> None:
@@ -117,16 +124,36 @@ class Session:
         if source != self._step_source:
             self._step_source, self.step = source, 0
         levels = self.take_levels() or []
-        time, code = self.engine.now(), contract.STEP_SOURCES.index(source)
+        if self._possible_end:  # it was no end, so its peaks belong to this step
+            peaks = {device: peak for device, _, peak in self._possible_end[1]}
+            levels = [
+                (device, now, max(peak, peaks.get(device, 0))) for device, now, peak in levels
+            ]
+            self._possible_end = None
+        self._write_step(source, self.engine.now(), levels)
+        if self._detailed:
+            self._choose_detail()
+        for callback in self.on_step:
+            contained(callback)()
+
+    def note_possible_end(self) -> None:
+        """An optimizer's step may have ended here. Only what follows can tell."""
+        if self._step_source == "optimizer" and not self._possible_end:
+            levels = self.take_levels() or []
+            self._possible_end = self.engine.now(), levels
+
+    def confirm_possible_end(self) -> None:
+        if self._possible_end:
+            self._write_step("optimizer", *self._possible_end)
+            self._possible_end = None
+
+    def _write_step(self, source: str, time: int, levels: list[tuple[int, int, int]]) -> None:
+        code = contract.STEP_SOURCES.index(source)
         self.part.write_steps(
             (time, self.step, allocated, peak, self.driver_bytes(device), device, code)
             for device, allocated, peak in levels
         )
         self.step += 1
-        if self._detailed:
-            self._choose_detail()
-        for callback in self.on_step:
-            contained(callback)()
 
     def _choose_detail(self) -> None:
         chosen = not self._detailed or any(self.step in steps for steps in self._detailed)

@@ -9,7 +9,9 @@ import numpy as np
 from opscope.analysis.postmortem.scene import add_live, raised, signal_name
 from opscope.analysis.results import Finding, place, related
 from opscope.common.units import format_bytes
+from opscope.log.notes.program import Exec
 from opscope.trace.model import NEVER, Trace
+from opscope.trace.notes import notes_of
 from opscope.trace.table import Column
 
 _MAX_THREADS = 16
@@ -36,8 +38,17 @@ def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
     busy = set(trace.ops.process[in_flight].tolist())
     # A recorded parent saw its child end, and knows whether it had stopped it.
     stopped = {n.process: n.data.get("stopped") for n in trace.notes if n.kind == "ended"}
+    replaced = {note.process for note in notes_of(trace, Exec)}
+    # After a failed exec, or a recording of the program's own, a process has several logs.
+    latest = {
+        (process.host, process.pid, process.parent_pid): process
+        for process in sorted(trace.processes, key=lambda process: process.begin_ns)
+    }
     findings = []
     for number, process in enumerate(trace.processes):
+        went_on = latest[process.host, process.pid, process.parent_pid] is not process
+        if number in replaced or (went_on and process.state == "finished"):
+            continue
         status = process.exit_status
         name = signal_name(-status) if status and status < 0 else None
         abrupt = name or (process.state == "died" and status != 0)

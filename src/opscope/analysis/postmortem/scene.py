@@ -12,7 +12,9 @@ from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, Related
 from opscope.analysis.timeline import reported
 from opscope.common.units import format_bytes
 from opscope.log.codes import Origin
+from opscope.log.notes.program import Uncaught
 from opscope.trace.model import Trace
+from opscope.trace.notes import notes_of
 from opscope.trace.sites import Frame, user_frame
 
 _SHOWN = 3
@@ -28,15 +30,12 @@ class Raised(NamedTuple):
 
 
 def raised(trace: Trace, process: int) -> Raised | None:
-    for note in reversed(trace.notes):
-        if note.kind == "exception" and note.process == process:
-            try:
-                stack = [Frame(str(f[0]), int(f[1])) for f in note.data.get("stack", [])]
-            except (TypeError, ValueError, LookupError):
-                stack = []
-            name, message = (str(note.data.get(key, "")) for key in ("type", "message"))
-            return Raised(name, message, user_frame(stack), note.time_ns)
-    return None
+    notes = notes_of(trace, Uncaught, process)
+    if not notes:
+        return None
+    error = notes[-1].data
+    stack = [Frame(file, line) for file, line, _ in error.stack]
+    return Raised(error.type, error.message, user_frame(stack), notes[-1].time_ns)
 
 
 def signal_name(number: int) -> str:

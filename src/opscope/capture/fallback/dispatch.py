@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -12,11 +12,13 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.utils import _python_dispatch as modes
 
+from opscope.capture import patches
 from opscope.capture.fallback import guards
 
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # runs the operator itself
 
 _installed: list[Interceptor] = []
+_patches = contextlib.ExitStack()
 
 
 class _Mode(modes.TorchDispatchMode):
@@ -54,23 +56,23 @@ class Interceptor:
         self.observe = observe
         self.mode = _Mode(self)  # torch 2.8 frees a mode as it pops it, if nothing else holds it
         guards.allow_for(_Mode)
-        _follow_new_threads()
+        if not _installed:
+            patches.install(_patches, threading.Thread, "_bootstrap_inner", _intercepting)
         _installed.append(self)
         modes._push_mode(self.mode)
 
     def remove(self) -> None:
         """Other threads keep their mode, which then only passes operators on."""
         _installed.remove(self)
+        if not _installed:
+            _patches.close()
         stack = [modes._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
         for mode in reversed(stack):
             if mode is not self.mode:
                 modes._push_mode(mode)
 
 
-@cache
-def _follow_new_threads() -> None:
-    run = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-
+def _intercepting(run: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
     def run_intercepted(thread: threading.Thread) -> None:
         inherited = list(_installed)
         for interceptor in inherited:
@@ -81,7 +83,7 @@ def _follow_new_threads() -> None:
             while inherited and torch._C._len_torch_dispatch_stack():
                 modes._pop_mode()
 
-    threading.Thread._bootstrap_inner = run_intercepted  # type: ignore[attr-defined]
+    return run_intercepted
 
 
 def schema_values(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import fcntl
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from opscope.capture.session import Session
 
 TERMINATED = "terminated"  # log/reader/endings.py reads it
+_MAX_DESCRIPTORS = 2**14  # the kernel's table grows to hold the highest
 _STOPPING = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -61,13 +64,20 @@ def watch_termination(session: Session) -> None:
     """
     if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return
-    file = os.open(session.part.folder / TERMINATED, os.O_WRONLY | os.O_CREAT, 0o666)
+    path = session.part.folder / TERMINATED
+    # The program may close it, as `os.closerange` does. A high number is the last to be reused.
+    limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _MAX_DESCRIPTORS)
+    with open(path, "wb") as stream:
+        file = fcntl.fcntl(stream, fcntl.F_DUPFD_CLOEXEC, limit - 8)
+    opened = os.fstat(file)
     # Reading the frames of other threads while they run could crash.
     faulthandler.register(signal.SIGTERM, file, all_threads=False, chain=True)
 
     def forget() -> None:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # else the program's would go too
             faulthandler.unregister(signal.SIGTERM)
-            os.close(file)
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.fstat(file), opened):
+                    os.close(file)
 
     session.cleanup.callback(forget)

@@ -74,10 +74,12 @@ def _detach() -> None:
 def _first_claim() -> Claim:
     launched = _from_launcher()
     try:
-        fields, variables = json.loads(os.environ[_HERITAGE])
+        fields, variables, pid = json.loads(os.environ[_HERITAGE])
         parent = Claim(**fields)
     except (KeyError, ValueError, TypeError):
-        parent, variables = None, None
+        parent, variables, pid = None, None, None
+    if parent and pid == os.getpid() and variables == _launcher_variables():
+        return parent  # the same process, after an exec
     if parent and (
         not launched
         or variables == _launcher_variables()
@@ -122,7 +124,7 @@ def _log(claim: Claim) -> None:
     if _session and claim != Claim():
         _session.note("rank", asdict(claim), site=0)
     if claim.rank is not None and not claim.worker:
-        os.environ[_HERITAGE] = json.dumps([asdict(claim), _launcher_variables()])
+        os.environ[_HERITAGE] = json.dumps([asdict(claim), _launcher_variables(), os.getpid()])
 
 
 def _join(rank: int | None, world_size: int | None) -> None:

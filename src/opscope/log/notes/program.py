@@ -1,0 +1,41 @@
+"""Notes on the recorded program: its loops, the memory that it shares, and how it ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+@dataclass
+class Loops:
+    """The loops and comprehensions in one of the user's files, each before those inside it."""
+
+    KIND: ClassVar[str] = "loops"
+    file: str
+    loops: list[tuple[int, int, int]]  # first line, last line, and iterations or 0 if unknown
+
+
+@dataclass
+class SharedMemory:
+    """A block that was sent to or received from another process."""
+
+    KIND: ClassVar[str] = "shared"
+    serial: int
+    file: str  # the same in every process of a host that maps this memory
+
+
+@dataclass
+class Uncaught:
+    """The exception that ended the recorded code."""
+
+    KIND: ClassVar[str] = "exception"
+    type: str
+    message: str  # with secrets masked
+    stack: list[tuple[str, int, str]]  # file, line and function, innermost first
+
+
+@dataclass
+class Exec:
+    """The log was closed because the process was about to run another program."""
+
+    KIND: ClassVar[str] = "exec"
