@@ -134,6 +134,7 @@ class Device(Struct, kw_only=True):
 class Host(Struct, kw_only=True):
     """Host memory, summed over processes. A forked one adds only the pages that are its own."""
 
+    name: str = ""  # in a job on several hosts: the fullest, which the figures are of
     peak_resident_bytes: int
     final_resident_bytes: int = 0
     limit_bytes: int | None = None  # the cgroup's, if it has one
@@ -199,6 +200,7 @@ class RankSummary(Struct, kw_only=True):
     state: str = "finished"  # as for a process, or "missing" or "unreadable"
     steps: int = 0
     peak_allocated_bytes: dict[str, int] = {}
+    peak_resident_bytes: int | None = None  # host memory, with its workers'
     findings: int = 0
     outlier_bytes: int = 0  # how far its peak is above the typical rank's, if that is far
     outlier_lines: list[LineBytes] = []  # for an outlier: its bytes above the typical rank's
