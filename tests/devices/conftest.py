@@ -81,3 +81,8 @@ def real_gpu():
     if not (torch.version.cuda and torch.cuda.is_available()):
         pytest.skip("there is no NVIDIA GPU")
     return Machine()
+
+
+@pytest.fixture(scope="session", params=[pytest.param("real", marks=pytest.mark.cuda), "pretend"])
+def gpu(request):
+    return request.getfixturevalue(f"{request.param}_gpu")

@@ -19,11 +19,6 @@ WAYS = {
 }
 
 
-@pytest.fixture(scope="module", params=[pytest.param("real", marks=pytest.mark.cuda), "pretend"])
-def gpu(request):
-    return request.getfixturevalue(f"{request.param}_gpu")
-
-
 @pytest.fixture(scope="module", params=WAYS)
 def training(request, gpu, tmp_path_factory):
     options, args, environment = WAYS[request.param]

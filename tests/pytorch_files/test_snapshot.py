@@ -309,4 +309,47 @@ def test_an_oom_under_a_cap_or_without_segments(tmp_path):
     allocator.log("oom", 0, 8 * MIB, device_free=2**33)
     trace = read(save(tmp_path, allocator.snapshot()))
     assert explain_oom(trace, 0) is None
-    assert not explain_oom(trace, 1).fragmented
+    cause = explain_oom(trace, 1)
+    assert cause.capped and not cause.fragmented and "exhausted" not in cause.message
+
+
+def test_a_driver_that_refuses_its_last_bytes_is_no_cap(tmp_path):
+    allocator = Allocator()
+    allocator.alloc(64 * MIB)
+    allocator.log("oom", 0, 2 * MIB, device_free=23 * MIB)
+    assert "exhausted" in explain_oom(read(save(tmp_path, allocator.snapshot())), 0).message
+
+
+@pytest.mark.parametrize("named_in", ["entries", "segments"])
+def test_a_private_pools_idle_bytes_are_not_fragmentation(tmp_path, named_in):
+    allocator = pinned()
+    allocator.log("oom", 0, 100 * MIB, device_free=3 * MIB)
+    snapshot = allocator.snapshot()
+    for segment in snapshot["segments"]:
+        segment["segment_pool_id"] = (0, 1)
+    if named_in == "entries":  # and the pool has gone by the time of the snapshot
+        for entry in allocator.entries[:-1]:
+            entry["pool_id"] = (0, 1)
+        snapshot["segments"] = []
+    (oom,) = analyse(tmp_path, snapshot).findings
+    assert "496.0 MiB lay idle in private pools" in oom.message and "MemPools" in oom.remedy
+    assert not fragmentation(analyse(tmp_path, snapshot["segments"]))
+
+    allocator.entries[-1]["pool_id"] = (0, 1)  # the pool's own request could have used them
+    assert explain_oom(read(save(tmp_path, snapshot)), 0).fragmented
+    allocator.entries[-1]["pool_id"] = (2, 0)
+    assert "made in a private pool" in explain_oom(read(save(tmp_path, snapshot)), 0).message
+
+
+def test_a_workspace_is_known_by_its_native_frames(tmp_path):
+    allocator = Allocator()
+    allocator.alloc(32 * MIB, line=5)
+    allocator.alloc(32 * MIB, line=5)
+    maker = {"filename": "??", "line": 0, "name": "at::cuda::getCurrentCUDABlasHandle()"}
+    allocator.entries[-1]["frames"].insert(1, maker)
+    device = analyse(tmp_path, allocator.snapshot()).devices["cuda:0"]
+    assert device.by_category["workspace"] == 32 * MIB
+    assert {(line.file, line.bytes // MIB) for line in device.by_line} == {
+        ("train.py", 32),
+        ("<cuBLAS workspace>", 32),
+    }

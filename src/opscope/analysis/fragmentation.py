@@ -23,7 +23,12 @@ KINDS = ("fragmentation",)
 _ROUNDING = 512  # of block sizes
 _MIN_BYTES = 32 * 2**20  # one segment can waste 20 MiB in the healthiest cache
 _FULL = 0.01  # with less than this share free, the cache is full however its gaps lie
+_DRIVER_RESERVE = 64 * 2**20  # a driver may refuse a request although it counts this much more free
 _LINES_SHOWN = 5
+_POOL_REMEDIES = {  # by whether the request itself was made in a private pool
+    False: "Delete the graphs and MemPools that are no longer needed, or let them share one pool.",
+    True: "Call `torch.cuda.empty_cache()` before entering the pool, or let graphs share one pool.",
+}
 
 
 class Thresholds(Struct, frozen=True):
@@ -34,49 +39,64 @@ class Thresholds(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class OomCause:
-    """The allocator's state when a request failed. `message` is one sentence with the figures."""
+    """The allocator's state when a request failed. With none of the first three, it was full."""
 
-    fragmented: bool  # False: exhausted
-    requested: int
+    fragmented: bool
+    in_other_pools: bool  # the request would have fitted in what other pools left idle
+    capped: bool  # the device had room, but the process was not allowed it
     allocated: int
     reserved: int
-    largest_gap: int  # on the request's stream
-    device_free: int | None
+    largest_gap: int  # in the request's pool, on its stream
     message: str
+    remedy: str  # "" if only using less memory helps
 
 
 @dataclass(eq=False)
 class _Cache:
     """The segments of one process and device at one moment, and the blocks in them."""
 
-    size: Column  # this and the next four: one row a segment, adjacent mapped ranges joined
+    size: Column  # this and the next five: one row a segment, adjacent mapped ranges joined
     used: Column
     largest_gap: Column
     stream: Column
+    pool: Column
     expandable: Column
     blocks: Column  # rows of the trace's blocks
     segment_of_block: Column
 
-    @property
-    def stranded(self) -> Column:
+    def stranded(self, pool: int) -> Column:
         """Free bytes that the driver cannot have back. An expandable segment unmaps its own."""
-        return (self.size - self.used) * ((self.used > 0) & ~self.expandable)
+        return (self.size - self.used) * ((self.used > 0) & ~self.expandable & (self.pool == pool))
+
+    def idle(self, pool: int) -> int:
+        return int((self.size - self.used)[self.pool == pool].sum())
 
 
-def explain_oom(trace: Trace, oom_row: int) -> OomCause | None:
-    """Whether memory was exhausted or only fragmented. None if no segments are known."""
+def explain_oom(trace: Trace, row: int) -> OomCause | None:
+    """Why a request failed. None if nothing is known of the allocator's state."""
     ooms = trace.ooms
-    cache = _cache_at(trace, ooms.device[oom_row], ooms.process[oom_row], ooms.time_ns[oom_row])
-    requested, device_free = int(ooms.size[oom_row]), int(ooms.device_free[oom_row])
-    if cache is None or requested <= 0:
-        return None
+    requested, device_free = int(ooms.size[row]), int(ooms.device_free[row])
+    pool, limit = int(ooms.pool[row]), int(ooms.limit[row])
+    cache = _cache_at(trace, ooms.device[row], ooms.process[row], ooms.time_ns[row])
     reserved, allocated = int(cache.size.sum()), int(cache.used.sum())
-    usable = cache.stream == ooms.stream[oom_row]
-    gap = int(cache.largest_gap[usable if usable.any() else ...].max())
-    cached = reserved - allocated
-    # Where the driver had enough by itself, a cap on the process kept that out of reach.
-    free = cached + (device_free if 0 < device_free < requested else 0)
-    fragmented = free >= requested and cached >= _FULL * reserved
+    needed = _segment_size(requested)
+    if limit >= 0:
+        capped = needed <= device_free and limit < reserved + device_free
+        room = min(max(device_free, 0), max(limit - reserved, 0))
+    else:
+        capped = needed + _DRIVER_RESERVE <= device_free and "segments" in trace.features
+        room = max(device_free, 0)
+    if requested <= 0 or not (reserved or capped):
+        return None
+    room = room if room < requested else 0  # or else it was not to be had
+    own_idle = cache.idle(pool)
+    other_idle = reserved - allocated - own_idle
+    fragmented = own_idle + room >= requested and own_idle >= _FULL * reserved > 0
+    in_other_pools = own_idle + other_idle + room >= requested and other_idle > _FULL * reserved
+    in_other_pools &= not fragmented
+    usable = (cache.pool == pool) & (cache.stream == ooms.stream[row])
+    gap = int(cache.largest_gap[usable].max(initial=0))
+
     figures = f"{format_bytes(allocated)} of {format_bytes(reserved)} reserved was allocated"
     if device_free >= 0:
         figures += f" and the driver had {format_bytes(device_free)} left"
@@ -85,10 +105,50 @@ def explain_oom(trace: Trace, oom_row: int) -> OomCause | None:
             f"Memory was fragmented, not exhausted: {figures}, but the largest free gap was"
             f" {format_bytes(gap)} and the request {format_bytes(requested)}."
         )
+    elif capped or in_other_pools:
+        message = f"The device was not full: {figures}."
     else:
         message = f"Memory was exhausted: {figures}, for a request of {format_bytes(requested)}."
-    known_free = device_free if device_free >= 0 else None
-    return OomCause(fragmented, requested, allocated, reserved, gap, known_free, message)
+    sentences, remedies = [message], []
+    if fragmented:
+        remedies.append("There was room, but not in one piece: see the fragmentation finding.")
+    if other_idle > _FULL * reserved:
+        sentences.append(_describe_pools(other_idle, pool))
+    if in_other_pools:
+        remedies.append(_POOL_REMEDIES[bool(pool)])
+    if capped:
+        sentences.append(_describe_cap(limit))
+        remedies.append(
+            "Raise the cap, unless the rest of the device is meant for other processes."
+        )
+    message, remedy = " ".join(sentences), " ".join(remedies)
+    return OomCause(fragmented, in_other_pools, capped, allocated, reserved, gap, message, remedy)
+
+
+def _segment_size(requested: int) -> int:
+    """What the allocator asks the driver for."""
+    mib = 2**20
+    if requested <= mib:
+        return 2 * mib
+    return 20 * mib if requested < 10 * mib else -(-requested // (2 * mib)) * 2 * mib
+
+
+def _describe_pools(idle: int, pool: int) -> str:
+    if pool:
+        return (
+            "The request was made in a private pool (a MemPool's or a CUDA graph's), which cannot"
+            f" use the {format_bytes(idle)} that lay idle in other pools."
+        )
+    return (
+        f"{format_bytes(idle)} lay idle in private pools (of MemPools or CUDA graphs), which serve"
+        " no other request."
+    )
+
+
+def _describe_cap(limit: int) -> str:
+    if limit >= 0:
+        return f"A memory fraction capped the process at {format_bytes(limit)}."
+    return "So a cap on the process, such as a memory fraction, was most likely in the way."
 
 
 def find(study: Study) -> list[Finding]:
@@ -110,11 +170,10 @@ def blind_spots(study: Study) -> dict[str, str]:
 def _examine(study: Study, device: int, process: int) -> Finding | None:
     trace, ooms = study.trace, study.trace.ooms
     for row in np.flatnonzero((ooms.device == device) & (ooms.process == process))[-1:]:
-        cause = explain_oom(trace, row)
-        cache = _cache_at(trace, device, process, ooms.time_ns[row])
-        if cause and cache and cause.fragmented:
-            saving = cause.reserved - cause.allocated
-            return _finding(trace, device, process, cache, saving, "When an allocation failed")
+        if (cause := explain_oom(trace, row)) and cause.fragmented:
+            cache, pool = _cache_at(trace, device, process, ooms.time_ns[row]), ooms.pool[row]
+            moment = "When an allocation failed"
+            return _finding(trace, device, process, cache, pool, cache.idle(pool), moment)
 
     blocks, segments = trace.blocks, trace.segments
     own = (blocks.device == device) & (blocks.process == process)
@@ -130,22 +189,23 @@ def _examine(study: Study, device: int, process: int) -> Finding | None:
         moments[reserved.peak_ns] = "When the cache grew to its peak"
     worst = None
     for time_ns, moment in moments.items():
-        if cache := _cache_at(trace, device, process, time_ns):
-            saving = min(int(cache.stranded.sum()), reserved.peak - allocated.peak)
-            if saving >= enough and (worst is None or saving > worst.bytes):
-                worst = _finding(trace, device, process, cache, saving, moment)
+        cache = _cache_at(trace, device, process, time_ns)
+        # A private pool's gaps are no waste: a graph's replay fills them without allocating.
+        saving = min(int(cache.stranded(0).sum()), reserved.peak - allocated.peak)
+        if saving >= enough and (worst is None or saving > worst.bytes):
+            worst = _finding(trace, device, process, cache, 0, saving, moment)
     return worst
 
 
 def _finding(
-    trace: Trace, device: int, process: int, cache: _Cache, saving: int, moment: str
+    trace: Trace, device: int, process: int, cache: _Cache, pool: int, saving: int, moment: str
 ) -> Finding:
     reserved, allocated = int(cache.size.sum()), int(cache.used.sum())
-    gap = int(cache.largest_gap.max())
-    pinned = cache.stranded > cache.used
+    gap, stranded = int(cache.largest_gap[cache.pool == pool].max(initial=0)), cache.stranded(pool)
+    pinned = stranded > cache.used
     pins = pinned[cache.segment_of_block]
     rows, segment = cache.blocks[pins], cache.segment_of_block[pins]
-    share = cache.stranded[segment] // np.bincount(segment)[segment]
+    share = stranded[segment] // np.bincount(segment)[segment]
     lines: Counter[Frame | None] = Counter()
     by_site = np.bincount(trace.blocks.site[rows], share)
     for site in np.flatnonzero(by_site):
@@ -186,7 +246,7 @@ def _finding(
     )
 
 
-def _cache_at(trace: Trace, device: int, process: int, time_ns: int) -> _Cache | None:
+def _cache_at(trace: Trace, device: int, process: int, time_ns: int) -> _Cache:
     def live_by_address(table: Segments | Blocks) -> Column:
         own = (table.device == device) & (table.process == process)
         rows = np.flatnonzero(own & (table.alloc_ns <= time_ns) & (time_ns < table.free_ns))
@@ -194,12 +254,12 @@ def _cache_at(trace: Trace, device: int, process: int, time_ns: int) -> _Cache |
 
     ranges = trace.segments.take(live_by_address(trace.segments))
     if not len(ranges):
-        return None
+        return _Cache(*[np.zeros(0, np.int64)] * 8)
     starts = ranges.address.astype(np.int64)
-    joins = (starts[1:] == (starts + ranges.size)[:-1]) & (ranges.stream[1:] == ranges.stream[:-1])
-    first = np.flatnonzero(
-        np.append(True, ~(joins & ranges.expandable[1:] & ranges.expandable[:-1]))
-    )
+    joins = (starts[1:] == (starts + ranges.size)[:-1]) & ranges.expandable[1:]
+    for column in (ranges.expandable, ranges.stream, ranges.pool):
+        joins &= column[1:] == column[:-1]
+    first = np.flatnonzero(np.append(True, ~joins))
     starts, size = starts[first], np.add.reduceat(ranges.size, first)
     ends = starts + size
 
@@ -217,4 +277,5 @@ def _cache_at(trace: Trace, device: int, process: int, time_ns: int) -> _Cache |
     np.maximum.at(gaps, segment, begin - np.maximum(np.append(0, end[:-1]), starts[segment]))
     np.maximum.at(filled_to, segment, end)
     gaps = np.maximum(gaps, ends - filled_to)
-    return _Cache(size, used, gaps, ranges.stream[first], ranges.expandable[first], rows, segment)
+    joined = ranges.take(first)
+    return _Cache(size, used, gaps, joined.stream, joined.pool, joined.expandable, rows, segment)

@@ -65,6 +65,9 @@ RULES: dict[str, Rules] = {
         "batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts",
         _STATISTICS,
     ),
+    # cuDNN and MIOpen take what forward reserved for backward as memory to read and write.
+    **_each("_cudnn_rnn_backward miopen_rnn_backward", {"reserve": Role.UPDATE}),
+    **_each("cudnn_batch_norm_backward", {"reserveSpace": Role.UPDATE}),
     **_each(
         "c10d::allreduce_ c10d::allreduce_coalesced_ c10d::broadcast_ c10d::reduce_",
         {"tensors": Role.UPDATE},

@@ -74,7 +74,7 @@ def _tell_apart(cards: list[_Card]) -> None:
         card.name = f"{card.name[:-1]}, {label})" if "(" in card.name else f"{card.name} ({label})"
 
 
-def _host_suffixes(users: Sequence[DeviceUser], exclusive: bool = False) -> list[str]:
+def _host_suffixes(users: Sequence[DeviceUser], exclusive: bool) -> list[str]:
     hosts: dict[str, set[str]] = defaultdict(set)
     for user in users:
         for device in user.devices:
@@ -85,9 +85,6 @@ def _host_suffixes(users: Sequence[DeviceUser], exclusive: bool = False) -> list
     if exclusive and any(count > 1 and device != "cpu" for device, count in ranked.items()):
         return ["" if user.rank is None else f" (rank {user.rank})" for user in users]
     return [""] * len(users)
-
-
-device_suffixes = _host_suffixes
 
 
 def hardware_of(trace: Trace) -> dict[str, Hardware]:

@@ -14,6 +14,10 @@ class Frame(NamedTuple):
     function: str = ""
 
 
+# Heads a workspace's stack. It serves every later line too, so the one that made it is not charged.
+WORKSPACE_FRAME = Frame("<cuBLAS workspace>", 0)
+
+
 class Site(NamedTuple):
     stack: tuple[Frame, ...] = ()  # innermost first
     module: str = ""  # the nn.Module's path; in backward, that of the forward operator
@@ -23,14 +27,28 @@ class Site(NamedTuple):
 
     @property
     def location(self) -> Frame | None:
-        """The user's line to look at: for a backward operator, its forward line."""
-        return user_frame(self.forward) or user_frame(self.stack)
+        """The user's line to look at. In backward that is the forward line, unless theirs runs."""
+        return user_frame(self.call_path) or user_frame(self.stack)
+
+    @property
+    def call_path(self) -> tuple[Frame, ...]:
+        """The stack to blame. In backward, the forward stack takes the place of the caller's."""
+        return self.run_by_node + self.forward if self.forward else self.stack
+
+    @property
+    def run_by_node(self) -> tuple[Frame, ...]:
+        """The frames of a custom Function's backward, a checkpoint's recomputation or a hook."""
+        for depth, frame in enumerate(self.stack):
+            if frame.function == "_engine_run_backward":
+                return self.stack[:depth]
+        # Either the program called the engine itself, or this is a device's thread alone.
+        roots = {(frame.file, frame.function) for frame in self.stack[-1:] + self.forward[-1:]}
+        return () if len(roots) == 1 else self.stack
 
     @property
     def library_location(self) -> Frame | None:
         """The innermost line outside torch, where that is in a library that the user called."""
-        stack = self.forward or self.stack
-        frame = next((f for f in stack if owner(f.file) != Owner.RUNTIME), None)
+        frame = next((f for f in self.call_path if owner(f.file) != Owner.RUNTIME), None)
         return frame if frame != self.location else None
 
 

@@ -109,7 +109,7 @@ def overflow():
 def killed():
     kept = [block(4001)]
     dropped = block(4002)
-    follower = history._observed["npu"]
+    follower = lifecycle.current.requests["devices"].__self__
     while not any(
         ledger.size_at(dropped.data_ptr()) for ledger in list(follower._ledgers.values())
     ):

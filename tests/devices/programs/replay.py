@@ -12,6 +12,7 @@ from device import Books
 import opscope
 from opscope.capture import lifecycle
 from opscope.capture.devices.common import extents
+from opscope.log.notes.devices import pool_number
 
 OPPOSITES = {
     "alloc": "free_completed",
@@ -27,7 +28,7 @@ PRIVATE_USE_1 = 20
 class Event(ctypes.Structure):
     _fields_ = [
         *(("action", ctypes.c_int32), ("type", ctypes.c_int8), ("index", ctypes.c_int8)),
-        *((name, ctypes.c_uint64) for name in ("address", "size", "stream")),
+        *((name, ctypes.c_uint64) for name in ("address", "size", "stream", "pool")),
     ]
 
 
@@ -64,7 +65,7 @@ def through_tracker(traces, devices):
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-    table = get_pointer(engine.reporter(), b"opscope.reporter.1")
+    table = get_pointer(engine.reporter(), b"opscope.reporter.2")
     report = ctypes.CFUNCTYPE(None, ctypes.POINTER(Event)).from_address(table)
     engine.seed_from(
         lambda: [
@@ -78,6 +79,7 @@ def through_tracker(traces, devices):
         for entry in trace:
             books.apply(entry)
             where = entry["addr"], entry["size"], entry["stream"]
+            where += (pool_number(entry.get("pool_id", (0, 0))),)
             report(Event(ACTIONS[entry["action"]], PRIVATE_USE_1, index, *where))
 
 

@@ -119,11 +119,13 @@ def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Findin
         sentences.append(f"This line failed {earlier + 1:,} times in all.")
     finding.message = " ".join(sentences)
     if cause and cause.fragmented:
-        finding.remedy = "There was room, but not in one piece: see the fragmentation finding."
-    elif fatal:
-        finding.remedy = _remedy(size, live)
-    else:
+        finding.remedy = cause.remedy
+    elif not fatal:
         finding.remedy = "Nothing, if it was expected, as in a search for the largest batch."
+    elif cause and cause.in_other_pools:
+        finding.remedy = cause.remedy
+    else:
+        finding.remedy = f"{cause.remedy if cause else ''} {_remedy(size, live)}".lstrip()
     return finding
 
 

@@ -1,30 +1,26 @@
-"""Device adapters. Each is a module with the two functions of `Adapter`."""
+"""Device adapters.
+
+Each has `features()`, for what it could record on this machine, and `attach(session)`, which
+records the device from the program's first use of it and must not initialise it. The engines
+follow any other device's storages through operators, with no help from here.
+"""
 
 from __future__ import annotations
 
-from typing import Protocol
-
-from opscope.capture.devices import cuda, npu, other
+from opscope.capture.devices import cuda, npu
 from opscope.capture.devices.common import Rows
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
-
-
-class Adapter(Protocol):
-    def features(self) -> Rows:
-        """What it could record on this machine, and why not the rest."""
-
-    def attach(self, session: Session) -> None:
-        """Record the device from the program's first use of it. This must not initialise it."""
-
-
-_ADAPTERS: tuple[Adapter, ...] = (cuda, npu, other)
+from opscope.common.features import Feature, negotiate
 
 
 def attach(session: Session) -> None:
-    for adapter in _ADAPTERS:
-        contained(adapter.attach)(session)
+    contained(cuda.attach)(session)
+    contained(npu.attach)(session)
 
 
 def features() -> Rows:
-    return [row for adapter in _ADAPTERS for row in adapter.features()]
+    message = "approximate: from an operator's first sight of a storage until it is found gone"
+    offered = Feature("storage_lifetimes", component="opscope", message=message)
+    others = negotiate("other devices", [offered], {offered.name: "1"})
+    return cuda.features() + npu.features() + others

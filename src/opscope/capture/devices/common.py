@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import socket
 import time
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from opscope.capture.faults import contained
 from opscope.capture.session import Session
 from opscope.common.features import Feature, negotiate
 from opscope.log.codes import Origin
+from opscope.log.notes.devices import Card, DriverTotal, OomDetail, pool_number
 
 Rows = list[dict[str, Any]]
 
@@ -32,25 +35,64 @@ def feature_rows(provider: str, missing: dict[str, str]) -> Rows:
     return negotiate(provider, offered, dict.fromkeys(FEATURES, "1"), missing=missing)
 
 
-_waiting: dict[str, Callable[[], None] | None] = {}  # torch's queue cannot be taken from
+_listeners: dict[str, Callable[..., None] | None] = {}
+
+
+def _listen(
+    session: Session, name: str, attach: Callable[[Any], None], listener: Callable[..., None]
+) -> None:
+    """torch cannot detach a callback, so one is attached once, and serves each recording."""
+    attached, _listeners[name] = name in _listeners, listener
+    session.cleanup.callback(_listeners.__setitem__, name, None)
+
+    @contained
+    def call_the_current_one(*args: Any) -> None:
+        if current := _listeners[name]:
+            current(*args)
+
+    if not attached:
+        attach(call_the_current_one)
 
 
 def on_first_use(session: Session, runtime: Any, start: Callable[[], None]) -> None:
     """Call `start` once the device is initialised, and before the allocation that caused that."""
     if runtime.is_initialized():
-        return start()
-    name = runtime.__name__
-    queued, _waiting[name] = name in _waiting, start
-    session.cleanup.callback(_waiting.__setitem__, name, None)
+        start()
+    else:
+        _listen(session, f"{runtime.__name__} use", runtime._lazy_call, start)
 
-    @contained
-    def start_the_current_one() -> None:
-        if waiting := _waiting[name]:
-            waiting()
 
-    if not queued:
-        runtime._lazy_call(start_the_current_one)
-    return None
+def observe_ooms(
+    session: Session,
+    type: str,
+    native: Any,
+    log_failure: Callable[[int, int, int], None] | None = None,
+) -> None:
+    """Note the process's limit at each failure, which only an observer is told.
+
+    `log_failure` takes the device's index, the segment's size and the driver's free bytes.
+    """
+
+    def observer(index: int, size: int, limit: int, free: int) -> None:
+        if log_failure:
+            log_failure(index, size, free)
+        session.write_note(OomDetail(limit=limit), site=0)
+
+    attach = getattr(native, f"_{type}_attach_out_of_memory_observer")
+    _listen(session, f"{type} oom", attach, observer)
+
+
+def note_card(
+    session: Session, device: str, visible: str, uuid: str = "", capacity: int | None = None
+) -> None:
+    """`visible` is the environment variable that chooses and orders the process's cards."""
+    type, _, index = device.partition(":")
+    chosen = os.environ.get(visible, "").split(",")[int(index) :]
+    physical = (chosen[0].strip() if chosen else "") or index
+    if physical.startswith("MIG-"):  # slices of one GPU can report its UUID
+        uuid = physical
+    uuid = uuid or f"{socket.gethostname()}/{type}:{physical}"
+    session.write_note(Card(device, uuid, capacity), site=0)
 
 
 class Extent(NamedTuple):
@@ -60,13 +102,15 @@ class Extent(NamedTuple):
     address: int
     size: int
     stream: int
+    pool: int = 0  # of a segment
 
 
 def extents(segment: dict[str, Any]) -> Iterator[Extent]:
     """A snapshot's segment, then the blocks in it that `requested_bytes` counts."""
     address, stream = segment["address"], segment["stream"]
     origin = Origin.MAPPED_RANGE if segment.get("is_expandable") else Origin.SEGMENT
-    yield Extent(origin, address, segment["total_size"], stream)
+    pool = pool_number(segment.get("segment_pool_id", (0, 0)))
+    yield Extent(origin, address, segment["total_size"], stream, pool)
     for block in segment["blocks"]:
         if block["state"] != "inactive":
             yield Extent(Origin.EARLIER, address, block["requested_size"], stream)
@@ -95,19 +139,21 @@ class DriverTotals:
         if now < self._due.get(device, now):
             return -1
         self._due[device] = now + _DRIVER_INTERVAL
-        return self._used(device)
+        total = self._ask(device)
+        return total.bytes if total else -1
 
     def finish(self) -> None:
-        for device, index in self._indices.items():
-            if (used := self._used(device)) >= 0:
-                self._session.note("driver", {"device": f"{self._type}:{index}", "bytes": used}, 0)
+        for device in self._indices:
+            if total := self._ask(device):
+                self._session.write_note(total, site=0)
         self._indices = {}
 
-    def _used(self, device: int) -> int:
+    def _ask(self, device: int) -> DriverTotal | None:
+        index = self._indices[device]
         try:
             if device not in self._in_use() or self._runtime.is_current_stream_capturing():
-                return -1
-            free, total = self._runtime.mem_get_info(self._indices[device])
+                return None
+            free, capacity = self._runtime.mem_get_info(index)
         except RuntimeError:  # after a kernel has failed, every call does
-            return -1
-        return total - free
+            return None
+        return DriverTotal(f"{self._type}:{index}", capacity - free, capacity)

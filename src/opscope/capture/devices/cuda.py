@@ -17,14 +17,18 @@ from opscope.capture.devices.common import (
     Rows,
     extents,
     feature_rows,
+    note_card,
+    observe_ooms,
     on_first_use,
 )
 from opscope.capture.faults import say_once
 from opscope.capture.native.build import BuildError, load_extension
 from opscope.capture.session import Session
+from opscope.log.notes.devices import Attached
 
 _PROVIDER = "CUDA"
 _TRACKER = Path(__file__).parent / "cuda_tracker" / "tracker.cpp"
+_CLEAR_HISTORY = {"clear_history": True}
 
 
 def features() -> Rows:
@@ -44,6 +48,7 @@ def attach(session: Session) -> None:
 
 
 def _start(session: Session) -> None:
+    _note_cards(session)
     if why := _why_no_blocks():
         _admit(session, f"CUDA memory is approximate, and lacks reserved memory and OOMs: {why}")
         missing = dict.fromkeys(FEATURES, why)
@@ -53,7 +58,7 @@ def _start(session: Session) -> None:
             "CUDA memory is read from the allocator's history, which is slower, estimates the times"
             f" of frees, and loses the latest ones if the process is killed: {why}",
         )
-        history.follow(session, _allocator())
+        history.follow(session, history.Allocator("cuda", torch.cuda, torch._C, _CLEAR_HISTORY))
         missing = {"crash_proof": why}
     else:
         _track(session)
@@ -61,9 +66,19 @@ def _start(session: Session) -> None:
     session.add_features(feature_rows(_PROVIDER, missing))
 
 
+def _note_cards(session: Session) -> None:
+    """Asking for a card's properties creates no context on it."""
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    uuids = [str(card.uuid) for card in cards]
+    for index, (card, uuid) in enumerate(zip(cards, uuids, strict=True)):
+        identifies = uuid.strip("0-") and uuids.count(uuid) == 1
+        name = f"GPU-{uuid}" if identifies else ""
+        note_card(session, f"cuda:{index}", "CUDA_VISIBLE_DEVICES", name, card.total_memory)
+
+
 def _admit(session: Session, loss: str) -> None:
     say_once(loss)
-    session.note("caveat", {"text": f"{loss}."}, site=0)
+    session.caveat(f"{loss}.")
 
 
 def _why_no_blocks() -> str:
@@ -120,10 +135,7 @@ def _track(session: Session) -> None:
 
     _load_tracker().attach(engine.reporter())
     engine.seed_from(live_already)
-    session.note("device", {"type": "cuda", "history": False}, site=0)
+    session.write_note(Attached("cuda"), site=0)
+    observe_ooms(session, "cuda", torch._C)
     driver = DriverTotals(session, torch.cuda, "cuda", lambda: engine.reserving_devices() or b"")
     session.on_stop.append(driver.finish)
-
-
-def _allocator() -> history.Allocator:
-    return history.Allocator("cuda", torch.cuda, torch._C, record_options={"clear_history": True})

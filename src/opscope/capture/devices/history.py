@@ -16,12 +16,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from opscope.capture.devices.common import DriverTotals, Extent, extents
+from opscope.capture import patches
+from opscope.capture.devices.common import DriverTotals, Extent, extents, observe_ooms
 from opscope.capture.devices.ledger import Ledger
-from opscope.capture.devices.placing import Entry, Sighting, place
-from opscope.capture.devices.stacks import Stacks
+from opscope.capture.devices.placing import Entry, Sighting, Stacks, place
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
+from opscope.log.notes.devices import Attached, OomDetail
 
 MAX_ENTRIES = 1 << 19  # for each device, between readings
 IDLE_SECONDS = 2.0  # the longest between readings, for a program with no steps or operators
@@ -53,9 +54,6 @@ class Allocator:
         self.runtime.memory._record_memory_history(None)
 
 
-_observed: dict[str, History | None] = {}  # an observer cannot be detached
-
-
 def follow(session: Session, allocator: Allocator) -> None:
     is_enabled = allocator.function("isHistoryEnabled")
     if not is_enabled:
@@ -64,17 +62,8 @@ def follow(session: Session, allocator: Allocator) -> None:
         programs_own = is_enabled()
     except RuntimeError:
         raise Unsupported("the allocator in use keeps no history") from None
-    history, type = History(session, allocator, programs_own), allocator.type
-
-    @contained
-    def observer(index: int, size: int, limit: int, free: int) -> None:
-        if current := _observed[type]:
-            current.out_of_memory(index, size, free)
-
-    attached, _observed[type] = type in _observed, history
-    session.cleanup.callback(_observed.__setitem__, type, None)
-    if not attached:
-        allocator.function("attach_out_of_memory_observer")(observer)
+    history = History(session, allocator, programs_own)
+    observe_ooms(session, allocator.type, allocator.native, history.out_of_memory)
 
 
 class History:
@@ -90,7 +79,7 @@ class History:
         self._engine.collect_sightings(allocator.type)
         with self._exclusive():
             self._read(first=True)
-        session.note("device", {"type": allocator.type, "history": True}, site=0)
+        session.write_note(Attached(allocator.type, history=True), site=0)
         self._driver = DriverTotals(session, allocator.runtime, allocator.type, self._in_use)
 
         self._intercept("record_memory_history", self._program_records)
@@ -157,7 +146,7 @@ class History:
                 continue
             if index not in self._ledgers:
                 number = self._engine.device_number(f"{self._allocator.type}:{index}")
-                self._ledgers[index] = Ledger(self._engine, number)
+                self._ledgers[index] = Ledger(self._session, number)
             ledger = self._ledgers[index]
             for entry in place(entries, sightings[ledger.device], ledger, until):
                 ledger.apply(entry)
@@ -184,11 +173,10 @@ class History:
     def _admit_gap(self) -> None:
         if not self._missed:
             self._missed = True
-            text = (
+            self._session.caveat(
                 f"Part of the {self._allocator.type} allocator's history was missed: its state was"
                 " caught up with, but the peak may be off."
             )
-            self._session.note("caveat", {"text": text}, site=0)
 
     def _on_request(self) -> None:
         self.read(at_once=True)
@@ -217,23 +205,25 @@ class History:
         failure = (ledger and ledger.take_failure()) or Entry("oom", 0, size, 0, 0)
         device = self._engine.device_number(f"{self._allocator.type}:{index}")
         self._engine.out_of_memory(device, failure.size, device_free, failure.stream)
+        if failure.pool:
+            self._session.write_note(OomDetail(pool=failure.pool), site=0)
 
     def _intercept(self, name: str, handler: Callable[..., Any]) -> None:
         """Hear of the program's own calls to a native function, whichever wrapper it uses."""
-        if not (original := self._allocator.function(name)):
-            return
 
-        def intercepted(*args: Any, **kwargs: Any) -> Any:
-            with self._lock:
-                if self._busy or self._ended:
-                    return original(*args, **kwargs)
-                self.read(at_once=True)
-                with self._exclusive():
-                    return handler(lambda: original(*args, **kwargs), *args)
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def intercepted(*args: Any, **kwargs: Any) -> Any:
+                with self._lock:
+                    if self._busy or self._ended:
+                        return original(*args, **kwargs)
+                    self.read(at_once=True)
+                    with self._exclusive():
+                        return handler(lambda: original(*args, **kwargs), *args)
 
-        native, attribute = self._allocator.native, f"_{self._allocator.type}_{name}"
-        setattr(native, attribute, intercepted)
-        self._session.cleanup.callback(setattr, native, attribute, original)
+            return intercepted
+
+        allocator = self._allocator
+        patches.replace(self._session, allocator.native, f"_{allocator.type}_{name}", wrap)
 
     def _program_records(self, call: Callable[[], None], enabled: Any = True, *_: Any) -> None:
         call()

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from opscope.capture.devices.common import Extent
 from opscope.capture.devices.placing import Entry
-from opscope.capture.engine import Engine
+from opscope.capture.session import Session
 from opscope.log.codes import Origin
+from opscope.log.notes.devices import PrivateSegment
 
 _RESERVATIONS = {"segment_alloc": Origin.SEGMENT, "segment_map": Origin.MAPPED_RANGE}
 
@@ -20,8 +21,8 @@ class _Logged(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, engine: Engine, device: int) -> None:
-        self._engine, self.device = engine, device
+    def __init__(self, session: Session, device: int) -> None:
+        self._session, self._engine, self.device = session, session.engine, device
         self._blocks: dict[int, _Logged] = {}
         self._segments: list[_Logged] = []  # by address
         self._level = self._peak = self._last_ns = 0
@@ -42,7 +43,7 @@ class Ledger:
 
     def apply(self, entry: Entry) -> None:
         origin = _RESERVATIONS.get(entry.action, Origin.ALLOCATED)
-        extent = Extent(origin, entry.address, entry.size, entry.stream)
+        extent = Extent(origin, entry.address, entry.size, entry.stream, entry.pool)
         if entry.action == "alloc":
             self._agreed &= not self._free(entry.address, entry.time, 0)
             self._allocate(extent, entry.time, entry.site)
@@ -65,6 +66,9 @@ class Ledger:
         segments = [item for item in state if item.origin >= Origin.SEGMENT]
         if sum(segment.size for segment in segments) != self.reserved:
             self._settle_segments(sorted(segments, key=lambda segment: segment.address), time)
+        for segment in segments:
+            if segment.pool:
+                self._learn_pool(segment)
         origin = Origin.EARLIER if first else Origin.ALLOCATED
         for address in sorted(blocks.keys() - self._blocks.keys()):
             self._allocate(blocks[address]._replace(origin=origin), time, 0)
@@ -82,6 +86,15 @@ class Ledger:
             if covered != segment.size:
                 self._reserve(segment, time, 0)
         self._release(Extent(0, position, 2**64, 0), time)
+
+    def _learn_pool(self, segment: Extent) -> None:
+        """Older releases name the pool in a snapshot, but not in the history."""
+        span = self._overlapping(segment)
+        for index, logged in enumerate(self._segments[span], span.start):
+            if not logged.extent.pool:
+                extent = logged.extent._replace(pool=segment.pool)
+                self._segments[index] = logged._replace(extent=extent)
+                self._session.write_note(PrivateSegment(logged.serial, segment.pool), site=0)
 
     def _allocate(self, block: Extent, time: int, site: int) -> None:
         self._blocks[block.address] = self._log(block, time, site)
@@ -121,7 +134,11 @@ class Ledger:
         return slice(first, last)
 
     def _log(self, extent: Extent, time: int, site: int) -> _Logged:
-        serial = self._engine.place_alloc(self.device, *extent, self._after_the_last(time), site)
+        origin, address, size, stream, pool = extent
+        time = self._after_the_last(time)
+        serial = self._engine.place_alloc(self.device, origin, address, size, stream, time, site)
+        if pool and origin >= Origin.SEGMENT:
+            self._session.write_note(PrivateSegment(serial, pool), site=0)
         return _Logged(extent, site, serial)
 
     def _after_the_last(self, time: int) -> int:

@@ -12,7 +12,7 @@ import torch
 
 from opscope.capture import patches
 from opscope.capture.devices import cann, history
-from opscope.capture.devices.common import FEATURES, Rows, feature_rows, on_first_use
+from opscope.capture.devices.common import FEATURES, Rows, feature_rows, note_card, on_first_use
 from opscope.capture.faults import say_once
 from opscope.capture.session import Session
 
@@ -57,6 +57,8 @@ def _wait_for_use(session: Session, runtime: Any) -> None:
 
 
 def _start(session: Session, runtime: Any) -> None:
+    for index in range(runtime.device_count()):
+        note_card(session, f"npu:{index}", "ASCEND_RT_VISIBLE_DEVICES")
     missing = _MISSING
     try:
         history.follow(session, history.Allocator("npu", runtime, sys.modules["torch_npu"]._C))

@@ -3,6 +3,7 @@
 
 #include "device_events.h"
 #include "sightings.h"
+#include "workspaces.h"
 
 namespace opscope::devices {
 
@@ -15,14 +16,31 @@ inline uint16_t stream_number(DeviceState& state, uint64_t stream) {
   });
 }
 
+inline void note(Thread& thread, const std::string& kind, const std::string& fields) {
+  std::string time = std::to_string(thread.now());
+  thread.recording.log.define("[\"note\",\"" + kind + "\"," + time + ",0,{" + fields + "}]\n");
+}
+
+inline std::string field(const std::string& name, uint64_t value) {
+  return json_text(name) + ":" + std::to_string(value);
+}
+
+// Needs `reserved_mutex`.
+inline void add_segment(Thread& thread, const Segment& segment) {
+  Segment added{add_block(thread, segment), segment.pool};
+  thread.recording.devices.reserved[{added.device, added.address}] = added;
+  if (added.pool)
+    note(thread, "pool", field("serial", added.serial) + "," + field("pool", added.pool));
+}
+
 // Ends what is reserved between two addresses. Needs `reserved_mutex`.
 inline void release_range(Thread& thread, uint8_t device, uint64_t begin, uint64_t end) {
   auto& reserved = thread.recording.devices.reserved;
   auto at = reserved.upper_bound({device, begin});
   if (at != reserved.begin()) --at;
-  std::vector<Block> kept;
+  std::vector<Segment> kept;
   while (at != reserved.end() && at->first < std::pair(device, end)) {
-    Block segment = at->second;
+    Segment segment = at->second;
     uint64_t segment_end = segment.address + segment.size;
     if (segment.device != device || segment_end <= begin) {
       ++at;
@@ -38,14 +56,22 @@ inline void release_range(Thread& thread, uint8_t device, uint64_t begin, uint64
       kept.back().size = to - from;
     }
   }
-  for (const Block& rest : kept) reserved[{device, rest.address}] = add_block(thread, rest);
+  for (const Segment& rest : kept) add_segment(thread, rest);
 }
 
-inline void reserve(Thread& thread, const Block& segment) {
+inline void reserve(Thread& thread, const Segment& segment) {
   DeviceState& state = thread.recording.devices;
   std::lock_guard guard(state.reserved_mutex);
   release_range(thread, segment.device, segment.address, segment.address + segment.size);
-  state.reserved[{segment.device, segment.address}] = add_block(thread, segment);
+  add_segment(thread, segment);
+}
+
+inline void allocate(Thread& thread, uint64_t key, const Block& fresh) {
+  on_allocation(thread, fresh, Context::kLocked);
+  if (!workspaces::could_be_one(fresh.size)) return;
+  std::optional<Block> block = thread.recording.blocks.find(key);
+  if (block && workspaces::recognise(thread, key, *block))
+    note(thread, "workspace", field("serial", block->serial));
 }
 
 inline void log_event(Thread& thread, const Event& event, uint8_t device) {
@@ -55,7 +81,7 @@ inline void log_event(Thread& thread, const Event& event, uint8_t device) {
   block.stream = stream_number(state, event.stream);
   switch (event.action) {
     case Action::kAllocate:
-      if (!t_muted) on_allocation(thread, block, Context::kLocked);
+      if (!t_muted) allocate(thread, key, block);
       break;
     case Action::kRequestFree:  // the free itself may come in the middle of some other allocation
       state.free_sites.put(key, current_site(thread, Context::kLockedFree));
@@ -63,13 +89,14 @@ inline void log_event(Thread& thread, const Event& event, uint8_t device) {
     case Action::kFree: {
       uint32_t site = state.free_sites.take(key).value_or(0);
       if (auto freed = thread.recording.blocks.take(key)) log_free(thread, *freed, site);
+      if (workspaces::could_be_one(event.size)) workspaces::on_free(state, key);
       break;
     }
     case Action::kReserve:
     case Action::kMap:
       block.origin = event.action == Action::kMap ? kMappedRange : kSegment;
       block.site = current_site(thread, Context::kLocked);
-      if (block.size) reserve(thread, block);
+      if (block.size) reserve(thread, {block, event.pool});
       break;
     case Action::kRelease: {
       std::lock_guard guard(state.reserved_mutex);
@@ -77,8 +104,9 @@ inline void log_event(Thread& thread, const Event& event, uint8_t device) {
       break;
     }
     case Action::kOutOfMemory:
-      if (!t_muted)
-        on_out_of_memory(thread, device, event.size, event.address, block.stream, Context::kLocked);
+      if (t_muted) break;
+      on_out_of_memory(thread, device, event.size, event.address, block.stream, Context::kLocked);
+      if (event.pool) note(thread, "oom_detail", field("pool", event.pool));
   }
 }
 
@@ -100,7 +128,7 @@ inline void report(const Event* event) noexcept try {
 
 // Adds a block or a segment from a snapshot, unless another thread has changed it since.
 // Needs `seeding_mutex`.
-inline void seed(Thread& thread, const Block& block) {
+inline void seed(Thread& thread, const Segment& block) {
   uint64_t key = block_key(block.address, block.device, is_segment(block.origin));
   if (!block.size || thread.recording.devices.changed_while_seeding.count(key)) return;
   std::optional<Block> known = thread.recording.blocks.find(key);

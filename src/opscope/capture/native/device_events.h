@@ -6,7 +6,7 @@
 namespace opscope::devices {
 
 // The name of the capsule that holds a `Reporter`. Change the number with anything in this file.
-constexpr char kReporterCapsule[] = "opscope.reporter.1";
+constexpr char kReporterCapsule[] = "opscope.reporter.2";
 
 enum class Action : int32_t {
   kAllocate,
@@ -25,6 +25,7 @@ struct Event {
   uint64_t address;  // with kOutOfMemory, the bytes that the driver had free
   uint64_t size;
   uint64_t stream;
+  uint64_t pool;  // 0 unless it is private, as those of CUDA graphs are
 };
 
 struct Reporter {

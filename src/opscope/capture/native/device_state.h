@@ -15,9 +15,14 @@ struct Sighting {
   uint64_t allocated_after;  // 0 unless it was an operator's output
 };
 
+struct Segment : Block {
+  uint64_t pool;
+};
+
 struct DeviceState {
   void clear() {
     placed.clear();
+    stacks_searched.clear();
     std::lock_guard reserving(reserved_mutex), sighting(sightings_mutex);
     reserved.clear();
     sightings = {};
@@ -25,13 +30,15 @@ struct DeviceState {
 
   // For an allocator that reports as it goes.
   std::mutex reserved_mutex;
-  std::map<std::pair<uint8_t, uint64_t>, Block> reserved;  // segments, by device and address
+  std::map<std::pair<uint8_t, uint64_t>, Segment> reserved;  // by device and address
   std::mutex seeding_mutex;
   std::atomic<bool> seeding{false};
   std::unordered_set<uint64_t> changed_while_seeding;
   SharedMap<uint16_t> streams;
   std::atomic<uint16_t> stream_count{0};
   SharedMap<uint32_t> free_sites;  // of blocks whose free was asked for, and has not happened
+  SharedMap<bool> workspaces;      // the live ones, by their blocks' keys
+  SharedMap<uint8_t> stacks_searched;  // for a workspace: how often, by thread, stream and site
 
   // For one whose history is read afterwards.
   std::atomic<bool> by_history[256] = {};  // by c10::DeviceType

@@ -6,6 +6,7 @@
 namespace opscope::devices {
 
 inline PyObject* reporter(PyObject*, PyObject*) {
+  workspaces::find_makers();
   return PyCapsule_New(&g_reporter, kReporterCapsule, nullptr);
 }
 
@@ -21,19 +22,20 @@ inline PyObject* seed_from(Thread& thread, PyObject* args) {
   DeviceState& state = thread.recording.devices;
   state.seeding = true;
   PyObject* rows = PyObject_CallNoArgs(take_snapshot);
-  std::vector<Block> blocks;
+  std::vector<Segment> blocks;
   for (Py_ssize_t i = 0; rows && i < PyList_Size(rows); ++i) {
     unsigned char device, origin;
-    unsigned long long address, size, stream;
-    if (!PyArg_ParseTuple(PyList_GET_ITEM(rows, i), "bbKKK", &device, &origin, &address, &size,
-                          &stream))
+    unsigned long long address, size, stream, pool;
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(rows, i), "bbKKKK", &device, &origin, &address, &size,
+                          &stream, &pool))
       break;
-    blocks.push_back({.address = address, .size = size, .device = device, .origin = origin});
-    blocks.back().stream = stream_number(state, stream);
+    Block block{.address = address, .size = size, .device = device, .origin = origin};
+    block.stream = stream_number(state, stream);
+    blocks.push_back({block, pool});
   }
   Py_XDECREF(rows);
   std::lock_guard guard(state.seeding_mutex);
-  for (const Block& block : blocks) seed(thread, block);
+  for (const Segment& block : blocks) seed(thread, block);
   state.seeding = false;
   state.changed_while_seeding.clear();
   return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);

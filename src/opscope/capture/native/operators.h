@@ -92,7 +92,7 @@ inline std::unique_ptr<at::ObserverContext> on_operator_begin(const at::RecordFu
     if (thread->op.opaque && !t_muted) log_nested_inputs(*thread, function);
   } else if (!t_muted) {
     const Operator* op = thread->operators.find(function);
-    if (!op) return open_engine_span(*thread, function), nullptr;
+    if (!op) return on_marker(*thread, function), nullptr;
     begin_operator(*thread, function, *op);
     if (!thread->op.opaque)
       thread->shortcuts.take(function, on_operator_begin, needs_outputs(function, *op));

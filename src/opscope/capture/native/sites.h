@@ -27,12 +27,30 @@ inline void watch_code_objects() {
   if (!g_dealloc_code) g_dealloc_code = std::exchange(PyCode_Type.tp_dealloc, dealloc_code);
 }
 
-[[gnu::noinline]] inline uint32_t define_site(Thread& thread, uint32_t module) {
+inline void forget_stale_stacks(Thread& thread) {
+  if (uint32_t epoch = thread.recording.code_epoch; epoch != thread.code_epoch) {
+    thread.sites.clear();
+    thread.stacks.clear();
+    thread.code_epoch = epoch;
+  }
+}
+
+inline uint32_t current_scope(const Thread& thread) {
+  return thread.scope ? thread.scope : thread.backward.caller.scope;
+}
+
+// On a device's autograd thread, the thread's own frames go on top of those that called backward.
+inline uint64_t stack_seed(const Thread& thread) {
+  return kHashSeed + thread.backward.caller.stack * 0x9e3779b97f4a7c15;
+}
+
+// Gives the number of the innermost frame.
+inline uint32_t define_stack(Thread& thread) {
   std::vector<frames::Frame> stack;
   frames::walk([&](frames::Frame frame) { stack.push_back(frame); });
   Definitions& definitions = thread.recording.definitions;
-  uint64_t path = kHashSeed;
-  uint32_t parent = 0;
+  uint64_t path = stack_seed(thread);
+  uint32_t parent = thread.backward.caller.stack;
   for (auto frame = stack.rbegin(); frame != stack.rend(); ++frame) {
     auto code = reinterpret_cast<uint64_t>(frame->code);
     path = mix(mix(path, code), frame->instruction);
@@ -46,9 +64,13 @@ inline void watch_code_objects() {
     }
     parent = node;
   }
-  auto [node, forward] = thread.backward;
-  return definitions.intern(kSites,
-                            json_numbers(std::array{parent, module, thread.scope, node, forward}));
+  return parent;
+}
+
+[[gnu::noinline]] inline uint32_t define_site(Thread& thread, uint32_t module) {
+  std::array fields{define_stack(thread), module, current_scope(thread), thread.backward.node,
+                    thread.backward.forward_site};
+  return thread.recording.definitions.intern(kSites, json_numbers(fields));
 }
 
 inline Request g_name_modules("modules");
@@ -72,7 +94,7 @@ inline uint32_t find_site(Thread& thread, Context context) {
   bool locked = context == Context::kLocked || context == Context::kLockedFree;
   if (frames::kNeedsGil && locked && !PyGILState_Check()) return thread.op.site;
   Recording& recording = thread.recording;
-  uint64_t key = kHashSeed;
+  uint64_t key = stack_seed(thread);
   const void* object = frames::walk([&](frames::Frame frame) {
     key = mix(key, reinterpret_cast<uint64_t>(frame.code) ^ uint64_t(frame.instruction) << 46);
   });
@@ -82,13 +104,9 @@ inline uint32_t find_site(Thread& thread, Context context) {
       look_up_module(thread, object, context);
     module = thread.module;
   }
-  key = mix(key, uint64_t{module} << 32 | thread.scope);
+  key = mix(key, uint64_t{module} << 32 | current_scope(thread));
   key = mix(key, uint64_t{thread.backward.node} << 32 | thread.backward.forward_site) | 1;
-  if (uint32_t epoch = recording.code_epoch; epoch != thread.code_epoch) {
-    thread.sites.clear();
-    thread.stacks.clear();
-    thread.code_epoch = epoch;
-  }
+  forget_stale_stacks(thread);
   if (uint32_t* site = thread.sites.find(key)) return *site;
   uint32_t site = define_site(thread, module);
   return thread.sites[key] = site;
@@ -111,9 +129,9 @@ inline uint64_t node_key(uint64_t thread_id, uint64_t sequence) {
   return (sequence + thread_id * 0x9e3779b97f4a7c15) & kLow40;
 }
 
-// Gives `site` to the nodes that this thread has made since the last call.
-inline uint64_t link_new_nodes(Thread& thread, uint32_t site) {
-  uint64_t next = at::sequence_number::peek();
+// Gives `site` to this thread's nodes that have none yet, up to the number `next`.
+inline uint64_t link_new_nodes(Thread& thread, uint32_t site,
+                               uint64_t next = at::sequence_number::peek()) {
   if (next == thread.linked_sequence) return next;
   if (!thread.torch_id) thread.torch_id = at::RecordFunction::currentThreadId();
   for (uint64_t sequence = thread.linked_sequence; sequence < next; ++sequence) {

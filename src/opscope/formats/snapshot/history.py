@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opscope.formats.snapshot.layout import Entry
+from opscope.log.notes.devices import pool_number
 from opscope.trace.model import BEFORE, NEVER
 
 
@@ -22,6 +23,7 @@ class Lifetime(NamedTuple):
     alloc_ns: int = BEFORE
     free_ns: int = NEVER
     free_site: int = 0
+    pool: int = 0  # of a segment
 
 
 @dataclass
@@ -67,11 +69,13 @@ def replay(
             block = live.pop(address, None) or Lifetime(address, entry.size, entry.stream, 0)
             history.blocks.append(Lifetime(*block[:6], time, site))
             history.frees += 1
-        elif action in ("segment_alloc", "segment_map"):
-            expandable = action == "segment_map"
-            ranges.add(Lifetime(address, entry.size, entry.stream, site, expandable, time))
-        elif action in ("segment_free", "segment_unmap"):
-            ranges.end(Lifetime(address, entry.size, entry.stream, 0, "map" in action), time)
+        elif action in ("segment_alloc", "segment_map", "segment_free", "segment_unmap"):
+            pool = pool_number(entry.pool_id or (0, 0))
+            span = Lifetime(address, entry.size, entry.stream, 0, "map" in action, pool=pool)
+            if action in ("segment_alloc", "segment_map"):
+                ranges.add(span._replace(site=site, alloc_ns=time))
+            else:
+                ranges.end(span, time)
 
     after = times[-1] + 1 if entries else BEFORE
     if gap:
@@ -119,6 +123,8 @@ class _Ranges:
         for piece in self.live[first:last]:
             if must_exist:
                 self._ended += _part(span, position, piece.address, time)
+                # Where the history does not name a piece's pool, the final state does.
+                piece = piece._replace(pool=piece.pool or span.pool)
             self._ended += _part(piece, span.address, stop, time)
             kept += _part(piece, 0, span.address) + _part(piece, stop, _stop(piece))
             position = _stop(piece)

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 Size = Annotated[int, Meta(ge=0, le=2**56)]
 Address = Annotated[int, Meta(ge=0, le=2**62)]
 Stream = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+PoolId = tuple[Annotated[int, Meta(ge=0, lt=2**30)], Annotated[int, Meta(ge=0, lt=2**32)]]
 Microseconds = Annotated[int, Meta(ge=0, le=2**51)]
 
 
@@ -21,6 +22,7 @@ class Entry(Struct, gc=False):
     stream: Stream = 0
     time_us: Microseconds | None = None
     device_free: Size | None = None
+    pool_id: PoolId | None = None  # only recent releases give it
     user_metadata: Any = ""
     frames: Any = None  # checked once for each distinct stack
 
@@ -46,6 +48,7 @@ class Segment(Struct, gc=False):
     device: Annotated[int, Meta(ge=0, le=4095)] = 0
     stream: Stream = 0
     is_expandable: bool = False
+    segment_pool_id: PoolId = (0, 0)
     frames: Any = None
 
 

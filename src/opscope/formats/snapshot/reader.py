@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,13 @@ from opscope.formats.snapshot.layout import (
 from opscope.formats.snapshot.unpickle import load
 from opscope.formats.torch_names import PROFILER_STEP, annotated_steps
 from opscope.log.codes import Origin
-from opscope.trace.model import BEFORE, Blocks, Marks, Ooms, Process, Segments, Trace
-from opscope.trace.sites import Frame, Site
+from opscope.log.notes.devices import pool_number
+from opscope.trace.model import BEFORE, WORKSPACE, Blocks, Marks, Ooms, Process, Segments, Trace
+from opscope.trace.sites import WORKSPACE_FRAME, Frame, Site
 from opscope.trace.table import Column, strictly_increasing
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|(?:\([dl]p0\n|[}\]]q\0).*(?:segments|total_size)", re.S)
+_WORKSPACE_MAKERS = ("at::cuda::getCurrentCUDABlasHandle", "at::cuda::getCUDABlasLtWorkspace")
 _MAX_TEXT = 1000
 _MAX_TOTAL_BYTES = 2**62
 
@@ -105,20 +108,33 @@ def _fill(trace: Trace, top: dict[str, Any], cut_in: str | None, file_size: int)
         for entry, time, site in zip(entries, times, at, strict=True):
             if entry.action == "oom":
                 free = -1 if entry.device_free is None else entry.device_free
-                ooms.append((time, entry.size, name, free, entry.stream, site))
+                pool = _pool_asked(entry, finals[device])
+                ooms.append((time, entry.size, name, free, entry.stream, site, pool))
             elif entry.action == "snapshot":
                 marks.append((time, trace.strings.add("snapshot")))
 
     process = Process(begin_ns=min(edges, default=0), end_ns=max(edges, default=0))
     trace.processes = [process]
-    trace.ooms = Ooms(*_columns(sorted(ooms), 6))
+    *failures, pools = _columns(sorted(ooms), 7)
+    trace.ooms = replace(Ooms(*failures), pool=pools)
     _add_lifetimes(trace, histories)
+    of_workspace = np.array([site.stack[:1] == (WORKSPACE_FRAME,) for site in trace.sites])
+    category = of_workspace[trace.blocks.site] * trace.strings.add(WORKSPACE)
+    trace.blocks = replace(trace.blocks, category=category)
     if trace.timed:
         annotations = convert(top.get("external_annotations") or [], list[Annotation])
         marks += _add_steps(trace, annotations)
     trace.marks = Marks(*_columns(sorted(marks), 2))
     trace.features = {"allocations", "segments"} | ({"stacks"} if len(trace.sites) > 1 else set())
     trace.caveats = _caveats(trace, list(histories.values()))
+
+
+def _pool_asked(failure: Entry, final: State) -> int:
+    if failure.pool_id is not None:
+        return pool_number(failure.pool_id)
+    # An old snapshot does not say. A graph is captured on a stream of its own, in its latest pool.
+    pools = {segment.pool for segment in final.segments if segment.stream == failure.stream}
+    return max(pools) if failure.stream and pools and 0 not in pools else 0
 
 
 def _as_list(value: Any) -> Any:
@@ -151,20 +167,24 @@ class _Sites:
         if id(frames) not in self._by_list:
             key = tuple(map(id, _as_list(frames)))
             if key not in self._by_frames:
-                self._by_frames[key] = tuple(
+                checked = convert(frames, list[StackFrame])
+                stack = tuple(
                     Frame(frame.filename[:_MAX_TEXT], frame.line, frame.name[:_MAX_TEXT])
-                    for frame in convert(frames, list[StackFrame])
+                    for frame in checked
                     if frame.line and frame.line > 0  # the others are C++ without symbols
                 )
+                if any(frame.name.startswith(_WORKSPACE_MAKERS) for frame in checked):
+                    stack = (WORKSPACE_FRAME, *stack)
+                self._by_frames[key] = stack
             self._by_list[id(frames)] = self._by_frames[key]
         return self._by_list[id(frames)]
 
 
 def _add_segment(state: State, segment: Segment, sites: _Sites) -> None:
     address, stream = segment.address, segment.stream
-    site = sites.of(segment.frames)
+    site, pool = sites.of(segment.frames), pool_number(segment.segment_pool_id)
     state.segments.append(
-        Lifetime(address, segment.total_size, stream, site, segment.is_expandable)
+        Lifetime(address, segment.total_size, stream, site, segment.is_expandable, pool=pool)
     )
     for block in convert(segment.blocks, list[Block]):
         address = address if block.address is None else block.address
@@ -198,16 +218,18 @@ def _add_lifetimes(trace: Trace, histories: dict[int, History]) -> None:
     for device, history in histories.items():
         if sum(item.size for item in history.blocks + history.segments) > _MAX_TOTAL_BYTES:
             raise _Inconsistent("its sizes are impossibly large")
-        address, size, stream, site, _, alloc, free, free_site = _columns(history.blocks, 8)
+        address, size, stream, site, _, alloc, free, free_site, _ = _columns(history.blocks, 9)
         origin = np.where(alloc == BEFORE, Origin.EARLIER, Origin.ALLOCATED)
         name = np.full(len(size), device)
         blocks.append(
             Blocks(size, name, address, alloc, free, site, free_site, stream=stream, origin=origin)
         )
-        address, size, stream, site, mapped, alloc, free, _ = _columns(history.segments, 8)
+        address, size, stream, site, mapped, alloc, free, _, pool = _columns(history.segments, 9)
         name = np.full(len(size), device)
         segments.append(
-            Segments(size, name, address, alloc, free, site, stream=stream, expandable=mapped)
+            Segments(
+                size, name, address, alloc, free, site, stream=stream, expandable=mapped, pool=pool
+            )
         )
     trace.blocks, trace.segments = Blocks.concatenate(blocks), Segments.concatenate(segments)
     trace.counts = {

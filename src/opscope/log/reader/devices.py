@@ -11,26 +11,86 @@ from dataclasses import replace
 import numpy as np
 
 from opscope.log.codes import Origin
-from opscope.trace.model import BEFORE, NEVER, Blocks, Levels, Trace, is_time
+from opscope.log.notes.devices import (
+    Attached,
+    Card,
+    DriverTotal,
+    OomDetail,
+    PrivateSegment,
+    Workspace,
+)
+from opscope.trace.model import BEFORE, NEVER, WORKSPACE, Blocks, Hardware, Levels, Trace, is_time
+from opscope.trace.notes import notes_of
+from opscope.trace.sites import WORKSPACE_FRAME, Site
 from opscope.trace.table import Column
 
 
 def apply_device_notes(trace: Trace) -> None:
-    for note in trace.notes:
-        if note.kind == "device":
-            prefix = f"{note.data.get('type')}:"
-            used = np.union1d(trace.blocks.device, trace.segments.device)
-            devices = [int(device) for device in used if trace.strings[device].startswith(prefix)]
-            _backdate_segments(trace, devices, note.time_ns)
-            for device in devices if note.data.get("history") else ():
-                _join_sightings(trace, device)
-        elif note.kind == "driver":
-            name, size = note.data.get("device"), note.data.get("bytes")
-            if isinstance(name, str) and isinstance(size, int) and 0 <= size < NEVER:
-                when, where, used = np.array([[note.time_ns], [trace.strings.add(name)], [size]])
-                row = Levels(when, where, driver=used)
-                levels = Levels.concatenate([trace.levels, row])
-                trace.levels = levels.take(np.argsort(levels.time_ns, kind="stable"))
+    for note in notes_of(trace, Attached):
+        used = np.union1d(trace.blocks.device, trace.segments.device).tolist()
+        devices = [each for each in used if trace.strings[each].startswith(f"{note.data.type}:")]
+        _backdate_segments(trace, devices, note.time_ns)
+        for device in devices if note.data.history else ():
+            _join_sightings(trace, device)
+    note_hardware(trace)
+    _add_driver_totals(trace)
+    _add_pools(trace)
+    _add_oom_details(trace)
+    _mark_workspaces(trace)
+
+
+def note_hardware(trace: Trace) -> None:
+    hardware = trace.processes[0].hardware
+    for card in notes_of(trace, Card):
+        hardware[card.data.device] = Hardware(card.data.uuid, card.data.capacity)
+    for total in notes_of(trace, DriverTotal):
+        known = hardware.get(total.data.device)
+        if known and known.capacity is None:
+            hardware[total.data.device] = known._replace(capacity=total.data.capacity)
+
+
+def _add_driver_totals(trace: Trace) -> None:
+    rows = [
+        (note.time_ns, trace.strings.add(note.data.device), note.data.bytes)
+        for note in notes_of(trace, DriverTotal)
+        if 0 <= note.data.bytes < NEVER
+    ]
+    if rows:
+        times, devices, used = np.array(rows).T
+        levels = Levels.concatenate([trace.levels, Levels(times, devices, driver=used)])
+        trace.levels = levels.take(np.argsort(levels.time_ns, kind="stable"))
+
+
+def _add_pools(trace: Trace) -> None:
+    pools = {note.data.serial: note.data.pool % NEVER for note in notes_of(trace, PrivateSegment)}
+    if pools:
+        column = [pools.get(serial, 0) for serial in trace.segments.serial.tolist()]
+        trace.segments = replace(trace.segments, pool=np.array(column, np.int64))
+
+
+def _add_oom_details(trace: Trace) -> None:
+    ooms = trace.ooms
+    order = np.argsort(ooms.time_ns)
+    times, pool, limit = ooms.time_ns[order], np.array(ooms.pool), np.array(ooms.limit)
+    for note in notes_of(trace, OomDetail):
+        latest = order[: np.searchsorted(times, note.time_ns, "right")][-1:]
+        for column, value in ((pool, note.data.pool), (limit, note.data.limit)):
+            if value is not None:
+                column[latest] = value % NEVER
+    trace.ooms = replace(ooms, pool=pool, limit=limit)
+
+
+def _mark_workspaces(trace: Trace) -> None:
+    serials = [note.data.serial % NEVER for note in notes_of(trace, Workspace)]
+    if not serials:
+        return
+    blocks = trace.blocks
+    category, site = np.array(blocks.category), np.array(blocks.site)
+    rows = np.flatnonzero(np.isin(blocks.serial, serials))
+    category[rows] = trace.strings.add(WORKSPACE)
+    for row in rows:
+        site[row] = trace.sites.add(Site((WORKSPACE_FRAME, *trace.sites[site[row]].call_path)))
+    trace.blocks = replace(blocks, category=category, site=site)
 
 
 def _backdate_segments(trace: Trace, devices: list[int], attached_ns: int) -> None:
@@ -124,8 +184,10 @@ def _place_among_operators(trace: Trace, blocks: Blocks, rows: Column) -> None:
 def _site_within(trace: Trace, block_site: int, op_site: int) -> int:
     """-1 if the stacks show that the block was made between operators, as by compiled code."""
     own, called = trace.sites[block_site].stack, trace.sites[op_site]
-    if own and own[max(len(own) - len(called.stack), 0) :] != called.stack:
-        return -1
     if not own or block_site == op_site:
         return op_site
-    return trace.sites.add(called._replace(stack=own))
+    # On a device's autograd thread, the operator's stack goes on into the thread that called it.
+    for frames in (called.stack, called.run_by_node) if called.node else (called.stack,):
+        if own[max(len(own) - len(frames), 0) :] == frames:
+            return trace.sites.add(called._replace(stack=own + called.stack[len(frames) :]))
+    return -1

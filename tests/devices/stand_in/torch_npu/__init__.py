@@ -62,6 +62,7 @@ vars(npu).update(
     is_available=lambda: True,
     is_current_stream_capturing=lambda: False,
     current_device=lambda: 0,
+    get_amp_supported_dtype=list,
     device_count=lambda: 2,
     mem_get_info=_mem_get_info,
     memory=SimpleNamespace(

@@ -45,7 +45,8 @@ void track(const TraceEntry& entry) {
                 .device_index = static_cast<int8_t>(entry.device_),
                 .address = static_cast<uint64_t>(entry.addr_),
                 .size = entry.size_,
-                .stream = reinterpret_cast<uint64_t>(entry.stream_)};
+                .stream = reinterpret_cast<uint64_t>(entry.stream_),
+                .pool = uint64_t{entry.mempool_.first} << 32 | entry.mempool_.second};
     g_reporter->report(&event);
   }
 }
