@@ -6,7 +6,7 @@ kinds that it cannot look for, each with the reason. One that can be tuned has `
 
 from msgspec.structs import fields
 
-from opscope.analysis import checks, fragmentation, leaks, postmortem, waste
+from opscope.analysis import checks, fragmentation, leaks, postmortem, waste, workspaces
 
 # With the worst severity that each gives.
 PASSES = {
@@ -15,6 +15,7 @@ PASSES = {
     leaks: "warning",
     waste: "advice",
     fragmentation: "advice",
+    workspaces: "advice",
 }
 
 KINDS = {kind: worst for each, worst in PASSES.items() for kind in each.KINDS}

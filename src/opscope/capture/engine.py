@@ -99,7 +99,7 @@ class Engine(Protocol):
         """The capsule of native/device_events.h. Without one, the next two are not offered."""
 
     def seed_from(self, take_snapshot: Callable[[], list[tuple[int, ...]]], /) -> None:
-        """Add what was live before reports began: rows of device, origin, address, size, stream."""
+        """Add what was live before reports began. A row is a device, then an `Extent`'s fields."""
 
     def reserving_devices(self) -> bytes | None:
         """Those on which a reporting allocator holds segments."""

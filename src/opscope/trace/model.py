@@ -19,6 +19,7 @@ from opscope.trace.table import Column, Pool, Table, column, text_column
 
 BEFORE = -1  # the time of whatever happened before the trace began
 NEVER = 2**62  # the time of whatever had not happened when it ended
+WORKSPACE = "workspace"  # the category of what torch keeps for cuBLAS, which is never a tensor
 
 
 class KernelKind(IntEnum):
@@ -104,6 +105,8 @@ class Segments(Table):
     process: Column = _process()
     stream: Column = column(np.int64, 0)
     expandable: Column = column(np.bool_, 0)  # a mapped range: it joins the ranges next to it
+    pool: Column = column(np.int64, 0)  # 0, or a private pool: a MemPool's or a CUDA graph's
+    serial: Column = column(np.int64)  # the recorder's number for it, which notes refer to
 
 
 @dataclass(eq=False)
@@ -209,6 +212,8 @@ class Ooms(Table):
     site: Column = _site()
     op: Column = _op()
     process: Column = _process()
+    pool: Column = column(np.int64, 0)  # the one that was asked, as in Segments
+    limit: Column = column(np.int64)  # the most that the process was allowed to reserve
 
 
 @dataclass(eq=False)

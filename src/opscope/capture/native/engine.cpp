@@ -56,6 +56,7 @@ PyObject* start(PyObject*, PyObject* args) {
   Py_XSETREF(g_serve, Py_NewRef(serve));
   wrap_allocator();
   watch_code_objects();
+  watch_backward_calls();
   forget_forward_sites();
   growth::on_start();
   g_recording = recording;

@@ -78,10 +78,17 @@ struct Recording {
 
 inline std::atomic<Recording*> g_recording{nullptr};
 
+// Where another thread began the backward pass that this one works for.
+struct Caller {
+  uint32_t stack = 0;
+  uint32_t scope = 0;
+};
+
 // The autograd node that a thread is running.
 struct Backward {
   uint32_t node = 0;
   uint32_t forward_site = 0;
+  Caller caller;
 };
 
 struct BackwardSpan {

@@ -125,7 +125,7 @@ class Definitions:
             strings[numbers["module"][module]] or forward.module,
             strings[numbers["label"][scope]] or forward.scope,
             self._texts[node],
-            forward.forward or forward.stack,
+            forward.call_path,
         )
 
     def _with_sites(self, value: Any) -> Any:
