@@ -88,12 +88,19 @@ class ExplainedGrowth(Struct, kw_only=True):
     rank: int | None = None
 
 
+class ShapeBytes(Struct):
+    shape: str  # as in "float32[256, 4000]"
+    blocks: int
+    bytes: int
+
+
 class LineBytes(Struct):
     file: str  # "" with line 0 for memory whose line is unknown
     line: int
     bytes: int
     blocks: int = 0
     inside: list[LineBytes] = []  # the largest lines of the libraries that this one called
+    shapes: list[ShapeBytes] = []  # the largest of its blocks', as their first operator saw them
 
 
 class OpCost(Struct):
