@@ -10,7 +10,10 @@ from opscope.capture.devices.placing import Entry, Sighting, place
 
 
 class Log:
+    """Stands in for a session and its engine."""
+
     def __init__(self):
+        self.engine = self
         self.live, self._serials = {}, itertools.count(1)
 
     def place_alloc(self, device, origin, address, size, stream, time, site):
