@@ -1,0 +1,1 @@
+"""Sample host memory, and trace its growth. `opscope run` imports the timer without torch."""
