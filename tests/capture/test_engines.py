@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import cli, python, report, run_program, write_program
+from support import python, run_program, write_program
 
 import opscope
 from opscope.capture import engine
@@ -27,12 +27,12 @@ def environment(tmp_path, **variables):
 )
 def test_without_a_build_the_python_engine_records(tmp_path, compiler, cause):
     env = environment(tmp_path, CXX=compiler)
-    recording, done = run_program(tmp_path, PROGRAM, env=env)
+    recording, done = run_program(tmp_path, PROGRAM, "-q", env=env)
     assert done.stdout == "3.0\n"
     (warning,) = [line for line in done.stderr.splitlines() if "using the Python engine" in line]
     assert cause in warning
     assert "workspaces" in warning
-    (process,) = report(recording)["processes"]
+    (process,) = opscope.load(recording).report()["processes"]
     features = {row["name"]: row for row in process["features"]}
     assert process["engine"] == "python"
     assert features["operators"]["usable"]
@@ -64,9 +64,9 @@ def test_concurrent_first_uses_build_once_and_the_portable_stack_reader_works(tm
         result = model(torch.ones(1))
         del result
     """
-    recording, _ = run_program(tmp_path, source, env=env)
-    rows = cli("sql", recording, "SELECT line, module FROM ops ORDER BY id", "--json").stdout
-    assert json.loads(rows) == [{"line": 3, "module": None}, {"line": 3, "module": "0"}]
+    recording, _ = run_program(tmp_path, source, "-q", env=env)
+    rows = opscope.load(recording).sql("SELECT line, module FROM ops ORDER BY id")
+    assert list(rows) == [(3, None), (3, "0")]
     frees = opscope.load(recording).sql("SELECT free_line FROM blocks ORDER BY alloc_ns")
     assert list(frees) == [(3,), (4,)]
 

@@ -6,16 +6,27 @@ import signal
 import subprocess
 import sys
 
+import duckdb
+import numpy
 import pytest
-from support import cli, python, report, run_program, write_program
+from support import cli, python, run_program, write_program
 
+import opscope
 from opscope.api.loading import load_trace
+from opscope.cli.main import main
+from opscope.log.settings import CHECK_RULES, Settings
+
+
+def report(path):
+    return opscope.load(path).report()
+
 
 SELF_PORTRAIT = """
     import json, os, sys
     print("torch" in sys.modules)
-    import torch
-    torch.ones(3)
+    if "OPSCOPE_SETTINGS" in os.environ:  # the plain run is spared the import
+        import torch
+        torch.ones(3)
     own = [sys.argv, __name__, sys.path[0], sys.stdin.read(), os.environ.get("SITE_RAN")]
     print(json.dumps(own))
     sys.exit(7)
@@ -38,7 +49,7 @@ def test_program_sees_what_it_would_without_opscope(tmp_path, form):
     }
     arguments = ["-o", "x", "--", "-m", "--help"]
     plain = python(*form[2 if form[0] == "--" else 0 :], *arguments, **options)
-    assert cli("run", "-o", "out", *form, *arguments, **options).stdout == plain.stdout
+    assert cli("run", "-qo", "out", *form, *arguments, **options).stdout == plain.stdout
     assert json.loads(plain.stdout.splitlines()[1])[-2:] == ["fed", "1"]
     assert report(tmp_path / "out")["counts"]["ops"] == 1
 
@@ -88,7 +99,9 @@ LOADER = """
     ("method", "engine"), [("fork", "native"), ("fork", "python"), ("spawn", "native")]
 )
 def test_workers_write_their_own_files(tmp_path, method, engine):
-    recording, done = run_program(tmp_path, LOADER.replace("METHOD", method), "--engine", engine)
+    recording, done = run_program(
+        tmp_path, LOADER.replace("METHOD", method), "-q", "--engine", engine
+    )
     assert float(done.stdout) == 36 * 1234
     result = report(recording)
     assert result["source"]["complete"]
@@ -99,7 +112,7 @@ def test_workers_write_their_own_files(tmp_path, method, engine):
     outermost = {frame.file for site in load_trace(recording).sites for frame in site.stack[-1:]}
     assert "<string>" not in outermost  # the `python -c` that starts a spawned worker
     query = "SELECT count(*) AS n FROM ops WHERE name = 'aten::full' GROUP BY process_id"
-    assert json.loads(cli("sql", recording, query, "--json").stdout) == [{"n": 4}, {"n": 4}]
+    assert list(opscope.load(recording).sql(query)) == [(4,), (4,)]
 
 
 def test_program_that_records_itself_gets_its_own_recording(tmp_path):
@@ -110,7 +123,7 @@ def test_program_that_records_itself_gets_its_own_recording(tmp_path):
             torch.ones(1), torch.ones(1)
         torch.ones(1), torch.ones(1), torch.ones(1)
     """
-    recording, _ = run_program(tmp_path, source, cwd=tmp_path)
+    recording, _ = run_program(tmp_path, source, "-q", cwd=tmp_path)
     assert report(tmp_path / "inner")["counts"]["ops"] == 2
     assert report(recording)["counts"]["ops"] == 4
 
@@ -146,6 +159,48 @@ def test_bad_input_is_one_line_and_leaves_nothing(tmp_path, arguments, message):
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
     assert [file.name for file in tmp_path.iterdir()] == ["program.py"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords", "expected"),
+    [
+        ("", {}, {"level": "ops", "check": [], "max_size": None}),
+        ("--check", {"check": True}, {"check": list(CHECK_RULES)}),
+        ("--check --check-rules overlap", {"check": ["overlap"]}, {"check": ["overlap"]}),
+        (
+            "--check-ops a*,b --max-size 2MiB",
+            {"check_ops": ["a*", "b"], "max_size": 2**21},
+            {"check": list(CHECK_RULES), "check_ops": ["a*", "b"], "max_size": 2**21},
+        ),
+        (
+            "--watch a,b --watch-dump 1kB",
+            {"watch": "a,b", "watch_dump": "1kB"},
+            {"check": [], "watch": ["a,b"], "watch_dump": 1000},
+        ),
+    ],
+)
+def test_a_flag_means_what_its_keyword_does(tmp_path, flags, keywords, expected):
+    show = ["--", "printenv", "OPSCOPE_SETTINGS"]
+    handed_over = json.loads(cli("run", "-q", *flags.split(), *show, cwd=tmp_path).stdout)
+    for settings in (Settings(**handed_over), Settings("path", **keywords)):
+        assert {name: getattr(settings, name) for name in expected} == expected
+
+
+def exhaust_numpy(args):
+    numpy.empty(2**50, "u1")
+
+
+def exhaust_duckdb(args):
+    database = duckdb.connect(config={"memory_limit": "10MB", "temp_directory": ""})
+    database.execute("SELECT list(range) FROM range(100_000_000)").fetchall()
+
+
+@pytest.mark.parametrize("exhaust", [exhaust_numpy, exhaust_duckdb])
+def test_running_out_of_memory_is_one_line(monkeypatch, capsys, exhaust):
+    monkeypatch.setattr("opscope.cli.commands.report.run", exhaust)
+    assert main(["report", "anything"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("opscope: out of memory")
 
 
 def test_help_imports_nothing_heavy():

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opscope.common.errors import OpscopeError
-from opscope.common.units import parse_bytes
-from opscope.log.settings import CHECK_RULES, Settings, create_recording
+from opscope.log.settings import Settings, create_recording
 
 if TYPE_CHECKING:
     from opscope.capture.session import Session
@@ -27,36 +26,15 @@ def start(
     path: str | os.PathLike[str] = DEFAULT_PATH,
     level: str = "ops",
     check: bool | Sequence[str] = False,
-    *,
-    engine: str = "auto",
-    max_size: int | str | None = None,
-    steps: str | None = None,
-    job: str | None = None,
-    check_ops: Sequence[str] = (),
-    check_steps: str | None = None,
-    strict: bool = False,
-    watch: Sequence[str] = (),
-    watch_dump: int | str = 0,
+    **options: Any,
 ) -> None:
     """Record into the new or empty folder `path`, until `stop()` or the end of the program.
 
-    The arguments are those of `opscope run`. `check` is True for every rule, or a list of rules.
+    The options are the flags of `opscope run`, such as `max_size="500MB"` or `steps="3,10-12"`.
+    `check` is True for every rule, or a list of rules.
     """
-    rules = _listed(check) if not isinstance(check, bool) else []
-    settings = Settings(
-        os.fspath(path),
-        level,
-        engine,
-        max_size=None if max_size is None else parse_bytes(max_size),
-        steps=steps,
-        job=job,
-        check=rules or list(CHECK_RULES if check or strict or check_ops or check_steps else ()),
-        check_ops=_listed(check_ops),
-        check_steps=check_steps,
-        strict=strict,
-        watch=_listed(watch),
-        watch_dump=parse_bytes(watch_dump),
-    )
+    options |= {"level": level, "check": check}
+    settings = Settings(os.fspath(path), **options)
     from opscope.capture import engine as engines
 
     engines.require_torch()
@@ -64,8 +42,8 @@ def start(
 
     if lifecycle.current and not lifecycle.current.automatic:
         raise OpscopeError(f"already recording to {lifecycle.current.settings.path}: stop it first")
-    engines.load(engine)  # a failed build must not leave a folder behind
-    settings.path = create_recording(path, job or _torchrun_job())
+    engines.load(settings.engine)  # a failed build must not leave a folder behind
+    settings.path = create_recording(path, settings.job or _torchrun_job())
     lifecycle.start(settings)
 
 
@@ -74,10 +52,6 @@ def _torchrun_job() -> str | None:
     one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") != "1"
     launch, found, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
     return os.path.basename(launch) if found and one_host else None  # a name from mkdtemp
-
-
-def _listed(values: Sequence[str]) -> list[str]:
-    return [values] if isinstance(values, str) else list(values)
 
 
 def stop() -> None:

@@ -53,3 +53,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OpscopeError, OSError) as error:
         print(f"opscope: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
+    except _out_of_memory_errors():
+        pass  # leaving the handler frees what the exception's frames hold
+    print(
+        "opscope: out of memory: use a larger machine, or record less with --max-size or --steps",
+        file=sys.stderr,
+    )
+    return _BAD_INPUT
+
+
+def _out_of_memory_errors() -> tuple[type[Exception], ...]:
+    duckdb = sys.modules.get("duckdb")
+    return (MemoryError, duckdb.OutOfMemoryException) if duckdb else (MemoryError,)

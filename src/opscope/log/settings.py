@@ -1,15 +1,24 @@
-"""What to record and where. `opscope run` hands these to its program through the environment."""
+"""What to record and where. `opscope run` hands these to its program through the environment.
+
+Each field of `Settings` is a flag of `opscope run` and `%%opscope`, and a keyword of `record`.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from opscope.common.errors import OpscopeError
+from opscope.common.units import parse_bytes
 from opscope.log import contract
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
 
 VARIABLE = "OPSCOPE_SETTINGS"
 LEVELS = ("ops", "memory")
@@ -21,36 +30,114 @@ CHECK_RULES = (
 MIN_SIZE = 2**20
 
 
+def _option(
+    default: Any, help: str, convert: Callable[[Any], Any] | None = None, **flag: Any
+) -> Any:
+    """`convert` takes a flag's or a keyword's value, or its own result. `flag` goes to argparse."""
+    return field(default=default, metadata={"convert": convert, "flag": {"help": help, **flag}})
+
+
+def _names(value: str | Sequence[str]) -> list[str]:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else list(value)
+
+
+def _rules(value: bool | str | Sequence[str]) -> list[str]:
+    rules = list(CHECK_RULES) if value is True else _names(value or ())
+    for rule in rules:
+        _require_choice("rule", rule, CHECK_RULES)
+    return rules
+
+
+def _windows(value: str | Sequence[str]) -> list[str]:
+    windows = [value] if isinstance(value, str) else list(value)
+    for window in windows:
+        parse_window(window)
+    return windows
+
+
+def _steps(text: str) -> str:
+    parse_steps(text)
+    return text
+
+
+def _size_limit(value: int | str) -> int:
+    size = parse_bytes(value)
+    if size < MIN_SIZE:
+        raise OpscopeError("the size limit is too small: give at least 1MiB")
+    return size
+
+
+def _require_choice(what: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise OpscopeError(f"unknown {what} {value!r}: choose from {', '.join(choices)}")
+
+
 @dataclass
 class Settings:
     path: str
-    level: str = "ops"
-    engine: str = "auto"
-    max_size: int | None = None  # bytes for each process
-    steps: str | None = None  # those that get full detail; see `parse_steps`
-    job: str | None = None
-    check: list[str] = field(default_factory=list)  # the rules to apply
-    check_ops: list[str] = field(default_factory=list)  # globs; none means every operator
-    check_steps: str | None = None
-    strict: bool = False
-    watch: list[str] = field(default_factory=list)  # windows, as FIRST[:N],LAST
-    watch_dump: int = 0  # bytes of watched contents that may be saved
+    level: str = _option("ops", "memory: allocations only, for long jobs", choices=LEVELS)
+    engine: str = _option("auto", "auto: native if it can be compiled", choices=ENGINES)
+    max_size: int | None = _option(
+        None,
+        "disk for each process; beyond it old detail goes (default: 1GiB, or 5%% of what is free"
+        " if that is less)",
+        _size_limit,
+        metavar="SIZE",
+    )
+    steps: str | None = _option(
+        None, "record operators only in these steps, such as 3,10-12", _steps, metavar="LIST"
+    )
+    job: str | None = _option(None, "let several hosts write into one DIR", metavar="ID")
+    # Once it is converted, this lists the rules to apply, whichever option asked for them.
+    check: Sequence[str] = _option(
+        (), "check each operator on its real inputs", _rules, action="store_true"
+    )
+    check_rules: Sequence[str] = _option(
+        (), f"only these of: {', '.join(CHECK_RULES)}", _rules, metavar="RULE,..."
+    )
+    check_ops: Sequence[str] = _option((), "check only these operators", _names, metavar="GLOB,...")
+    check_steps: str | None = _option(None, "check only these steps", _steps, metavar="LIST")
+    strict: bool = _option(False, "raise an exception at the faulty operator", action="store_true")
+    watch: Sequence[str] = _option(
+        (),
+        "watch operator FIRST's outputs until operator LAST ends",
+        _windows,
+        metavar="FIRST[:N],LAST",
+        action="append",
+    )
+    watch_dump: int = _option(
+        0, "save this much of the watched contents", parse_bytes, metavar="SIZE"
+    )
 
     def __post_init__(self) -> None:
-        choices = [("level", self.level, LEVELS), ("engine", self.engine, ENGINES)]
-        for what, value, known in choices + [("rule", rule, CHECK_RULES) for rule in self.check]:
-            if value not in known:
-                raise OpscopeError(f"unknown {what} {value!r}: choose from {', '.join(known)}")
-        if self.max_size is not None and self.max_size < MIN_SIZE:
-            raise OpscopeError("the size limit is too small: give at least 1MiB")
-        for steps in (self.steps, self.check_steps):
-            if steps is not None:
-                parse_steps(steps)
-        for window in self.watch:
-            parse_window(window)
+        for option in _OPTIONS:
+            value, convert = getattr(self, option.name), option.metadata["convert"]
+            if choices := option.metadata["flag"].get("choices"):
+                _require_choice(option.name, value, choices)
+            elif convert and value is not None:
+                setattr(self, option.name, convert(value))
+        implied = bool(self.strict or self.check_ops or self.check_steps)
+        self.check = self.check_rules or self.check or _rules(implied)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
+
+
+_OPTIONS = [option for option in fields(Settings) if option.metadata]
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="DIR", help="a new or empty folder to record to")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print no report")
+    for option in _OPTIONS:
+        flag = "--" + option.name.replace("_", "-")
+        parser.add_argument(flag, default=None, **option.metadata["flag"])
+
+
+def given_options(args: Namespace) -> dict[str, Any]:
+    """The flags that were given, as keywords of `Settings`."""
+    values = {option.name: getattr(args, option.name) for option in _OPTIONS}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def parse_steps(text: str) -> list[range]:

@@ -22,9 +22,9 @@ from IPython.display import display
 from opscope.api.loading import load_trace
 from opscope.api.recording import record
 from opscope.api.results import Trace
-from opscope.cli.commands.run import add_arguments, split_list
 from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
+from opscope.log.settings import add_flags, given_options
 from opscope.trace import model
 from opscope.trace.table import Pool
 
@@ -41,7 +41,7 @@ def record_cell(shell: Any, line: str, cell: str) -> Any:
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(_reported(shell, args))
         try:
-            stack.enter_context(record(path, args.level, **_options(args)))
+            stack.enter_context(record(path, **given_options(args)))
         except OpscopeError as error:
             raise UsageError(printable(str(error))) from None
         return run()
@@ -49,25 +49,18 @@ def record_cell(shell: Any, line: str, cell: str) -> Any:
 
 def _parse(line: str) -> argparse.Namespace:
     parser = _Parser(prog="%%opscope", add_help=False, allow_abbrev=False)
-    add_arguments(parser)
+    add_flags(parser)
     parser.add_argument("--var", default="opscope_trace")
+    parser.add_argument("code", nargs="*")
     try:
         args = parser.parse_args(shlex.split(line, comments=True))
     except ValueError as error:
         raise UsageError(f"cannot read the options: {error}") from None
-    if args.program or args.module is not None:
+    if args.code:
         raise UsageError("%%opscope takes only options: put the code on the lines below it")
     if not args.var.isidentifier() or keyword.iskeyword(args.var):
         raise UsageError(f"--var takes the name of a variable, not {args.var!r}")
     return args
-
-
-def _options(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("engine", "max_size", "steps", "job", "check_steps", "strict", "watch", "watch_dump")
-    return {name: getattr(args, name) for name in names} | {
-        "check": split_list(args.check_rules) or args.check,
-        "check_ops": split_list(args.check_ops),
-    }
 
 
 def _compile(shell: Any, line: str, cell: str) -> Callable[[], Any]:

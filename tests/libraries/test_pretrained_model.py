@@ -19,6 +19,7 @@ FINETUNE = f"""
 """
 
 
+@pytest.mark.libraries
 def test_trainer_fine_tunes_distilgpt2(tmp_path):
     try:
         snapshot_download(MODEL, allow_patterns=["*config.json", "model.safetensors"])
