@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from opscope.analysis.device_time import device_time
+from opscope.analysis.host.usage import host_usage
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.options import Options
 from opscope.analysis.passes import PASSES
@@ -34,6 +35,7 @@ def summarise(trace: Trace, options: Options) -> Report:
         ),
         counts=_counts(trace),
         devices={name: explain_peak(trace, name, line) for name, line in study.timelines.items()},
+        host=host_usage(trace),
         processes=[
             ProcessSummary(**{key: getattr(p, key) for key in ProcessSummary.__struct_fields__})
             for p in trace.processes

@@ -28,6 +28,7 @@ _OBSERVERS = (
     "opscope.capture.saves",
     "opscope.capture.shared_memory",
     "opscope.capture.holders",
+    "opscope.capture.host.sampler",
 )
 _CHECKER = "opscope.check"
 

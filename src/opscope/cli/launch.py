@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import opscope
+from opscope.capture.host import timer
 from opscope.common.errors import OpscopeError
 from opscope.log import contract
 from opscope.log.settings import VARIABLE, Settings
@@ -58,7 +59,7 @@ def launch(command: list[str], settings: Settings) -> int:
         )
     except OSError as error:
         raise OpscopeError(f"cannot run {command[0]}: {error.strerror}") from None
-    with _passing_signals_on(program):
+    with _passing_signals_on(program), timer.sampling(settings.path):
         status = program.wait()
     with contextlib.suppress(OSError):
         outcome = Path(settings.path, contract.exit_file(socket.gethostname(), program.pid))

@@ -190,6 +190,7 @@ class HostMemory(Table):
     allocated: Column = column(np.int64)
     warm_up: Column = column(np.int64)
     allocations: Column = column(np.int64)
+    steps: Column = column(np.int64)
     process: Column = _process()
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "growth.h"
+#include "host.h"
 #include "sites.h"
 
 namespace opscope {
@@ -24,6 +25,7 @@ inline void change_level(Recording& recording, const Block& block, int64_t chang
   int64_t now = level.allocated.fetch_add(change, std::memory_order_relaxed) + change;
   int64_t peak = level.peak.load(std::memory_order_relaxed);
   while (now > peak && !level.peak.compare_exchange_weak(peak, now, std::memory_order_relaxed)) {}
+  host::on_level(block, change, now);
 }
 
 inline void log_free(Thread& thread, const Block& block, uint32_t site) {

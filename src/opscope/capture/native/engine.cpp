@@ -4,6 +4,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "census.h"
 #include "devices.h"
 #include "escapes.h"
 #include "hooks.h"
@@ -208,8 +209,9 @@ PyModuleDef g_module = {PyModuleDef_HEAD_INIT, "_opscope_engine", nullptr, -1, g
 extern "C" __attribute__((visibility("default"))) PyObject* PyInit__opscope_engine() {
   using namespace opscope;
   PyObject* module = PyModule_Create(&g_module);
-  for (PyMethodDef* methods : {devices::g_methods, escapes::g_methods, growth::g_methods,
-                               hooks::g_methods, redzones::g_methods})
+  for (PyMethodDef* methods :
+       {census::g_methods, devices::g_methods, escapes::g_methods, growth::g_methods,
+        hooks::g_methods, host::g_methods, redzones::g_methods})
     if (module && PyModule_AddFunctions(module, methods)) Py_CLEAR(module);
   return module;
 }

@@ -73,6 +73,7 @@ inline void end_operator(Thread& thread, const at::RecordFunction& function) {
   thread.op = {};
   if (built_graph) growth::on_graph_built(function, site);
   growth::after_operator();
+  host::after_operator();
 }
 
 // The output of an in-place operator tells only how deep a graph has grown.

@@ -13,6 +13,7 @@ from opscope.log.reader.blocks import SerialIndex, join_blocks, read_live
 from opscope.log.reader.definitions import Definitions
 from opscope.log.reader.devices import apply_device_notes
 from opscope.log.reader.events import Gatherer
+from opscope.log.reader.host import read_host_memory
 from opscope.log.reader.steps import read_steps
 from opscope.trace.model import NEVER, Accesses, Marks, Ooms, Ops, Trace, is_time
 
@@ -28,6 +29,8 @@ def read_part(folder: Path) -> Trace:
     volumes = files.volumes(folder)
     intact = _read_events(trace, folder, volumes, definitions)
     read_steps(trace, _read_if_there(folder / contract.STEPS), definitions)
+    trace.host_memory, host_intact = read_host_memory(folder, state.closed_ns)
+    intact &= host_intact
     _read_ooms(trace, definitions)
     _apply_notes(trace)
     apply_device_notes(trace)

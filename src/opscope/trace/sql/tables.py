@@ -183,6 +183,22 @@ def _step_memory(trace: Trace) -> Fields:
     }
 
 
+def _host_memory(trace: Trace) -> Fields:
+    memory = trace.host_memory
+    sizes = (
+        *("anonymous", "file_backed", "shared", "swapped", "private"),
+        *("tensors", "numpy", "python", "pinned", "malloc_free"),
+        *("cgroup_used", "cgroup_limit", "machine_used", "machine_total"),
+    )
+    return {
+        "time_ns": _time(memory.time_ns),
+        "step": _optional(step_numbers(trace, memory.time_ns, memory.process)),
+        "resident": _optional(memory.anonymous + memory.file_backed + memory.shared),
+        **{name: _optional(getattr(memory, name)) for name in sizes},
+        "process_id": Field(memory.process),
+    }
+
+
 def _marks(trace: Trace) -> Fields:
     marks = trace.marks
     return {
@@ -268,6 +284,7 @@ TABLES: dict[str, Callable[[Trace], Fields]] = {
     "kernels": _kernels,
     "steps": _steps,
     "step_memory": _step_memory,
+    "host_memory": _host_memory,
     "marks": _marks,
     "ooms": _ooms,
     "frames": _frames,
