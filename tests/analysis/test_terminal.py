@@ -1,14 +1,16 @@
 """The report as it looks in a narrow window, and for programs that did little."""
 
 import io
+import re
 
 import pytest
 from rich.console import Console
 from support import run_program
 
 from opscope.analysis.options import Options
+from opscope.analysis.results import ShapeBytes
 from opscope.api.reporting import report_path
-from opscope.report.terminal import print_report
+from opscope.report.terminal import print_report, report_text
 
 PROGRAM = """
     import torch
@@ -48,6 +50,12 @@ def test_the_report_fits_the_window(ran, width):
     assert all(len(line) <= width and line == line.rstrip() for line in lines)
     assert any(line.startswith("▁") and line.endswith("at the end") for line in lines)
     assert "exit status 3" in " ".join(lines)
+
+
+def test_a_line_shows_the_shapes_of_its_tensors(ran):
+    largest = ran[0].devices["cpu"].by_line[0]
+    assert largest.shapes == [ShapeBytes("float32[1048576]", 1, 2**22)]
+    assert re.search(r"torch.ones\(2\*\*20\)\n +float32\[1048576\]\n", report_text(ran[0]))
 
 
 def test_a_program_that_ended_before_using_a_tensor(tmp_path):

@@ -65,6 +65,9 @@ def test_many_modules_become_a_few_bands_that_cover_the_memory():
     peak = Device(peak_allocated_bytes=12_000, by_module=dict.fromkeys(names, 100))
     rows = {row.label: row.bytes for row in peak_divisions(peak, 6)["module"]}
     assert rows == dict.fromkeys(bands.labels, 4000)
+    peak.by_module |= {"layers.7.mlp": 20_000, "head.0": 50, "head.2": 60}
+    rows = {row.label: row.bytes for row in peak_divisions(peak, 6)["module"]}
+    assert (rows["layers.7.mlp"], rows["layers.*.mlp"], rows["head.0"]) == (20_000, 3900, 50)
 
 
 def test_a_much_used_block_keeps_its_first_and_last_uses():

@@ -32,6 +32,7 @@ export function originOf(trace: Trace, { origins }: Memory, row: number) {
     location: locationOf(trace, site),
     op: strings[origins.op[row]],
     category: strings[origins.category[row]],
+    scope: strings[sites.scope[site]],
     module: strings[origins.module[row] || sites.module[site]],
   };
 }

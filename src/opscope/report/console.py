@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import io
 import sys
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -30,6 +31,17 @@ def open_console(stream: TextIO | None = None) -> Console:
         # Jupyter sets FORCE_COLOR, which must not put escape codes into a string.
         force_terminal=False if isinstance(stream, io.StringIO) else None,
     )
+
+
+def print_sections(console: Console, sections: Iterable[Sequence[RenderableType]]) -> None:
+    """Without the spaces that pad a table's rows, which wrap once a window is narrowed."""
+    for number, section in enumerate(filter(None, sections)):
+        if number:
+            console.print()
+        for segments in console.render_lines(Group(*section), pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            console.print(line, soft_wrap=True)
 
 
 def text(value: object, style: str = "") -> Text:

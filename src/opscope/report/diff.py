@@ -15,7 +15,7 @@ from opscope.analysis.diff.sequences import Aligned, Sequence
 from opscope.analysis.results import Place
 from opscope.common.text import printable
 from opscope.common.units import format_bytes
-from opscope.report.console import columns, cut, text
+from opscope.report.console import columns, cut, print_sections, text
 from opscope.report.source import short_place, source_line
 from opscope.trace.table import Column
 
@@ -38,11 +38,7 @@ def print_diff(diff: Diff, console: Console, full: bool = False, source: bool = 
             shown = shown if full or diff.a.step is not None else 0
             parts.append(list(_memory(f"At the end on {name}", device.end, shown, source_ns)))
     parts += [list(_operators(diff, rows)), list(_alignment(diff.alignment, rows))]
-    for number, section in enumerate(filter(None, parts)):
-        if number:
-            console.print()
-        for part in section:
-            console.print(part)
+    print_sections(console, parts)
 
 
 def _side(name: str, side: Side, rank: int | None) -> Text:

@@ -11,11 +11,11 @@ from itertools import pairwise, zip_longest
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from opscope.analysis.overview.bands import peak_divisions
+from opscope.analysis.overview.bands import describe_shapes, peak_divisions, rows_to_show
 from opscope.analysis.results import Device, DeviceTime, LineBytes, Report
 from opscope.common.units import counted, format_bytes, format_duration
 from opscope.log.settings import CHECK_RULES
-from opscope.report.console import columns, cut, open_console, sparkline, text
+from opscope.report.console import columns, cut, open_console, print_sections, sparkline, text
 from opscope.report.findings import incompleteness, kinds_not_analysed, render_finding
 from opscope.report.ranks import render_ranks
 from opscope.report.source import library_place, short_place, source_line
@@ -23,6 +23,7 @@ from opscope.report.source import library_place, short_place, source_line
 _ROWS = 5
 _FINDINGS = 3
 _DOMINANT_LINE = 0.25  # of the peak: such a line shows the library lines inside it
+_LARGE_LINE = 0.1  # of the peak: such a line shows its shapes
 _NOTHING_RECORDED = "Nothing to report: no operator or tensor was recorded."
 
 
@@ -38,8 +39,7 @@ def print_report(
     source_ns = report.source.begin_ns if source else None
     largest = max(report.devices.values(), key=lambda d: d.peak_allocated_bytes, default=None)
     if _is_empty(report):
-        for part in (*_heading(report, console.width), text(_NOTHING_RECORDED)):
-            _print(console, part)
+        print_sections(console, [[*_heading(report, console.width), text(_NOTHING_RECORDED)]])
         return
     sections = [list(_heading(report, console.width)), list(_findings(report, full, source_ns))]
     if report.ranks:
@@ -55,11 +55,7 @@ def print_report(
         list(_device_time(name, time, rows)) for name, time in timed[: None if full else 1]
     ]
     sections += [list(_operators(report, None if full else 3))]
-    for number, section in enumerate(filter(None, sections)):
-        if number:
-            console.print()
-        for part in section:
-            _print(console, part)
+    print_sections(console, sections)
     command = f"opscope report {shlex.quote(report.source.path)} --html report.html"
     step = f"open {page} in a browser" if page else command
     console.print(Text.assemble("\nNext: ", text(step, "bold")), soft_wrap=True)
@@ -69,14 +65,6 @@ def report_text(report: Report) -> str:
     stream = io.StringIO()
     print_report(report, open_console(stream))
     return stream.getvalue()
-
-
-def _print(console: Console, part: RenderableType) -> None:
-    """Without the spaces that pad a table's rows, which wrap once a window is narrowed."""
-    for segments in console.render_lines(part, pad=False):
-        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-        line.rstrip()
-        console.print(line, soft_wrap=True)
 
 
 def _is_empty(report: Report) -> bool:
@@ -179,23 +167,25 @@ def _narrowed(levels: list[int], width: int) -> list[int]:
 
 
 def _lines(device: Device, rows: int | None, source_ns: int | None) -> RenderableType:
-    peak, shown, table = device.peak_allocated_bytes, device.by_line[:rows], columns("rrc")
+    peak, table = device.peak_allocated_bytes, columns("rrc")
+    shown = device.by_line[
+        : rows_to_show([line.bytes for line in device.by_line], rows and rows + 1)
+    ]
 
     def add(size: int, label: Text, style: str = "") -> None:
         table.add_row(text(format_bytes(size), style), text(f"{size / peak:.0%}", "dim"), label)
 
     def with_code(label: str, line: LineBytes, style: str) -> Text:
-        return (
-            cut("")
-            .append(text(label, style))
-            .append(text(f"  {source_line(line.file, line.line, source_ns)}"))
-        )
+        code = source_line(line.file, line.line, source_ns)
+        return cut("").append(text(label, style)).append(text(f"  {code}"))
 
     # Only the user's lines are aligned: a library's long paths would leave no room for their code.
     places = [short_place(line.file, line.line) for line in shown]
     width = max(map(len, places), default=0)
     for line, place in zip(shown, places, strict=True):
         add(line.bytes, with_code(place.ljust(width), line, "bold"))
+        if line.shapes and (rows is None or line.bytes >= _LARGE_LINE * peak):
+            table.add_row("", "", cut(f"  {describe_shapes(line)}", "dim"))
         if rows is None or line.bytes >= _DOMINANT_LINE * peak:
             for part in line.inside[: rows and 3]:
                 inside = f"  in {library_place(part.file, part.line, rows is None)}"

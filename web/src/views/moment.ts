@@ -113,6 +113,7 @@ function blocksTable(scene: Scene, has: (grouping: string) => boolean) {
       cell: (row) => el("span", { title: from(row).module }, tail(from(row).module, 22)),
     },
     has("category") && label("Category", (row) => from(row).category),
+    has("scope") && label("Scope", (row) => from(row).scope),
     has("operator") && label("Operator", (row) => from(row).op, has("line") ? undefined : "wide"),
     { title: "Since", value: (row) => memory.blocks.first[row], cell: since },
   ];

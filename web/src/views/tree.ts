@@ -102,12 +102,14 @@ export class Tree {
 
   private pathOf(origin: number): Label[] {
     const { trace, memory } = this.scene;
-    const { site, op, module, category } = originOf(trace, memory, origin);
+    const { site, op, module, category, scope } = originOf(trace, memory, origin);
     const named = (names: string[]) => names.filter(Boolean).map((name): Label => [name]);
     if (this.nesting === "modules")
       return named([...(module || "(no module)").split("."), category]);
     const all = stackOf(trace, trace.sites.forward[site] || trace.sites.stack[site]);
-    if (!all.length) return named(category || op ? [category, op] : ["unknown origin"]);
+    // Where a profile names an operator that it did not record, that name is the scope.
+    const known = named([category, op || scope]);
+    if (!all.length) return known.length ? known : [["unknown origin"]];
     const stack = this.nesting === "calls" ? folded(trace, all) : all;
     return [...stack.reverse().map((frame) => this.labelOf(frame)), ...named([op])];
   }

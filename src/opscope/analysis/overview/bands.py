@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from opscope.analysis.breakdown import NO_MODULE, NO_SCOPE
 from opscope.analysis.overview.payload import Amount, Grouping
 from opscope.analysis.overview.selection import Moments, Spans
-from opscope.analysis.results import Device, Place, place
+from opscope.analysis.results import Device, LineBytes, Place, place
 from opscope.common.units import counted
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import Trace
@@ -20,7 +19,10 @@ from opscope.trace.table import Column, Pool
 
 BANDS = 7  # as many as can be told apart by colour
 _COVERED = 0.85  # of the memory in modules: their paths are cut until the bands hold this much
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_LEAST_ROW = 0.001  # of the peak: smaller amounts go with the others
+_LEAST_SHAPE = 0.1  # of its line
+_LEAST_REPEATS = 3
+_STANDS_OUT = 0.4  # of the memory in modules
 
 
 def peak_divisions(device: Device, rows: int | None) -> dict[str, list[Amount]]:
@@ -32,7 +34,11 @@ def peak_divisions(device: Device, rows: int | None) -> dict[str, list[Amount]]:
     }
     if set(device.by_scope) - {NO_SCOPE}:
         divisions["scope"] = device.by_scope
-    return {name: _first_rows(sizes, rows) for name, sizes in divisions.items()}
+    amounts = {name: _first_rows(sizes, rows) for name, sizes in divisions.items()}
+    for amount, line in zip(amounts["line"], device.by_line, strict=False):
+        if isinstance(amount.label, Place):
+            amount.shapes = describe_shapes(line)
+    return amounts
 
 
 def _rolled_up(by_module: Mapping[str, int]) -> dict[str, int]:
@@ -46,11 +52,27 @@ def _rolled_up(by_module: Mapping[str, int]) -> dict[str, int]:
 
 def _first_rows(sizes: Mapping[Any, int], rows: int | None) -> list[Amount]:
     amounts = [Amount(label, size) for label, size in sizes.items()]
-    if not rows or len(amounts) <= rows:
-        return amounts
-    rest = amounts[rows - 1 :]
-    others = Amount(counted(len(rest), "other"), sum(amount.bytes for amount in rest))
-    return [*amounts[: rows - 1], others]
+    count = rows_to_show(list(sizes.values()), rows)
+    if rest := amounts[count:]:
+        amounts[count:] = [Amount(counted(len(rest), "other"), sum(each.bytes for each in rest))]
+    return amounts
+
+
+def rows_to_show(largest_first: Sequence[int], rows: int | None) -> int:
+    """How many amounts to list, so that with one row for the others there are at most `rows`."""
+    if rows is None:
+        return len(largest_first)
+    least = _LEAST_ROW * sum(largest_first)
+    count = sum(size >= least for size in largest_first[: rows - 1]) or rows - 1
+    return count if count + 1 < len(largest_first) else len(largest_first)
+
+
+def describe_shapes(line: LineBytes) -> str:
+    """As in `3 x float32[256, 4000], float32[256]`: those that make up most of the line."""
+    shown = line.shapes[:1] + [s for s in line.shapes[1:3] if s.bytes >= _LEAST_SHAPE * line.bytes]
+    names = [f"{s.blocks:,} x {s.shape}" if s.blocks > 1 else s.shape for s in shown]
+    rest = line.blocks - sum(each.blocks for each in shown)
+    return ", ".join(names) + (f" and {rest:,} more" if rest and names else "")
 
 
 def groupings(trace: Trace, moments: Moments, spans: Spans, examples: Column) -> list[Grouping]:
@@ -72,6 +94,7 @@ def groupings(trace: Trace, moments: Moments, spans: Spans, examples: Column) ->
         "category": _keys(blocks.category[rows], strings.__getitem__),
         "module": _keys(path_of_span, short.__getitem__),
         "line": _keys(blocks.site[rows], lambda site: place(trace.sites[site].location)),
+        "scope": _keys(blocks.site[rows], lambda site: trace.sites[site].scope),
         "operator": _keys(at_rows(trace.ops.name, blocks.op[rows]), strings.__getitem__),
     }
     found = []
@@ -98,15 +121,38 @@ def _keys(values: Column, key: Callable[[int], Any]) -> tuple[list[Any], Column]
 
 def _shorten(paths: Sequence[str], weights: Sequence[float]) -> list[str]:
     """The longest form of the modules' paths in which a few names cover most of the memory."""
-    forms = [list(paths)]
-    for depth in range(max((path.count(".") for path in paths), default=0) + 1, 0, -1):
-        cut = [".".join(path.split(".")[:depth]) for path in paths]
-        starred = [_INDEX.sub("*", path) for path in cut]
-        forms += [cut, starred] if len(set(starred)) > 1 else [cut]
-    for form in forms:
-        totals: dict[str, float] = defaultdict(float)
-        for name, weight in zip(form, weights, strict=True):
-            totals[name] += weight
-        if sum(sorted(totals.values())[-BANDS:]) >= _COVERED * sum(weights):
-            return form
-    return forms[-1]
+    form, whole = list(paths), sum(weights)
+    if len(paths) <= BANDS:
+        return form
+    for depth in range(max(path.count(".") for path in paths) + 1, 0, -1):
+        cut = [tuple(path.split(".")[:depth]) for path in paths]
+        names = _star_repeats(_totals(cut, weights), _STANDS_OUT * whole)
+        form = [names[path] for path in cut]
+        if sum(sorted(_totals(form, weights).values())[-BANDS:]) >= _COVERED * whole:
+            break
+    return form
+
+
+def _star_repeats(sizes: Mapping[tuple[str, ...], float], apart: float) -> dict[Any, str]:
+    """Name alike modules as in `layers.*.mlp`, but for one that is larger than `apart`."""
+
+    def patterns(path: tuple[str, ...]) -> dict[int, tuple[str, ...]]:
+        indices = (at for at in range(1, len(path)) if path[at].isdecimal())
+        return {at: (*path[:at], "*", *path[at + 1 :]) for at in indices}
+
+    repeats = Counter(pattern for path in sizes for pattern in patterns(path).values())
+    names = {}
+    for path, size in sizes.items():
+        name = list(path)
+        for at, pattern in patterns(path).items():
+            if repeats[pattern] >= _LEAST_REPEATS and size <= apart:
+                name[at] = "*"
+        names[path] = ".".join(name)
+    return names
+
+
+def _totals(keys: Sequence[Any], weights: Sequence[float]) -> dict[Any, float]:
+    totals: dict[Any, float] = defaultdict(float)
+    for key, weight in zip(keys, weights, strict=True):
+        totals[key] += weight
+    return totals

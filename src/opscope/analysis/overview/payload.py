@@ -125,6 +125,7 @@ class Memory(Data):
 class Amount(Data):
     label: str | Place
     bytes: int
+    shapes: str = ""
 
 
 class Peak(Data):
