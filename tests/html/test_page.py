@@ -233,12 +233,33 @@ def test_a_finding_leads_to_its_rank(show, recording, tmp_path):
         expect(view.card("Ranks")).to_contain_text(words)
 
 
+OUT_OF_REACH = """() => [...document.querySelectorAll("button, select, input, h1, h2, .tile")]
+  .filter((each) => !each.closest(".scroll") && each.checkVisibility())
+  .filter((each) => each.getBoundingClientRect().right > innerWidth || each.offsetWidth < 10)
+  .map((each) => each.outerHTML)"""
+
+
+@pytest.mark.parametrize("command", [["report"], ["diff", "--steps", "2,7"]])
+def test_nothing_is_out_of_reach_on_a_phone(show, recording, tmp_path, command):
+    cli_here(*command, recording.with_name("job.opscope"), "--html", tmp_path / "page.html")
+    view = show(tmp_path / "page.html")
+    view.page.set_viewport_size({"width": 420, "height": 800})
+    view.settle()
+    assert view.page.evaluate(OUT_OF_REACH) == []
+    assert view.page.evaluate("document.documentElement.scrollWidth") == 420
+
+
 def test_a_death_is_where_the_page_opens_and_is_marked(show, recording, tmp_path):
     cli_here("report", recording.with_name("killed.opscope"), "--html", tmp_path / "page.html")
     view = show(tmp_path / "page.html")
     # The weight and the last result are all that was left.
     assert view.page.get_by_role("slider").get_attribute("aria-valuetext").startswith("1.2 MiB")
     assert view.pixels("Memory", "error") > 500
+    crash, leak = view.page.locator(".finding").all()[:2]
+    expect(leak.locator(".body")).to_be_hidden()
+    leak.get_by_role("button").click()
+    expect(leak.locator(".body")).to_be_visible()
+    expect(crash.locator(".body")).to_be_hidden()
 
 
 def test_each_card_of_the_peak_adds_up_to_it(show, tmp_path):

@@ -115,7 +115,7 @@ export interface Peak {
   step: number | null;
   op: string | null;
   /** By "line", "module" and so on. Each adds up to the peak. */
-  divisions: Record<string, { label: Label; bytes: number }[]>;
+  divisions: Record<string, { label: Label; bytes: number; shapes: string }[]>;
 }
 
 export type TaskKind = "compute" | "communication" | "copy";

@@ -48,9 +48,10 @@ export function peakView({ peak, time }: Device) {
     const named = lines.map(({ place, code }) => ({ place: place || NO_LINE, code }));
     if (named.every(({ place }) => NOTHING_KNOWN.includes(place))) return null;
     const rows = amounts.map(
-      ({ bytes: size }, i): Row => [
+      ({ bytes: size, shapes }, i): Row => [
         name === "line" ? lineView(named[i]) : nameView(named[i].place),
         size,
+        shapes,
       ],
     );
     return card(`The peak, by ${name}`, null, ranking(rows, bytes));
@@ -63,20 +64,21 @@ export function peakView({ peak, time }: Device) {
   return [cards, kernels.length > 0 && card("Kernel time", null, ranking(slowest, duration))];
 }
 
-type Row = [label: Child, amount: number];
+type Row = [label: Child, amount: number, detail?: string];
 
 const nameView = (name: string) => el("span", { class: "line", title: name }, tail(name, 44));
 
 /** The rows are all that there is, so each one's share is of their sum. */
 export function ranking(rows: Row[], show: (amount: number) => string) {
   const total = rows.reduce((sum, [, amount]) => sum + amount, 0);
-  const items = rows.map(([label, amount]) =>
+  const items = rows.map(([label, amount, detail]) =>
     el(
       "li",
       "",
       label,
       el("b", { title: number(amount) }, show(amount)),
       el("span", "", percent(amount / total)),
+      detail && el("small", { class: "line", title: detail }, detail),
       bar(amount / total),
     ),
   );
