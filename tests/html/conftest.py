@@ -70,22 +70,22 @@ def browser():
         pytest.skip("chromium is not on PATH")
     playwright.expect.set_options(timeout=60_000)
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=FLAGS)
+        launched = driver.chromium.launch(executable_path=chromium, args=FLAGS)
+        yield launched.new_context(viewport={"width": 1440, "height": 900})
 
 
 @pytest.fixture
 def show(browser):
     """Opens a file. The test fails if the page logs anything or makes a request."""
-    context = browser.new_context(viewport={"width": 1440, "height": 900})
     views = []
 
     def open_view(file):
-        views.append(View(context.new_page(), file))
+        views.append(View(browser.new_page(), file))
         return views[-1]
 
     yield open_view
-    context.close()
     for view in views:
+        view.page.close()
         assert (view.complaints, view.requests) == ([], [])
 
 
