@@ -51,6 +51,11 @@ class View:
         rows = self.page.get_by_role("table", name=name, exact=True).locator("tbody tr")
         return rows.evaluate_all("rows => rows.map(r => [...r.cells].map(c => c.textContent))")
 
+    def amounts(self, title):
+        """The exact bytes of a card's rows."""
+        titles = self.card(title).locator("li > b").evaluate_all("all => all.map(b => b.title)")
+        return [int(title.replace(",", "")) for title in titles]
+
     def pixels(self, title, colour):
         """How many pixels of a card's first canvas have one of the theme's colours."""
         self.settle()

@@ -187,6 +187,13 @@ def test_the_keyboard_alone_reaches_a_moment_a_branch_and_a_block(show, leak_pag
     expect(page.locator("td button")).to_be_focused()
 
 
+def test_host_memory_has_a_curve_and_a_card_that_adds_up(show, leak_page, recording):
+    view, host = show(leak_page), opscope.load(recording).report().host
+    expect(view.card("Host memory")).to_contain_text(format_bytes(host.peak_resident_bytes))
+    assert view.pixels("Host memory", "c0") > 300
+    assert sum(view.amounts("Host memory at its peak")) == host.peak_resident_bytes
+
+
 def test_tables_sort_and_search(show, leak_page):
     view = show(leak_page)
     view.press("Operators", "Calls")
@@ -273,9 +280,8 @@ def test_each_card_of_the_peak_adds_up_to_it(show, tmp_path):
     trace.blocks = model.Blocks(sizes, trace.strings.add("cpu"), site=sites, category=categories)
     view = show(written(tmp_path, analyse(trace, Options())))
     for division in ("line", "module", "category", "scope"):
-        amounts = view.card(f"The peak, by {division}").locator("li > b")
-        exact = amounts.evaluate_all("all => all.map(amount => amount.title)")
-        assert len(exact) == 7 and sum(int(size.replace(",", "")) for size in exact) == sum(sizes)
+        amounts = view.amounts(f"The peak, by {division}")
+        assert len(amounts) == 7 and sum(amounts) == sum(sizes)
 
 
 def test_a_page_that_leaves_blocks_out_says_so_and_still_adds_up(show, random_trace, tmp_path):

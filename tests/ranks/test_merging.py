@@ -74,6 +74,18 @@ def test_ranks_that_share_the_cpu_add_up_as_one_trace_would(recorded, name):
         assert getattr(cpu, key) == getattr(whole.devices["cpu"], key), key
 
 
+def test_the_ranks_of_a_host_add_up_in_its_memory(recorded, job):
+    merged, whole = assert_same_as_whole(recorded / "ddp-leak")
+    host, own = merged.host, [row.peak_resident_bytes for row in merged.ranks]
+    assert max(own) < host.peak_resident_bytes < sum(own)  # their libraries count once
+    assert host.peak_resident_bytes == pytest.approx(whole.host.peak_resident_bytes, rel=0.05)
+    assert sum(host.by_kind.values()) == max(host.timeline) == host.peak_resident_bytes
+    assert not host.name
+    fullest = report_path(job, Options())  # the second host has lost two of its four ranks
+    assert fullest.host.name in ("node0", "node2")
+    assert f"Host memory on {fullest.host.name}: " in report_text(fullest)
+
+
 def test_many_ranks_fold_and_bad_ones_spoil_nothing(job):
     result, _ = assert_same_as_whole(job)
     assert list(result.devices) == [f"cpu (node{number})" for number in range(3)]

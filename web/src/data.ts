@@ -50,12 +50,14 @@ export interface ReportPage {
   duration: number | null;
   counts: Record<"ops" | "allocations" | "steps" | "kernels", number>;
   findings: Finding[];
+  explainedGrowth: { location: Line | null; bytes: number; details: string }[];
   suppressed: number;
   notAnalysed: { kinds: string[]; reason: string }[];
   caveats: string[];
   ranks: Rank[];
   /** Of the whole job, where ranks share a device. */
   peaks: { device: string; bytes: number }[];
+  hostPeak: number | null;
   /** The rank of each trace that the page holds. */
   traces: (number | null)[];
 }
@@ -104,6 +106,19 @@ export interface Rows<Row> {
   leftOut: number;
 }
 
+export interface Amount {
+  label: Label;
+  bytes: number;
+  shapes: string;
+}
+
+export interface Host extends Columns<"time" | "resident"> {
+  /** Those that change most. */
+  kinds: Record<string, Column>;
+  atPeak: Amount[];
+  limit: number | null;
+}
+
 export interface Peak {
   allocated: number;
   reserved: number | null;
@@ -115,7 +130,7 @@ export interface Peak {
   step: number | null;
   op: string | null;
   /** By "line", "module" and so on. Each adds up to the peak. */
-  divisions: Record<string, { label: Label; bytes: number; shapes: string }[]>;
+  divisions: Record<string, Amount[]>;
 }
 
 export type TaskKind = "compute" | "communication" | "copy";
@@ -139,6 +154,7 @@ export interface Overview {
   timed: boolean;
   hasUses: boolean;
   devices: Device[];
+  host: Host | null;
   steps: Columns<"begin" | "end" | "number"> & { leftOut: number };
   marks: Columns<"time" | "name"> & { leftOut: number };
   operators: Rows<Cost>;

@@ -72,8 +72,8 @@ class JobAnalysis:
             tempfile.SpooledTemporaryFile(_CURVE_BYTES_IN_MEMORY) as scratch,
         ):
             devices = self._analyse_ranks(options, CurveStore(scratch))
-        attempts, problems = list(job.readers), self._runner.problems
-        report = job_report(attempts, self._results, problems, devices, self._block_rows())
+            attempts, problems = list(job.readers), self._runner.problems
+            report = job_report(attempts, self._results, problems, devices, self._block_rows())
         report.source.path = job.path
         report.source.complete &= not job.gaps
         report.caveats += job.gaps

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from opscope.analysis.ranks.table import describe_ranks
-from opscope.analysis.results import Finding, LineBytes, Place, Report
+from opscope.analysis.results import ExplainedGrowth, Finding, LineBytes, Place, Report
 from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text
 from opscope.report.source import short_place, source_line
@@ -74,6 +74,16 @@ def _plain(value: object) -> str:
     if isinstance(value, list) and not all(isinstance(item, (int, float)) for item in value):
         return "; ".join(map(_plain, value))
     return str(value)
+
+
+def growth_details(growth: ExplainedGrowth) -> str:
+    details = [
+        growth.bytes_per_step and f"{format_bytes(growth.bytes_per_step)} a step",
+        growth.rank is not None and f"on rank {growth.rank}",
+        growth.holder and f"held by {growth.holder}",
+    ]
+    known = ", ".join(detail for detail in details if isinstance(detail, str) and detail)
+    return f"{growth.reason} ({known})" if known else growth.reason
 
 
 def kinds_not_analysed(report: Report) -> dict[str, list[str]]:

@@ -11,12 +11,22 @@ from itertools import pairwise, zip_longest
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from opscope.analysis.overview.bands import describe_shapes, peak_divisions, rows_to_show
-from opscope.analysis.results import Device, DeviceTime, LineBytes, Report
+from opscope.analysis.overview.bands import (
+    describe_shapes,
+    host_division,
+    peak_divisions,
+    rows_to_show,
+)
+from opscope.analysis.results import Device, DeviceTime, ExplainedGrowth, Host, LineBytes, Report
 from opscope.common.units import counted, format_bytes, format_duration
 from opscope.log.settings import CHECK_RULES
 from opscope.report.console import columns, cut, open_console, print_sections, sparkline, text
-from opscope.report.findings import incompleteness, kinds_not_analysed, render_finding
+from opscope.report.findings import (
+    growth_details,
+    incompleteness,
+    kinds_not_analysed,
+    render_finding,
+)
 from opscope.report.ranks import render_ranks
 from opscope.report.source import library_place, short_place, source_line
 
@@ -42,6 +52,8 @@ def print_report(
         print_sections(console, [[*_heading(report, console.width), text(_NOTHING_RECORDED)]])
         return
     sections = [list(_heading(report, console.width)), list(_findings(report, full, source_ns))]
+    if full and report.explained_growth:
+        sections.append(list(_explained_growth(report.explained_growth, source_ns)))
     if report.ranks:
         sections.append([render_ranks(report, full, source_ns)])
     devices = sorted(report.devices.items(), key=lambda item: -item[1].peak_allocated_bytes)
@@ -50,6 +62,8 @@ def print_report(
             sections.append(list(_peak(name, device, rows, console, source_ns)))
         else:
             sections[-1].append(_peak_heading(name, device))
+    if report.host:
+        sections.append(list(_host(report.host, rows, console)))
     timed = list(report.device_time.items()) if report.source.duration_ns is not None else []
     sections += [
         list(_device_time(name, time, rows)) for name, time in timed[: None if full else 1]
@@ -98,7 +112,10 @@ def _heading(report: Report, width: int) -> Iterator[RenderableType]:
 def _findings(report: Report, full: bool, source_ns: int | None) -> Iterator[RenderableType]:
     shown = report.findings[: None if full else _FINDINGS]
     for number, finding in enumerate(shown):
-        brief = not full and number > 0 and finding.severity == "advice"
+        # Advice is clear from its line and its fix, unless it is about what holds memory.
+        brief = (
+            not full and number > 0 and finding.severity == "advice" and not finding.bytes_per_step
+        )
         yield render_finding(finding, source_ns, brief)
     if len(shown) < len(report.findings):
         yield text(f"and {len(report.findings) - len(shown)} more: add --full", "dim")
@@ -112,6 +129,19 @@ def _findings(report: Report, full: bool, source_ns: int | None) -> Iterator[Ren
         if set(CHECK_RULES) <= set(kinds):
             kinds = [kind for kind in kinds if kind not in CHECK_RULES] + ["tensor corruption"]
         yield text(f"Not analysed: {', '.join(kinds)} ({reason})", "dim")
+
+
+def _explained_growth(
+    growth: list[ExplainedGrowth], source_ns: int | None
+) -> Iterator[RenderableType]:
+    yield text("Growth that is no leak", "bold")
+    table = columns("rw")
+    for each in growth:
+        file, line = (each.location.file, each.location.line) if each.location else ("", 0)
+        code = text(f"  {source_line(file, line, source_ns)}", "dim")
+        table.add_row(f"  {format_bytes(each.bytes)}", text(short_place(file, line), "bold") + code)
+        table.add_row("", text(growth_details(each)))
+    yield table
 
 
 def _peak_heading(name: str, device: Device) -> Text:
@@ -132,9 +162,7 @@ def _peak(
 ) -> Iterator[RenderableType]:
     peak = device.peak_allocated_bytes
     yield _peak_heading(name, device)
-    final = f"  {format_bytes(device.final_allocated_bytes)} at the end"
-    levels = _narrowed(device.timeline, console.width - len(final))
-    yield Text.assemble(text(sparkline(levels, console.encoding), "cyan"), final)
+    yield _curve(device.timeline, device.final_allocated_bytes, console)
     totals = {"reserved": device.peak_reserved_bytes, "driver total": device.peak_driver_bytes}
     if known := [f"{key} {format_bytes(size)}" for key, size in totals.items() if size]:
         yield text(f"At most: allocated {format_bytes(peak)}, {', '.join(known)}")
@@ -159,11 +187,25 @@ def _peak(
     )
 
 
-def _narrowed(levels: list[int], width: int) -> list[int]:
-    if not 0 < width < len(levels):
-        return levels
-    edges = [len(levels) * column // width for column in range(width + 1)]
-    return [max(levels[begin:end]) for begin, end in pairwise(edges)]
+def _host(host: Host, rows: int | None, console: Console) -> Iterator[RenderableType]:
+    where = f" on {host.name}" if host.name else ""
+    heading = text(f"Host memory{where}: {format_bytes(host.peak_resident_bytes)} at most", "bold")
+    if host.limit_bytes:
+        used = f"used up to {format_bytes(host.peak_cgroup_bytes or 0)} of its"
+        heading += Text(f" (the cgroup {used} {format_bytes(host.limit_bytes)})", "not bold")
+    yield heading
+    yield _curve(host.timeline, host.final_resident_bytes, console)
+    kinds = host_division(host, rows)
+    yield text(", ".join(f"{each.label} {format_bytes(each.bytes)}" for each in kinds))
+
+
+def _curve(levels: list[int], final_bytes: int, console: Console) -> Text:
+    final = f"  {format_bytes(final_bytes)} at the end"
+    width = console.width - len(final)
+    if 0 < width < len(levels):
+        edges = [len(levels) * column // width for column in range(width + 1)]
+        levels = [max(levels[begin:end]) for begin, end in pairwise(edges)]
+    return Text.assemble(text(sparkline(levels, console.encoding), "cyan"), final)
 
 
 def _lines(device: Device, rows: int | None, source_ns: int | None) -> RenderableType:

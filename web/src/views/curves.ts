@@ -1,9 +1,10 @@
-// Plain curves of bytes: a whole run by step, and two runs side by side.
+// Plain curves of bytes: a whole run by step, host memory, and two runs side by side.
 
 import { axis, bytesAxis, chart, RIGHT, stepped, WHOLE_NUMBERS } from "../chart";
-import type { Column, Device } from "../data";
+import type { Column, Device, Host } from "../data";
 import { card, el, fill, note, swatch } from "../dom";
-import { bytes, number } from "../format";
+import { bytes, instant, joined, number } from "../format";
+import { highestRow } from "../memory";
 import { colour } from "../theme";
 
 interface Curve {
@@ -34,7 +35,7 @@ export function curvesView(
       padding: [10, RIGHT + 6, 0, 0],
       scales: { x: { time: false }, y: { range: (_, __, max) => [0, 1.05 * max || 1] } },
       axes: [
-        axis({ size: 26, incrs: WHOLE_NUMBERS, values: (_, at) => at.map(tick) }),
+        axis({ size: 26, space: 90, incrs: WHOLE_NUMBERS, values: (_, at) => at.map(tick) }),
         bytesAxis(),
       ],
       cursor: { y: false, points: { show: false } },
@@ -55,6 +56,17 @@ export function curvesView(
   );
   const legend = curves.map(({ name, paint }, i) => el("li", "", swatch(paint), name, readings[i]));
   return [parent, el("ul", "legend", legend)];
+}
+
+export function hostView({ time, resident, kinds, limit }: Host, signal: AbortSignal) {
+  const curves = Object.entries({ resident, ...kinds }).map(([name, values], i) => ({
+    name,
+    values,
+    paint: `c${i}`,
+  }));
+  const peak = `${bytes(resident[highestRow(resident)])} at most`;
+  const about = note(joined(peak, limit && `the cgroup's limit is ${bytes(limit)}`));
+  return card("Host memory", about, curvesView(time, instant, curves, signal));
 }
 
 export function stepMemoryView(steps: NonNullable<Device["stepMemory"]>, signal: AbortSignal) {

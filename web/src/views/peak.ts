@@ -1,6 +1,6 @@
 // The figures that sum a device up.
 
-import type { Device } from "../data";
+import type { Amount, Device, Host } from "../data";
 import { bar, type Child, card, el, tile } from "../dom";
 import { bytes, counted, duration, joined, number, percent, tail } from "../format";
 import { lineOf, NO_LINE } from "../names";
@@ -42,21 +42,22 @@ export function tilesView({ name, peak, time }: Device) {
 
 const NOTHING_KNOWN = [NO_LINE, "unknown", "(no module)"];
 
-export function peakView({ peak, time }: Device) {
-  const cards = Object.entries(peak?.divisions ?? {}).map(([name, amounts]) => {
-    const lines = amounts.map(({ label }) => lineOf(label));
-    const named = lines.map(({ place, code }) => ({ place: place || NO_LINE, code }));
-    if (named.every(({ place }) => NOTHING_KNOWN.includes(place))) return null;
-    const rows = amounts.map(
-      ({ bytes: size, shapes }, i): Row => [
-        name === "line" ? lineView(named[i]) : nameView(named[i].place),
-        size,
-        shapes,
-      ],
-    );
-    return card(`The peak, by ${name}`, null, ranking(rows, bytes));
+function divisionView(title: string, amounts: Amount[]) {
+  const names = amounts.map(({ label }) => lineOf(label).place || NO_LINE);
+  if (names.every((name) => NOTHING_KNOWN.includes(name))) return null;
+  const rows = amounts.map(({ label, bytes: size, shapes }, i): Row => {
+    const isLine = typeof label !== "string" && label.place;
+    return [isLine ? lineView(label) : nameView(names[i]), size, shapes];
   });
-  const kernels = time?.kernels.rows ?? [];
+  return card(title, null, ranking(rows, bytes));
+}
+
+export function peakView(device: Device | null, host: Host | null) {
+  const cards = Object.entries(device?.peak?.divisions ?? {}).map(([name, amounts]) =>
+    divisionView(`The peak, by ${name}`, amounts),
+  );
+  if (host) cards.push(divisionView("Host memory at its peak", host.atPeak));
+  const kernels = device?.time?.kernels.rows ?? [];
   const slowest = kernels.slice(0, 5).map(({ name, time_ns }): Row => [nameView(name), time_ns]);
   const rest = kernels.slice(slowest.length);
   const others = rest.reduce((sum, { time_ns }) => sum + time_ns, 0);
@@ -69,7 +70,7 @@ type Row = [label: Child, amount: number, detail?: string];
 const nameView = (name: string) => el("span", { class: "line", title: name }, tail(name, 44));
 
 /** The rows are all that there is, so each one's share is of their sum. */
-export function ranking(rows: Row[], show: (amount: number) => string) {
+function ranking(rows: Row[], show: (amount: number) => string) {
   const total = rows.reduce((sum, [, amount]) => sum + amount, 0);
   const items = rows.map(([label, amount, detail]) =>
     el(

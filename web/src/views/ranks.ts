@@ -7,7 +7,8 @@ import { amount, label, table } from "./table";
 const OUTLIERS = 2;
 const DEVICES = 4;
 
-export function ranksView({ ranks, peaks, traces }: ReportPage, show: (trace: number) => void) {
+export function ranksView(page: ReportPage, show: (trace: number) => void) {
+  const { ranks, peaks, hostPeak, traces } = page;
   if (!ranks.length) return null;
   const link = ({ rank }: Rank) =>
     traces.includes(rank)
@@ -30,6 +31,7 @@ export function ranksView({ ranks, peaks, traces }: ReportPage, show: (trace: nu
   );
   const fullest = peaks.toSorted((a, b) => b.bytes - a.bytes).slice(0, DEVICES);
   const totals = fullest.map(({ device, bytes: size }) => `${bytes(size)} on ${device}`);
+  if (hostPeak) totals.push(`${bytes(hostPeak)} of host memory`);
   const outliers = ranks.filter(({ outlierBytes }) => outlierBytes);
   outliers.sort((a, b) => b.outlierBytes - a.outlierBytes);
   return card(

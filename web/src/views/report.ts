@@ -9,7 +9,7 @@ import { unpack } from "../unpack";
 import { activityView } from "./activity";
 import { blockView } from "./block";
 import { kernelsView, operatorsView } from "./costs";
-import { stepMemoryView } from "./curves";
+import { hostView, stepMemoryView } from "./curves";
 import { masthead } from "./masthead";
 import { momentView } from "./moment";
 import { peakView, tilesView } from "./peak";
@@ -45,15 +45,19 @@ export async function showReport(page: ReportPage) {
       devicePicker,
       picker("Device", names, at, (i) => showDevice(trace, trace.devices[i])),
     );
-    fill(summary, device && peakView(device));
+    fill(summary, peakView(device, trace.host));
     fill(inspector, scene && blockView(scene));
+    const host = trace.host && hostView(trace.host, signal);
+    const hostFirst = worst?.device === "host";
     fill(
       main,
+      hostFirst && host,
       device && tilesView(device),
       scene && timelineView(scene),
       device?.stepMemory && stepMemoryView(device.stepMemory, signal),
       scene && segmentsView(scene),
       scene && momentView(scene),
+      !hostFirst && host,
       device?.time && [activityView(device.time, signal), kernelsView(device.time)],
       operatorsView(trace),
     );

@@ -2,7 +2,7 @@ import type { Finding, ReportPage } from "../data";
 import { button, type Child, el, facts, note } from "../dom";
 import { bytes, capital, counted, joined } from "../format";
 import type { Store } from "../store";
-import { excerptView, prose, relatedView } from "./code";
+import { excerptView, lineView, prose, relatedView } from "./code";
 
 export interface Chosen {
   finding: number | null;
@@ -13,7 +13,7 @@ const TITLES: Record<string, string> = { oom: "Out of memory", nonfinite: "NaN o
 export const titleOf = (kind: string) => TITLES[kind] ?? capital(kind.replaceAll("_", " "));
 
 export function verdictView(page: ReportPage, chosen: Store<Chosen>) {
-  const { findings, notAnalysed, caveats, suppressed } = page;
+  const { findings, notAnalysed, caveats, suppressed, explainedGrowth } = page;
   const blindSpots = notAnalysed.map(({ kinds, reason }) =>
     note(el("b", "", kinds.join(", ")), ": ", prose(reason)),
   );
@@ -29,8 +29,16 @@ export function verdictView(page: ReportPage, chosen: Store<Chosen>) {
     !findings.length && el("h2", `card clean ${unseen ? "" : "wholly"}`, clean),
     caveats.map((caveat) => el("p", "caveat", prose(caveat))),
     suppressed > 0 && note(`${counted(suppressed, "finding")} suppressed`),
+    explainedGrowth.length > 0 && growthView(explainedGrowth),
     unseen > 0 && limits,
   );
+}
+
+function growthView(growth: ReportPage["explainedGrowth"]) {
+  const rows = growth.map(({ location, bytes: size, details }) =>
+    note(location && lineView(location), el("b", "", bytes(size)), ": ", prose(details)),
+  );
+  return el("details", "", el("summary", "", `Growth that is no leak: ${growth.length}`), rows);
 }
 
 function findingView(finding: Finding, index: number, chosen: Store<Chosen>) {

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from opscope.analysis.breakdown import NO_MODULE, NO_SCOPE
+from opscope.analysis.host.usage import KIND_NAMES
 from opscope.analysis.overview.payload import Amount, Grouping
 from opscope.analysis.overview.selection import Moments, Spans
-from opscope.analysis.results import Device, LineBytes, Place, place
+from opscope.analysis.results import Device, Host, LineBytes, Place, place
 from opscope.common.units import counted
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import Trace
@@ -39,6 +40,11 @@ def peak_divisions(device: Device, rows: int | None) -> dict[str, list[Amount]]:
         if isinstance(amount.label, Place):
             amount.shapes = describe_shapes(line)
     return amounts
+
+
+def host_division(host: Host, rows: int | None) -> list[Amount]:
+    sizes = {KIND_NAMES[kind]: size for kind, size in host.by_kind.items() if size}
+    return _first_rows(sizes, rows)
 
 
 def _rolled_up(by_module: Mapping[str, int]) -> dict[str, int]:

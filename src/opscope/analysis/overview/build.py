@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
+from opscope.analysis.host.usage import KIND_NAMES, curve
 from opscope.analysis.overview import payload
-from opscope.analysis.overview.bands import peak_divisions
+from opscope.analysis.overview.bands import host_division, peak_divisions
 from opscope.analysis.overview.memory import Renumbering, device_memory, relative
 from opscope.analysis.ranks.deaths import death_of
 from opscope.analysis.ranks.table import main_peak
-from opscope.analysis.results import Device, DeviceTime, Finding, Report
+from opscope.analysis.results import Device, DeviceTime, Finding, Host, Report
 from opscope.analysis.steps import main_steps
 from opscope.analysis.timeline import accumulate
 from opscope.trace.model import KernelKind, Kernels, Trace
@@ -24,6 +26,8 @@ _MOST_STEPS = 20_000
 _MOST_MARKS = 2000
 _PEAK_ROWS = 7
 _ACTIVITY_SPANS = 2000
+_HOST_SAMPLES = 2000
+_HOST_KINDS = 4
 
 
 def ranks_to_show(report: Report) -> list[int]:
@@ -66,6 +70,7 @@ def overview(
         timed=trace.timed,
         has_uses="accesses" in trace.features,
         devices=devices,
+        host=_host(trace, report.host) if report.host else None,
         steps=payload.StepColumns(
             relative(steps.begin_ns, begin),
             relative(steps.end_ns, begin),
@@ -117,6 +122,21 @@ def _peak(device: Device) -> payload.Peak:
         step=device.peak_step,
         op=device.peak_op,
         divisions=peak_divisions(device, _PEAK_ROWS),
+    )
+
+
+def _host(trace: Trace, host: Host) -> payload.HostOverview:
+    times, levels = curve(trace)
+    resident = np.sum(list(levels.values()), axis=0)
+    edges = np.unique(np.linspace(0, len(times), _HOST_SAMPLES + 1).astype(np.int64)).tolist()
+    rows = np.array([low + resident[low:high].argmax() for low, high in pairwise(edges)])
+    changing = sorted(levels, key=lambda kind: -np.ptp(levels[kind]))[:_HOST_KINDS]
+    return payload.HostOverview(
+        time=relative(times[rows], trace.span()[0]),
+        resident=resident[rows],
+        kinds={KIND_NAMES[kind]: levels[kind][rows] for kind in changing if levels[kind].any()},
+        at_peak=host_division(host, _PEAK_ROWS),
+        limit=host.limit_bytes,
     )
 
 

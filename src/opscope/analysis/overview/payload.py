@@ -174,6 +174,14 @@ class DeviceOverview(Data):
     time: KernelTime | None
 
 
+class HostOverview(Data):
+    time: Column
+    resident: Column
+    kinds: dict[str, Column]  # those that change most
+    at_peak: list[Amount]
+    limit: int | None
+
+
 class StepColumns(Data):
     begin: Column
     end: Column
@@ -222,6 +230,7 @@ class Overview(Data):
     timed: bool
     has_uses: bool
     devices: list[DeviceOverview]
+    host: HostOverview | None
     steps: StepColumns
     marks: MarkColumns
     operators: Rows

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from opscope.analysis.host import usage
 from opscope.analysis.options import Options
 from opscope.analysis.peak import explain_peak
-from opscope.analysis.ranks.curves import Curves
+from opscope.analysis.ranks.curves import HOST, Curves
 from opscope.analysis.ranks.deaths import Death, death_of
-from opscope.analysis.results import Device, Report
+from opscope.analysis.results import Device, Host, Report
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import Timeline, accumulate, allocated, device_names, reserved
 from opscope.trace.hosts import DeviceUser, device_user
@@ -35,6 +36,7 @@ class Attempt:
 class RankResult:
     packed_report: bytes  # compressed, since a job can have thousands of ranks
     totals: dict[str, Device]  # without their divisions
+    host: Host | None
     user: DeviceUser
     world_size: int | None
     state: str
@@ -53,7 +55,7 @@ Results = Mapping[Attempt, RankResult]  # in order of rank and attempt
 
 
 def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
-    """With the curve of the CPU only: ranks seldom share another device, and curves are large."""
+    """With the curves of the CPU and the host: ranks seldom share more, and curves are large."""
     report = summarise(trace, options)
     result = RankResult(
         packed_report=zlib.compress(pickle.dumps(report)),
@@ -61,6 +63,7 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
             name: replace(each, by_category={}, by_module={}, by_scope={}, by_line=[], timeline=[])
             for name, each in report.devices.items()
         },
+        host=report.host and replace(report.host, timeline=[]),
         user=device_user(trace),
         world_size=trace.processes[0].world_size,
         state=trace.processes[0].state,
@@ -70,7 +73,7 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
         is_idle=not (report.devices or report.counts.ops or report.counts.kernels),
         death=death_of(trace),
     )
-    return result, curves_of(trace, ["cpu"])
+    return result, curves_of(trace, ["cpu"]) | _host_curves(trace)
 
 
 def job_span(results: Results) -> tuple[int, int]:
@@ -88,6 +91,19 @@ def curves_of(trace: Trace, devices: Collection[str]) -> Curves:
         for total, curve_of in (("allocated", allocated), ("reserved", reserved)):
             if curve := curve_of(trace, device):
                 curves[device, total] = curve if windowed else _while_alive(curve, trace)
+    return curves
+
+
+def _host_curves(trace: Trace) -> Curves:
+    times, levels = usage.curve(trace)
+    curves = {}
+    for kind, level in levels.items():
+        changes = np.diff(level, prepend=0)
+        if changes.any():
+            curve = accumulate(
+                np.minimum(times, trace.span()[1])[changes != 0], changes[changes != 0]
+            )
+            curves[HOST, kind] = _while_alive(curve, trace)
     return curves
 
 

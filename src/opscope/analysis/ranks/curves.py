@@ -13,7 +13,9 @@ from opscope.analysis.timeline import Timeline, accumulate
 from opscope.trace.model import BEFORE, NEVER
 from opscope.trace.table import Column
 
-Curves = dict[tuple[str, str], Timeline]  # by device, and "allocated" or "reserved"
+HOST = "host"
+# By a device and "allocated" or "reserved", or by HOST and a kind of host memory.
+Curves = dict[tuple[str, str], Timeline]
 
 _STRIDE = 256  # rows between the times that stay in memory
 _WINDOW_ROWS = 2**17

@@ -1,14 +1,16 @@
-"""The devices of a job. One that ranks share peaks when the sum of their curves does."""
+"""The devices and hosts of a job. One that ranks share peaks when the sum of their curves does."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from opscope.analysis.breakdown import NO_MODULE, NO_SCOPE, UNKNOWN, LineTotals
 from opscope.analysis.ranks.attempts import Attempt, Results, job_span
-from opscope.analysis.ranks.curves import CurveStore
-from opscope.analysis.results import Device, LineBytes
+from opscope.analysis.ranks.curves import HOST, CurveStore
+from opscope.analysis.results import Device, Host, LineBytes
 from opscope.trace.hosts import job_device_names, unnamed_hosts_caveat
 
 _UNKNOWN_IN = {"by_category": UNKNOWN, "by_module": NO_MODULE, "by_scope": NO_SCOPE}
@@ -65,6 +67,16 @@ class JobDevices:
             for name, users in sorted(self._users.items())
         }
 
+    def fullest_host(self) -> Host | None:
+        hosts: dict[str, dict[Attempt, Host]] = defaultdict(dict)
+        for attempt, result in self._results.items():
+            if result.host:
+                hosts[result.user.host][attempt] = result.host
+        totals = (
+            self._add_up_host(name if len(hosts) > 1 else "", own) for name, own in hosts.items()
+        )
+        return max(totals, key=lambda host: host.peak_resident_bytes, default=None)
+
     def caveats(self) -> list[str]:
         doubtful = [
             name
@@ -79,6 +91,33 @@ class JobDevices:
         if device.peak_time_ns is not None:
             device.peak_time_ns += result.span[0] - self._span[0]
         return device
+
+    def _add_up_host(self, name: str, own: Mapping[Attempt, Host]) -> Host:
+        # The ranks map the same libraries, so only the one with most of them counts.
+        most = max(own, key=lambda attempt: own[attempt].by_kind["mapped_files"])
+        keys = [
+            (attempt, HOST, kind)
+            for attempt, host in own.items()
+            for kind in host.by_kind
+            if kind != "mapped_files" or attempt is most
+        ]
+        total = self._store.add_up(keys, self._span)
+        by_kind: Counter[str] = Counter()
+        for key in keys:
+            by_kind[key[-1]] += self._store.level_at(key, total.peak_ns)
+        last = set({attempt.rank: attempt for attempt in own}.values())
+        finals = (
+            self._store.level_at(k, self._results[k[0]].span[1]) for k in keys if k[0] in last
+        )
+        return replace(
+            own[most],
+            name=name,
+            peak_resident_bytes=total.peak,
+            final_resident_bytes=min(sum(finals), total.peak),
+            peak_cgroup_bytes=max(host.peak_cgroup_bytes or 0 for host in own.values()) or None,
+            by_kind=dict(by_kind.most_common()),
+            timeline=total.timeline,
+        )
 
     def _add_up(self, users: list[tuple[Attempt, str]]) -> tuple[Device, int]:
         total = self._store.add_up([(*user, "allocated") for user in users], self._span)

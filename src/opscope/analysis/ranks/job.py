@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from msgspec.structs import asdict
 
@@ -12,7 +12,7 @@ from opscope.analysis.ranks.deaths import order_deaths
 from opscope.analysis.ranks.devices import JobDevices
 from opscope.analysis.ranks.findings import job_findings
 from opscope.analysis.ranks.table import describe_ranks, rank_table
-from opscope.analysis.results import Counts, DeviceTime, OpCost, Report, Source
+from opscope.analysis.results import Counts, DeviceTime, ExplainedGrowth, OpCost, Report, Source
 from opscope.trace.table import Column
 
 _MOST_CAVEATS = 8
@@ -35,6 +35,7 @@ def job_report(
     report = _add_up(results, devices)
     report.source.complete &= not problems
     report.devices = devices.explained()
+    report.host = devices.fullest_host()
     report.findings = job_findings(results, devices, block_rows)
     report.ranks = rank_table(attempts, results, devices, report.findings)
     missing = [row.rank for row in report.ranks if row.state == "missing"]
@@ -51,6 +52,7 @@ def _add_up(results: Results, devices: JobDevices) -> Report:
     counts: Counter[str] = Counter()
     operators: dict[str, OpCost] = {}
     device_times: dict[str, dict[Attempt, DeviceTime]] = defaultdict(dict)
+    growth: dict[Hashable, ExplainedGrowth] = {}  # of the rank on which it is largest
     caveats: dict[str, list[Attempt]] = defaultdict(list)
     blind: dict[str, list[Attempt]] = defaultdict(list)
     for attempt, result in results.items():
@@ -72,6 +74,10 @@ def _add_up(results: Results, devices: JobDevices) -> Report:
             summed.allocated_bytes += cost.allocated_bytes
         for name, time in report.device_time.items():
             device_times[devices.name(attempt, name)][attempt] = time
+        for each in report.explained_growth:
+            each.rank = attempt.rank
+            cause = each.location, each.reason
+            growth[cause] = max(growth.get(cause, each), each, key=lambda each: each.bytes)
         for caveat in report.caveats:
             caveats[caveat].append(attempt)
         if attempt.rank is not None:
@@ -82,6 +88,7 @@ def _add_up(results: Results, devices: JobDevices) -> Report:
 
     total.counts = Counts(**{**counts, "steps": total.counts.steps})
     total.operators = sorted(operators.values(), key=lambda op: (-op.time_ns, op.name))
+    total.explained_growth = sorted(growth.values(), key=lambda each: -each.bytes)
     for name, times in device_times.items():
         for attempt, time in times.items():
             apart = len(times) > 1 and attempt.rank is not None

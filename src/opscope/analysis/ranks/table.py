@@ -43,6 +43,7 @@ def rank_table(
         row.peak_allocated_bytes = {
             devices.name(attempt, name): peak for name, peak in _peaks(result).items()
         }
+        row.peak_resident_bytes = result.host.peak_resident_bytes if result.host else None
         if death := result.death:
             row.state = "failed" if row.state == "finished" else row.state
             row.failure, row.failure_location = death.how, death.location

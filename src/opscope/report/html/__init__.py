@@ -10,7 +10,12 @@ from opscope.analysis.overview.payload import Overview
 from opscope.analysis.ranks.table import describe_ranks, main_peak
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, RankSummary, Report
 from opscope.common.units import format_bytes
-from opscope.report.findings import evidence_rows, incompleteness, kinds_not_analysed
+from opscope.report.findings import (
+    evidence_rows,
+    growth_details,
+    incompleteness,
+    kinds_not_analysed,
+)
 from opscope.report.html.document import document, pack, source_name
 from opscope.report.ranks import outcome
 from opscope.report.terminal import report_text
@@ -36,6 +41,10 @@ def render_page(
         "duration": report.source.duration_ns,
         "counts": report.counts,
         "findings": [_finding(finding) for finding in report.findings],
+        "explainedGrowth": [
+            {"location": each.location, "bytes": each.bytes, "details": growth_details(each)}
+            for each in report.explained_growth
+        ],
         "suppressed": report.suppressed,
         "notAnalysed": [
             {"kinds": kinds, "reason": reason}
@@ -48,6 +57,7 @@ def render_page(
             {"device": name, "bytes": device.peak_allocated_bytes}
             for name, device in report.devices.items()
         ],
+        "hostPeak": report.host and report.host.peak_resident_bytes,
         "traces": list(traces),
     }
     return document(name, pack(page, source_ns), list(traces.values()))
