@@ -3,8 +3,10 @@
 import gzip
 import io
 import json
+import os
 import random
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier, get_ident
@@ -25,6 +27,7 @@ from opscope.analysis.timeline import accumulate
 from opscope.api import jobs
 from opscope.api.loading import load_trace
 from opscope.api.reporting import analyse, report_path
+from opscope.api.runners import Runner
 from opscope.log.settings import create_recording
 from opscope.report.terminal import report_text
 from opscope.trace import model
@@ -157,6 +160,15 @@ def test_local_processes_agree_and_leave_an_unguarded_script_alone(job, tmp_path
     done = python(write_program(tmp_path, source), cwd=tmp_path, env=environment(OPSCOPE_WORKERS=2))
     assert json.loads(done.stdout) == opscope.load(job).report()
     assert (tmp_path / "runs").read_text() == "x"
+
+
+def test_a_worker_that_is_killed_gives_one_line(recorded, monkeypatch, capfd):
+    monkeypatch.setenv("OPSCOPE_WORKERS", "2")
+    opened = jobs.open_path(recorded / "ddp-leak")
+    runner, signals = Runner(opened), dict.fromkeys(opened.readers, signal.SIGKILL)
+    with pytest.raises(opscope.OpscopeError, match="OPSCOPE_WORKERS=1"), runner.in_parallel():
+        list(runner.map(lambda _, number: os.kill(os.getpid(), number), signals))
+    assert capfd.readouterr().err == ""
 
 
 def test_one_ranks_folder_names_the_rank_however_it_is_read(parts, tmp_path):
