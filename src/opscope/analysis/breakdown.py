@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from opscope.analysis.results import LineBytes
+from opscope.analysis.results import LineBytes, ShapeBytes
 from opscope.analysis.timeline import live_blocks
 from opscope.trace.model import Trace
 from opscope.trace.sites import Frame
@@ -18,6 +19,7 @@ UNKNOWN = "unknown"
 NO_MODULE = "(no module)"
 NO_SCOPE = "(no scope)"
 _LIBRARY_LINES = 5
+_SHAPES = 5
 
 
 @dataclass
@@ -41,19 +43,20 @@ def breakdown_at(trace: Trace, device: str, time_ns: int, total: int) -> Breakdo
 
 def breakdown(trace: Trace, rows: Column, unexplained: int = 0) -> Breakdown:
     blocks = trace.blocks
-    keys = np.stack([blocks.site[rows], blocks.category[rows], blocks.module[rows]], axis=1)
+    columns = blocks.site[rows], blocks.category[rows], blocks.module[rows], _layouts(trace, rows)
+    keys = np.stack(columns, axis=1)
     groups, group_of_row, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     sizes = np.zeros(len(groups), np.int64)
     np.add.at(sizes, group_of_row.ravel(), blocks.size[rows])
     parts = list(zip(groups.tolist(), sizes.tolist(), counts.tolist(), strict=True))
     if unexplained:
-        parts.append(([0, 0, 0], unexplained, 0))
+        parts.append(([0, 0, 0, 0], unexplained, 0))
 
     categories: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     scopes: Counter[str] = Counter()
     lines = LineTotals()
-    for (site_id, category, module), size, count in parts:
+    for (site_id, category, module, layout_id), size, count in parts:
         site = trace.sites[site_id]
         categories[trace.strings[category] or UNKNOWN] += size
         modules[trace.strings[module] or site.module or NO_MODULE] += size
@@ -61,7 +64,9 @@ def breakdown(trace: Trace, rows: Column, unexplained: int = 0) -> Breakdown:
         file, line, _ = site.location or Frame("", 0)
         library = site.library_location
         inside = [LineBytes(library.file, library.line, size, count)] if library else []
-        lines.add([LineBytes(file, line, size, count, inside)])
+        layout = trace.layouts[layout_id]
+        shape = ShapeBytes(f"{layout.dtype}{list(layout.shape)}", count, size)
+        lines.add([LineBytes(file, line, size, count, inside, [shape] if layout.dtype else [])])
     return Breakdown(
         dict(categories.most_common()),
         dict(modules.most_common()),
@@ -70,11 +75,25 @@ def breakdown(trace: Trace, rows: Column, unexplained: int = 0) -> Breakdown:
     )
 
 
+def _layouts(trace: Trace, rows: Column) -> Column:
+    """The layout in which each block was first used, or 0 if that was only a piece of it."""
+    accesses, wanted = trace.accesses, np.zeros(len(trace.blocks) + 1, bool)
+    wanted[rows] = True
+    found = np.flatnonzero(wanted[accesses.block])
+    used, first = np.unique(accesses.block[found], return_index=True)
+    layouts = np.zeros(len(rows), np.int64)
+    layouts[np.argsort(rows)[np.isin(np.sort(rows), used)]] = accesses.layout[found[first]]
+    distinct, inverse = np.unique(layouts, return_inverse=True)
+    sizes = [math.prod(trace.layouts[n].shape) * trace.layouts[n].itemsize for n in distinct]
+    return layouts * (np.array(sizes, float)[inverse] == trace.blocks.size[rows])
+
+
 class LineTotals:
-    """Adds up the bytes of each line, and of the library lines inside it."""
+    """Adds up the bytes of each line, of its shapes, and of the library lines inside it."""
 
     def __init__(self) -> None:
         self._lines: dict[tuple[str, int], tuple[LineBytes, LineTotals]] = {}
+        self._shapes: dict[tuple[str, int, str], ShapeBytes] = {}
 
     def add(self, lines: Iterable[LineBytes]) -> None:
         for line in lines:
@@ -85,9 +104,17 @@ class LineTotals:
             total.bytes += line.bytes
             total.blocks += line.blocks
             inside.add(line.inside)
+            for each in line.shapes:
+                shape_key = (*key, each.shape)
+                if shape_key not in self._shapes:
+                    total.shapes.append(ShapeBytes(each.shape, 0, 0))
+                    self._shapes[shape_key] = total.shapes[-1]
+                self._shapes[shape_key].blocks += each.blocks
+                self._shapes[shape_key].bytes += each.bytes
 
     def largest_first(self) -> list[LineBytes]:
         for total, inside in self._lines.values():
             total.inside = inside.largest_first()[:_LIBRARY_LINES]
+            total.shapes = sorted(total.shapes, key=lambda each: -each.bytes)[:_SHAPES]
         totals = (total for total, _ in self._lines.values())
         return sorted(totals, key=lambda line: (-line.bytes, line.file, line.line))
