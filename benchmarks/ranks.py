@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from opscope.log.contract import page_checksums
+
 MOST_TIME_A_RANK = 1.25  # at the largest size, as a multiple of that at the smallest
 MOST_MEMORY = 1.5
 
@@ -37,11 +39,14 @@ def generate(template, folder, ranks, per_host):
     shutil.copy(template / "recording.json", folder)
     for rank in range(ranks):
         host, pid = f"node{rank // (per_host or ranks)}", rank + 2
-        own = shutil.ignore_patterns("process.json", "definitions")
+        own = shutil.ignore_patterns("process.json", "definitions", "checksums.json")
         copy = shutil.copytree(part, folder / f"{host}-{pid}", ignore=own, copy_function=os.link)
         (copy / "process.json").write_text(
             json.dumps(meta | {"host": host, "pid": pid, "parent_pid": 1})
         )
+        checksums = json.loads((part / "checksums.json").read_text())
+        checksums["process.json"] = page_checksums((copy / "process.json").read_bytes())
+        (copy / "checksums.json").write_text(json.dumps(checksums))
         note = ["note", "rank", meta["begin_ns"], 0, {"rank": rank, "world_size": ranks}]
         (copy / "definitions").write_text(
             f"{(part / 'definitions').read_text()}{json.dumps(note)}\n"

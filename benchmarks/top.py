@@ -12,7 +12,7 @@ from pathlib import Path
 
 from opscope.analysis.status import process_status
 from opscope.api.loading import load_trace
-from opscope.log.reader.follow import Job
+from opscope.log.reader.follow import JobFollower
 
 PROGRAM = """
 import sys, torch, opscope
@@ -41,7 +41,7 @@ def main(steps):
         path = Path(folder, "run.opscope")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", PROGRAM, path], **pipes) as program:
-            job = Job(path)
+            job = JobFollower(path)
             for name, count in (("first frame", steps), ("next frame", 100), ("idle frame", 0)):
                 print(count, file=program.stdin, flush=True)
                 program.stdout.readline()

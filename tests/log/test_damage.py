@@ -51,7 +51,7 @@ def test_newer_version_is_refused_naming_both(copy):
     (copy / "recording.json").write_text(json.dumps({"format": "opscope", "version": 99}))
     message = cli("report", copy, status=2).stderr
     assert "version 99" in message
-    assert "version 1" in message
+    assert "version 2" in message
     (copy / "recording.json").write_text(json.dumps({"format": "opscope"}))
     assert "damaged" in cli("report", copy, status=2).stderr
 

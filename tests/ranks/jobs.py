@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from opscope.api.jobs import open_path
+from opscope.log import contract
 
 TRAINING = Path(__file__).with_name("training.py")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OPSCOPE_DEBUG": "1"}
@@ -51,6 +52,11 @@ def clone_job(folder, parts, hosts=1):
             meta = json.loads((copy / "process.json").read_text())
             meta |= {"host": host, "pid": rank + 2, "parent_pid": 1}
             (copy / "process.json").write_text(json.dumps(meta))
+            if (file := copy / contract.CHECKSUMS).exists():
+                checksum = contract.page_checksums(json.dumps(meta).encode())
+                file.write_text(
+                    json.dumps(json.loads(file.read_text()) | {contract.META: checksum})
+                )
             with open(copy / "definitions", "a") as file:
                 claim = {"rank": rank, "world_size": len(parts)}
                 print(json.dumps(["note", "rank", meta["begin_ns"], 0, claim]), file=file)

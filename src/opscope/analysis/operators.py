@@ -16,6 +16,10 @@ def operator_costs(trace: Trace) -> list[OpCost]:
     time_ns = np.bincount(ops.name, (ops.end_ns - ops.begin_ns) * (ops.end_ns != NEVER), names)
     inside = (blocks.op >= 0) & np.isin(blocks.origin, (Origin.ALLOCATED, Origin.OBSERVED))
     allocated = np.bincount(ops.name[blocks.op[inside]], blocks.size[inside], names)
+    omitted = trace.omitted_ops
+    calls = calls + np.bincount(omitted.name, omitted.calls, names)
+    time_ns = time_ns + np.bincount(omitted.name, omitted.duration, names)
+    allocated = allocated + np.bincount(omitted.name, omitted.allocated, names)
     costs = [
         OpCost(trace.strings[name], int(calls[name]), int(time_ns[name]), int(allocated[name]))
         for name in np.flatnonzero(calls)

@@ -15,15 +15,15 @@ class Outline:
     """Spans of time with no event are left out, since imports take most of a short run."""
 
     def __init__(self, begin_ns: int, end_ns: int) -> None:
-        self._edges = begin_ns + np.linspace(0, end_ns + 1 - begin_ns, _SPANS + 1).astype(np.int64)
+        self.edges = begin_ns + np.linspace(0, end_ns + 1 - begin_ns, _SPANS + 1).astype(np.int64)
         self._highest = np.zeros(_SPANS, np.int64)
         self._busy = np.zeros(_SPANS, bool)
         self._busy[[0, -1]] = True
 
     def add(self, curve: Timeline, event_ns: Column) -> None:
         """The whole curve, or one stretch of it that is 0 elsewhere, and its sorted events."""
-        np.maximum(self._highest, curve.highest(self._edges), out=self._highest)
-        self._busy |= np.diff(np.searchsorted(event_ns, self._edges)) > 0
+        np.maximum(self._highest, curve.highest(self.edges), out=self._highest)
+        self._busy |= np.diff(np.searchsorted(event_ns, self.edges)) > 0
 
     def points(self) -> list[int]:
         levels = self._highest[self._busy]

@@ -8,7 +8,7 @@ from opscope.analysis.breakdown import breakdown_at
 from opscope.analysis.outline import Outline
 from opscope.analysis.results import Device, place
 from opscope.analysis.step_ratios import step_ratios
-from opscope.analysis.timeline import Timeline, counted_blocks, reported, reserved
+from opscope.analysis.timeline import Timeline, counted_blocks, envelope, reported, reserved
 from opscope.log.codes import Origin
 from opscope.trace.hosts import hardware_of
 from opscope.trace.model import Hardware, Trace
@@ -21,8 +21,11 @@ def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
     blocks, counted = trace.blocks, counted_blocks(trace, device)
     reserved_curve, driver_curve = reserved(trace, device), reported(trace, device, "driver")
     shown = max([begin, *(process.detail_from_ns for process in trace.processes)])
-    outline = Outline(shown, end)
-    outline.add(timeline, timeline.times)
+    outline = Outline(min(shown, max(peak_ns, begin)), end)
+    if len(trace.folded_levels):  # a long run is busy throughout
+        outline.add(envelope(trace, device, timeline), outline.edges)
+    else:
+        outline.add(timeline, timeline.times)
     result = Device(
         peak_allocated_bytes=peak,
         peak_reserved_bytes=reserved_curve.peak if reserved_curve else None,

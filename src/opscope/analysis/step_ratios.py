@@ -16,9 +16,13 @@ _SLICE = 1 << 16
 
 def step_ratios(trace: Trace, timeline: Timeline) -> list[StepRatio]:
     """The steps with the lowest and the highest ratio. The first is a warm-up, and is left out."""
-    steps, since = main_steps(trace), max((p.detail_from_ns for p in trace.processes), default=0)
-    first = max(int(np.searchsorted(steps.begin_ns, since)), 1)
-    parts = (steps.take(slice(at, at + _SLICE)) for at in range(first, len(steps), _SLICE))
+    steps = main_steps(trace)
+    known = np.arange(len(steps)) > 0
+    for process in trace.processes:
+        for begin_ns, end_ns in [(0, process.detail_from_ns), *process.folded]:
+            known &= (steps.end_ns < begin_ns) | (end_ns <= steps.begin_ns)
+    steps = steps.take(known)
+    parts = (steps.take(slice(at, at + _SLICE)) for at in range(0, len(steps), _SLICE))
     found = [each for part in parts for each in _extremes(part, timeline)]
     return [pick(found, key=lambda each: each.ratio) for pick in (min, max) if found]
 

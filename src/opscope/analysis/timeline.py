@@ -10,6 +10,9 @@ from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, NEVER, Trace
 from opscope.trace.table import Column
 
+# The recorder counts the events of several threads in a slightly different order than their times.
+_THREAD_JITTER = 1.01
+
 
 @dataclass(eq=False)
 class Timeline:
@@ -106,7 +109,24 @@ def allocated(trace: Trace, device: str) -> Timeline:
     blocks, mask = trace.blocks, counted_blocks(trace, device)
     rows = slice(None) if mask.all() else mask
     alloc_ns, free_ns = lifetimes(trace)
-    return replay(alloc_ns[rows], free_ns[rows], blocks.size[rows])
+    timeline = replay(alloc_ns[rows], free_ns[rows], blocks.size[rows])
+    return _with_dropped_peak(trace, device, timeline)
+
+
+def _with_dropped_peak(trace: Trace, device: str, timeline: Timeline) -> Timeline:
+    """Where a log has lost the events of its peak, the summary of that step still has the level.
+
+    It is placed at the end of the step, and the blocks explain only a part of it.
+    """
+    steps = trace.step_memory
+    since = np.array([process.detail_from_ns for process in trace.processes], np.int64)
+    dropped = (steps.device == trace.strings.find(device)) & (steps.time_ns < since[steps.process])
+    peaks = steps.peak * dropped
+    if peaks.max(initial=0) <= timeline.peak * _THREAD_JITTER:
+        return timeline
+    when = int(steps.time_ns[peaks.argmax()]) - 1
+    times = np.union1d(timeline.times, [when, when + 1])
+    return Timeline(times, np.where(times == when, peaks.max(), timeline.at(times)))
 
 
 def envelope(trace: Trace, device: str, timeline: Timeline) -> Timeline:

@@ -56,9 +56,9 @@ def open_path(path: str | os.PathLike[str]) -> Job | Trace:
     if (folder / contract.HEADER).is_file():
         readers = {
             Attempt(each.rank, each.attempt, each.host, each.world_size): RankReader(
-                partial(recording.read_family, each), each.folders
+                partial(recording.read_rank, each), each.folders
             )
-            for each in recording.list_families(folder)
+            for each in recording.list_ranks(folder)
         }
         if any((each.world_size or 0) > 1 or each.rank or each.number for each in readers):
             return Job(str(Path(path)), readers)

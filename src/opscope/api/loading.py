@@ -3,22 +3,84 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 
 from opscope.analysis.categories import categorise
 from opscope.analysis.sharing import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.formats.registry import read
-from opscope.trace.model import Trace
+from opscope.log import reader
+from opscope.log.reader.events import LogReader
+from opscope.trace.merge import select
+from opscope.trace.model import NEVER, Steps, Trace, is_time
+
+_SAME_LOOP = 0.7  # of the time that the longest loop lasts
+
+
+def load_trace(
+    path: str | os.PathLike[str], fold: bool = False, detail: Sequence[tuple[int, int]] = ()
+) -> Trace:
+    """With `fold`, a long log is summarised, but not between the times in `detail`."""
+    if fold and reader.detect(Path(path)):
+        return complete(replace(reader.read(Path(path), fold, detail), path=str(Path(path))))
+    return complete(read(path))
 
 
 def complete(trace: Trace) -> Trace:
     """Add what a reader leaves to be inferred."""
-    infer_steps(trace)
-    if trace.format == "opscope":
+    if any(process.folded for process in trace.processes):
+        unmarked = [n for n, process in enumerate(trace.processes) if not process.step_source]
+        found = [_steps_of_long_log(trace, number) for number in unmarked]
+        trace.steps = Steps.concatenate([trace.steps, *found])
+    else:
+        infer_steps(trace)
+    if any(process.folder for process in trace.processes):
         mark_inherited(trace)
         categorise(trace)
     return trace
 
 
-def load_trace(path: str | os.PathLike[str]) -> Trace:
-    return complete(read(path))
+def _steps_of_long_log(trace: Trace, number: int) -> Steps:
+    """Find the main loop in a window, and then each of its passes in the log."""
+    process = trace.processes[number]
+    edges = [process.detail_from_ns, *np.ravel(process.folded).tolist(), NEVER]
+    own = trace.ops.process == number
+    # Without operators, the steps are found from the allocations.
+    sites, begins, ends = trace.ops.site[own], trace.ops.begin_ns[own], trace.ops.end_ns[own]
+    if not own.any():
+        own = trace.blocks.process == number
+        sites, begins = trace.blocks.site[own], trace.blocks.alloc_ns[own]
+        ends = begins
+    loops = []
+    for window in zip(edges[::2], edges[1::2], strict=True):
+        part = select(trace, [number], window)
+        part.processes = [replace(process, detail_from_ns=window[0], folded=[])]
+        infer_steps(part)
+        if len(part.steps):
+            head = int((begins == part.steps.begin_ns[0]).argmax())
+            loops.append((np.ptp(begins[sites == sites[head]]), head, part.steps))
+    if not loops:
+        return Steps()
+    process.step_source = "loop"
+    longest = max(lasts for lasts, _, _ in loops)
+    _, head, seen = next(loop for loop in loops if loop[0] >= _SAME_LOOP * longest)
+    if not process.folded:
+        return replace(seen, process=np.full(len(seen), number))
+
+    row, op, thread = np.flatnonzero(own)[head], None, None
+    if ends is not begins:
+        op, thread = trace.strings[trace.ops.name[row]], int(trace.ops.thread[row])
+    times = LogReader(Path(process.folder)).times_at(trace.sites[sites[head]], op, thread)
+    times = times[(process.detail_from_ns <= times) & (times <= process.end_ns)]
+    positions = times.searchsorted(seen.begin_ns)
+    stride = max(int(np.median(np.diff(positions))), 1)  # the head may run several times a pass
+    starts = times[positions[0] % stride :: stride]
+    in_a_pass = (seen.begin_ns[1] <= begins) & (begins < seen.begin_ns[2])
+    in_loop = np.isin(sites, sites[in_a_pass])
+    last_ns = np.where(is_time(ends), ends, begins)[in_loop].max(initial=starts.max(initial=0))
+    step_ends = np.append(starts, last_ns + 1)[1:]
+    return Steps(starts, step_ends, np.arange(len(starts)), np.full(len(starts), number))

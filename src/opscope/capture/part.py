@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import fcntl
 import itertools
 import json
+import mmap
 import os
 import shutil
 import socket
@@ -15,11 +17,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from opscope.capture.files import File
 from opscope.log import contract
 from opscope.log.notes import Note
 from opscope.log.settings import MIN_SIZE
 
-_DEFAULT_MAX_SIZE = 2**30  # some 16 million operators, which a report reads in about 3 GB
+_DEFAULT_MAX_SIZE = 2**30  # some 16 million operators
 _SHARE_OF_FREE_DISK = 0.05
 
 
@@ -40,17 +43,14 @@ class Part:
         self._fail = fail
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._counter = itertools.count(1)
-        self._state = self._open(contract.STATE, 0)
-        # Held until the process ends, which is how a reader tells a running one from a dead one.
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(self._state, fcntl.LOCK_EX)
-        os.write(self._state, bytes(contract.STATE_ROW.size))
-        self._definitions = self._open(contract.DEFINITIONS, os.O_APPEND)
-        self._steps = self._open(contract.STEPS, os.O_APPEND)
+        volume_bytes = min(self.volume_bytes, contract.VOLUME_BYTES)
+        state = contract.STATE_ROW.pack(0, 0, volume_bytes, 1, 0, *[0] * contract.PEAK_VOLUMES)
+        (self.folder / contract.STATE).write_bytes(state)
+        self._unlock = _lock(self.folder / contract.STATE)
+        self._state = File(self.folder / contract.STATE)
+        self._definitions = File(self.folder / contract.DEFINITIONS, os.O_APPEND)
+        self._steps = File(self.folder / contract.STEPS, os.O_APPEND)
         self._step_bytes = 0
-
-    def _open(self, name: str, flags: int) -> int:
-        return os.open(self.folder / name, os.O_RDWR | os.O_CREAT | flags, 0o666)
 
     def now(self) -> int:
         return time.monotonic_ns() + self.clock_offset
@@ -108,33 +108,52 @@ class Part:
             shutil.copyfileobj(old, new)
             self._step_bytes = new.tell()
         draft.replace(file)
-        stale, self._steps = self._steps, self._open(contract.STEPS, os.O_APPEND)
-        os.close(stale)
+        stale, self._steps = self._steps, File(file, os.O_APPEND)
+        stale.close()
 
-    def _append(self, file: int, data: bytes) -> None:
-        if file < 0:
-            return
+    def _append(self, file: File, data: bytes) -> None:
         try:
-            while data:
-                data = data[os.write(file, data) :]
+            file.write(data)
         except OSError as error:
             self._fail(error.errno or 0)
 
     def close(self) -> None:
-        """Mark the log as whole, with sizes by which a reader can tell if it was cut later."""
-        with contextlib.suppress(OSError, ValueError):
-            volumes = self.folder.glob(f"{contract.EVENTS}.*")
-            last = max(volumes, key=lambda volume: int(volume.suffix[1:]))
-            sizes = last.stat().st_size, os.fstat(self._definitions).st_size
-            os.pwrite(self._state, contract.STATE_ROW.pack(0, self.now(), *sizes)[8:], 8)
+        """Mark the log as whole, with checksums by which a reader can tell if it changed later."""
+        self._steps.close()
+        self._definitions.close()
+        closed_ns = self.now().to_bytes(8, "little")
+        with contextlib.suppress(OSError):
+            names = (contract.META, contract.DEFINITIONS, contract.STEPS, contract.STATE)
+            files = {name: (self.folder / name).read_bytes() for name in names}
+            state = files[contract.STATE]
+            files[contract.STATE] = state[:8] + closed_ns + state[16:]
+            checksums = {name: contract.page_checksums(data) for name, data in files.items()}
+            (self.folder / contract.CHECKSUMS).write_text(json.dumps(checksums))
+        with contextlib.suppress(OSError):
+            self._state.write(closed_ns, 8)
         self.abandon()
 
     def abandon(self) -> None:
-        files = self._state, self._definitions, self._steps
-        self._state = self._definitions = self._steps = -1
-        for file in files:
-            with contextlib.suppress(OSError):
-                os.close(file)
+        for file in (self._state, self._definitions, self._steps):
+            file.close()
+        self._unlock.close()
+
+
+def _lock(file: Path) -> contextlib.ExitStack:
+    """Lock `file` while the process lives, which is how a reader tells that it has not died.
+
+    A mapping holds the lock, since the program may close any descriptor. Python's own `mmap`
+    would keep one, and close it later, whoever's it had become.
+    """
+    libc, unlock = ctypes.CDLL(None), contextlib.ExitStack()
+    libc.mmap.restype = ctypes.c_void_p
+    size, offset = ctypes.c_size_t(contract.STATE_ROW.size), ctypes.c_int64(0)
+    with open(file, "r+b") as stream:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(stream, fcntl.LOCK_EX)
+        address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), offset)
+    unlock.callback(libc.munmap, ctypes.c_void_p(address), size)
+    return unlock
 
 
 def _plain(value: Any) -> Any:

@@ -1,13 +1,17 @@
-"""The log's layout, as docs/log-format.md gives it. capture/native/format.h is its twin in C++."""
+"""The log's layout, as docs/log-format.md gives it, for both writers and for the reader."""
 
 from __future__ import annotations
 
+import itertools
 import struct
+import zlib
+from collections.abc import Iterable
 from enum import IntEnum
+from typing import NamedTuple
 
 from opscope.log.codes import Origin, Role
 
-VERSION = 1
+VERSION = 2
 
 HEADER = "recording.json"
 META = "process.json"
@@ -16,22 +20,30 @@ DEFINITIONS = "definitions"
 STEPS = "steps"
 EVENTS = "events"
 LIVE = "live"
+CHECKSUMS = "checksums.json"
+TERMINATED = "terminated"
 
-# Of the size limit, each volume of events, the step summary and the definitions get one share.
+# Of the size limit, the definitions and the step summary get one share each, and events the rest.
 SHARES = 16
-KEPT_VOLUMES = 14
+EVENT_SHARES = 14
+VOLUME_BYTES = 2**23  # or one share if that is less: a reader holds a volume at a time
+PEAK_VOLUMES = 8  # how many older volumes may be kept because a device peaked in them
+CHECKED_PAGE = 4096  # the bytes that each checksum of a small file covers
 
-STATE_ROW = struct.Struct("<QQQQ")  # dropped, closed at, bytes of the last volume, of definitions
+# Dropped, closed at, the size of a volume; the first and the latest volume, and those with a peak.
+STATE_ROW = struct.Struct(f"<QQQII{PEAK_VOLUMES}I")
 STEP_ROW = struct.Struct("<qqqqqII")  # time, step, allocated, peak, driver, device, source
 LIVE_ROW = struct.Struct("<QQQQIIIBBH")
+THREAD_ROW = struct.Struct("<QQQQ")  # thread; its last operator's begin, end or 0, and op and site
 STEP_SOURCES = ("explicit", "optimizer")
 
+LOW_24 = 2**24 - 1
 LOW_40 = 2**40 - 1
 LOW_56 = 2**56 - 1
 
 
 class Kind(IntEnum):
-    """The top byte of an event word."""
+    """The top byte of an event word. A reader skips the kinds that it does not know."""
 
     THREAD = 1
     CLOCK = 2
@@ -43,9 +55,27 @@ class Kind(IntEnum):
     FREE = 8
     MARK = 9
     TAG = 10
+    CHUNK = 11
+    SEAL = 12
     MORE = 16
     DETAIL = 17
     ACCESS = 32  # plus the role
+
+
+class Record(NamedTuple):
+    """A kind of event that is one row of a table of the Trace, and needs no code in the reader.
+
+    Its first word has the time and the first field, of 40 bits. Each other field is a MORE word.
+    The table also gets `time_ns`, `site`, `op` and `thread`, where it has such columns.
+    """
+
+    table: str
+    fields: dict[str, str]  # each column, and what its numbers name: "label", "block" or ""
+
+
+RECORDS: dict[int, Record] = {
+    Kind.MARK: Record("marks", {"name": "label"}),
+}
 
 
 def compiler_flags() -> list[str]:
@@ -55,6 +85,23 @@ def compiler_flags() -> list[str]:
         + ",".join(f"k{code.name.title().replace('_', '')}={code.value}" for code in codes)
         for codes in (Kind, Role, Origin)
     ]
+
+
+def checksum(words: Iterable[int], seed: int) -> int:
+    """Fletcher's two sums over 64-bit words, in 36 bits. It costs the engine a cycle a word."""
+    sums = list(itertools.accumulate((word ^ word >> 32 for word in words), initial=seed))
+    return mix_sums(sums[-1], sum(sums))
+
+
+def mix_sums(total: int, total_of_totals: int) -> int:
+    odd = 0x9E3779B97F4A7C15
+    return (total_of_totals * odd ^ total) * odd % 2**64 >> 28
+
+
+def page_checksums(data: bytes) -> tuple[int, list[int]]:
+    """A small file's entry in `CHECKSUMS`: its size, and the CRC-32 of each page."""
+    starts = range(0, len(data), CHECKED_PAGE)
+    return len(data), [zlib.crc32(data[start : start + CHECKED_PAGE]) for start in starts]
 
 
 def exit_file(host: str, pid: int) -> str:

@@ -64,12 +64,19 @@ def _renumber(table: Table, pools: dict[str, Column], starts: dict[str, int]) ->
     return replace(table, **changed)
 
 
-def select(trace: Trace, processes: Sequence[int]) -> Trace:
-    """The trace of these processes alone. It shares its pools with `trace`."""
+def select(trace: Trace, processes: Sequence[int], during: tuple[int, int] | None = None) -> Trace:
+    """The trace of these processes alone. It shares its pools with `trace`.
+
+    With `during`, it has only the operators that began then, and the blocks that were live then.
+    """
     kept = {"processes": np.isin(np.arange(len(trace.processes)), processes)}
     for name, table in trace.tables().items():  # operators come before their accesses
         owner, column = ("ops", "op") if name == "accesses" else ("processes", "process")
         kept[name] = kept[owner][getattr(table, column)]
+        if during and name == "ops":
+            kept[name] &= (during[0] <= trace.ops.begin_ns) & (trace.ops.begin_ns < during[1])
+        elif during and name == "blocks":
+            kept[name] &= (during[0] < trace.blocks.free_ns) & (trace.blocks.alloc_ns < during[1])
     # Each ends with a spare row, for references of -1.
     rows = {n: np.append(np.where(kept[n], kept[n].cumsum() - 1, -1), -1) for n in _NUMBERED}
     part = replace(

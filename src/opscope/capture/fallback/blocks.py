@@ -68,6 +68,7 @@ class Blocks:
                 self.live[key] = block
                 self._change_level(block, block.size)
                 self._log.alloc(block)
+                self._log.note_level(device, self.levels[device])
                 self.growth.on_allocation(block)
             self._sharers.setdefault(key, set()).add(identity)
             self._release(identity)  # its old memory, if it was resized

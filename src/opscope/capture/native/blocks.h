@@ -19,13 +19,15 @@ inline uint8_t device_number(Thread& thread, c10::Device device) {
   return number;
 }
 
-inline void change_level(Recording& recording, const Block& block, int64_t change) {
-  if (block.origin == kInherited || is_segment(block.origin)) return;
+// Gives the new level, or -1 for a block that does not count.
+inline int64_t change_level(Recording& recording, const Block& block, int64_t change) {
+  if (block.origin == kInherited || is_segment(block.origin)) return -1;
   Level& level = recording.levels[block.device];
   int64_t now = level.allocated.fetch_add(change, std::memory_order_relaxed) + change;
   int64_t peak = level.peak.load(std::memory_order_relaxed);
   while (now > peak && !level.peak.compare_exchange_weak(peak, now, std::memory_order_relaxed)) {}
   host::on_level(block, change, now);
+  return now;
 }
 
 inline void log_free(Thread& thread, const Block& block, uint32_t site) {
@@ -51,8 +53,14 @@ inline Block add_block(Thread& thread, Block block) {
     thread.writer.free(block.time, stale.serial, 0);
     growth::on_free(stale);
   }
-  change_level(thread.recording, block, block.size);
+  int64_t level = change_level(thread.recording, block, block.size);
   thread.writer.alloc(block);
+  // Of equal peaks the latest counts, so that a steady run keeps no old volume.
+  std::atomic<int64_t>& highest = thread.recording.levels[block.device].highest;
+  if (level >= highest.load(std::memory_order_relaxed)) {
+    highest.store(level, std::memory_order_relaxed);
+    thread.writer.note_peak(block.device);
+  }
   return block;
 }
 

@@ -1,44 +1,24 @@
-// The log's layout, as docs/log-format.md gives it. log/contract.py is its twin in Python.
+// The log's layout, as docs/log-format.md gives it.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace opscope {
 
-enum Kind : uint64_t {
-  kThread = 1,
-  kClock = 2,
-  kSite = 3,
-  kSerial = 4,
-  kBegin = 5,
-  kEnd = 6,
-  kAlloc = 7,
-  kFree = 8,
-  kMark = 9,
-  kTag = 10,
-  kMore = 16,
-  kDetail = 17,
-  kAccess = 32,  // plus the role
-};
-
-enum Role : uint8_t { kRead, kWrite, kUpdate, kOutput, kView, kEmpty, kViewOrRead };
-
-enum Origin : uint8_t {
-  kAllocated,
-  kEarlier,
-  kExternal,
-  kInherited,
-  kObserved,
-  kSegment,
-  kMappedRange,
-};
+// The compiler is given these by `compiler_flags` in log/contract.py.
+enum Kind : uint64_t { OPSCOPE_KINDS };
+enum Role : uint8_t { OPSCOPE_ROLES, kViewOrRead };
+enum Origin : uint8_t { OPSCOPE_ORIGINS };
 
 constexpr bool is_segment(uint8_t origin) { return origin >= kSegment; }
 
 constexpr uint64_t kLow40 = (1ull << 40) - 1;
-constexpr uint32_t kKeptVolumes = 14;
+constexpr uint32_t kEventShares = 14;
+constexpr uint32_t kPeakVolumes = 8;
 constexpr uint32_t kMaxSite = (1u << 24) - 1;
 constexpr uint32_t kMaxOperator = (1u << 16) - 1;
+constexpr size_t kChunkHeader = 2;  // words
 
 constexpr uint64_t word(uint64_t kind, uint64_t payload) {
   return kind << 56 | (payload & ((1ull << 56) - 1));
@@ -47,6 +27,25 @@ constexpr uint64_t word(uint64_t kind, uint64_t payload) {
 constexpr uint64_t word(uint64_t kind, uint64_t high16, uint64_t low40) {
   return kind << 56 | (high16 & 0xffff) << 40 | (low40 & kLow40);
 }
+
+// The twin of `checksum` in log/contract.py.
+class Checksum {
+ public:
+  explicit Checksum(uint64_t seed) : total_(seed), total_of_totals_(seed) {}
+
+  void add(uint64_t word) {
+    total_ += word ^ word >> 32;
+    total_of_totals_ += total_;
+  }
+
+  uint64_t value() const {
+    constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+    return (total_of_totals_ * kOdd ^ total_) * kOdd >> 28;
+  }
+
+ private:
+  uint64_t total_, total_of_totals_;
+};
 
 // A live block, and a row of a `live` file.
 struct Block {
@@ -67,7 +66,10 @@ static_assert(sizeof(Block) == 48);
 // The `state` file, which is mapped, so that it can be updated when the disk is full.
 struct State {
   uint64_t dropped;
-  uint64_t written_by_python[3];
+  uint64_t closed_ns;
+  uint64_t volume_bytes;
+  uint32_t first, latest;  // the volumes between these are all kept
+  uint32_t peaks[kPeakVolumes];
 };
 
 }  // namespace opscope

@@ -27,13 +27,14 @@ struct Polled {
 
 struct Level {
   std::atomic<int64_t> allocated{0};
-  std::atomic<int64_t> peak{0};  // since the last step
+  std::atomic<int64_t> peak{0};     // since the last step
+  std::atomic<int64_t> highest{0};  // in the whole run
 };
 
 // Never deleted: a thread may be in the middle of an event when the recording stops.
 struct Recording {
-  Recording(const char* folder, uint64_t volume_bytes, uint64_t spare_bytes)
-      : log(folder, volume_bytes, spare_bytes, [this] { return live(); }) {}
+  Recording(const char* folder, uint64_t share_bytes, uint64_t spare_bytes)
+      : log(folder, share_bytes, spare_bytes, [this] { return live(); }) {}
 
   std::vector<Block> live() {
     std::vector<Block> all = blocks.values(), placed = devices.placed.values();

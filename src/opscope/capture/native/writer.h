@@ -16,18 +16,23 @@ struct Access {
 
 class Writer {
  public:
-  explicit Writer(Log& log) : log_(log) {}
+  explicit Writer(Log& log) : log_(log) { cursor_.thread = syscall(SYS_gettid); }
   Writer(const Writer&) = delete;
-  ~Writer() { chunk_.unmap(); }
+  ~Writer() { log_.release(cursor_); }
 
   void begin(uint64_t time, uint32_t name, uint32_t site) {
     if (!reserve()) return;
     set_clock(time);
     site_ = site;
-    put(word(kBegin, time, uint64_t{name} << 24 | site));
+    uint64_t op_and_site = uint64_t{name} << 24 | site;
+    put(word(kBegin, time, op_and_site));
+    cursor_.op_and_site.store(op_and_site, std::memory_order_relaxed);
+    cursor_.op_begin.store(time, std::memory_order_relaxed);
+    cursor_.op_end.store(0, std::memory_order_relaxed);
   }
 
   void end(uint64_t time, bool built_graph) {
+    cursor_.op_end.store(time, std::memory_order_relaxed);
     if (!reserve()) return;
     set_clock(time);
     put(word(kEnd, time, built_graph));
@@ -59,11 +64,19 @@ class Writer {
     put(word(kFree, time, serial));
   }
 
-  void mark(uint64_t time, uint32_t label) {
+  // An event of one of the kinds in `RECORDS` of log/contract.py, with its fields in order.
+  template <class... More>
+  void record(Kind kind, uint64_t time, uint32_t site, uint64_t first, More... more) {
+    static_assert(3 + sizeof...(more) <= kLongestEvent);
     if (!reserve()) return;
     set_clock(time);
-    put(word(kMark, time, label));
+    set_site(site);
+    size_t words = 1;
+    ((at_[words++] = word(kMore, more)), ...);
+    put(word(kind, time, first), words);
   }
+
+  void mark(uint64_t time, uint32_t label) { record(kMark, time, 0, label); }
 
   void tag(const Block& block) {
     if (!reserve()) return;
@@ -71,24 +84,27 @@ class Writer {
     put(word(kTag, block.serial), 2);
   }
 
+  void note_peak(uint8_t device) { log_.note_peak(device, cursor_.volume); }
+
   void close_log() {
-    log_.close(chunk_, chunk_.begin ? (at_ - chunk_.begin) * sizeof(uint64_t) : 0);
+    log_.close(cursor_);
+    log_.release(cursor_);
     at_ = last_ = nullptr;
   }
 
  private:
   static constexpr size_t kLongestEvent = 6;  // words, with the state that it may need to set
 
-  bool reserve() { return (at_ < last_ && chunk_.volume == log_.volume()) || renew(); }
+  bool reserve() { return (at_ < last_ && cursor_.volume == log_.volume()) || renew(); }
 
   [[gnu::noinline]] bool renew() {
     at_ = last_ = nullptr;
-    if (!log_.volume() || !log_.renew(chunk_)) return log_.count_dropped(), false;
-    at_ = chunk_.begin;
-    last_ = at_ + chunk_.bytes / sizeof(uint64_t) - kLongestEvent;
+    if (!log_.volume() || !log_.renew(cursor_)) return log_.count_dropped(), false;
+    at_ = cursor_.chunk + kChunkHeader;
+    last_ = cursor_.chunk + cursor_.bytes / sizeof(uint64_t) - kLongestEvent;
     clock_ = next_serial_ = 0;  // each chunk can be read without those before it
     site_ = ~0u;
-    put(word(kThread, syscall(SYS_gettid)));
+    put(word(kThread, cursor_.thread));
     return true;
   }
 
@@ -110,7 +126,7 @@ class Writer {
   uint64_t *at_ = nullptr, *last_ = nullptr;
   uint64_t clock_ = 0, next_serial_ = 0;
   uint32_t site_ = 0;
-  Chunk chunk_;
+  Cursor cursor_;
 };
 
 }  // namespace opscope

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from opscope.analysis.status import JobStatus
-    from opscope.log.reader.follow import Job
+    from opscope.log.reader.follow import JobFollower
 
 # Seconds to wait: for `opscope run` to make the folder, for its program to import torch, and for
 # a job that is not known to have ended to start another process.
@@ -70,11 +70,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _open(name: str) -> Job:
+def _open(name: str) -> JobFollower:
     from opscope.log import contract
     from opscope.log.reader import detect
     from opscope.log.reader.folder import check_version, read_json
-    from opscope.log.reader.follow import Job
+    from opscope.log.reader.follow import JobFollower
 
     path = Path(name)
     _wait(lambda: path.is_file() or (path.is_dir() and any(path.iterdir())), _FOLDER_WAIT)
@@ -85,7 +85,7 @@ def _open(name: str) -> Job:
             f"{name} is not a recording: give the folder that `opscope run` writes to, or use"
             " `opscope report` for another profiler's file"
         )
-    job = Job(path)
+    job = JobFollower(path)
     if not job.folders() and not job.command_ended():
         print(f"opscope: waiting for {printable(name)} to get a process", file=sys.stderr)
         _wait(lambda: bool(job.folders()) or job.command_ended(), _PROCESS_WAIT)
@@ -102,7 +102,7 @@ def _wait(condition: Callable[[], bool], seconds: float) -> None:
         time.sleep(min(_GLANCE, left))
 
 
-def _follow(job: Job, interval: float) -> Iterator[JobStatus]:
+def _follow(job: JobFollower, interval: float) -> Iterator[JobStatus]:
     from opscope.analysis.status import ProcessStatus, job_status, process_status
 
     statuses: dict[str, ProcessStatus] = {}

@@ -7,64 +7,72 @@ from pathlib import Path
 
 from opscope.common.errors import OpscopeError
 from opscope.log import contract
-from opscope.log.reader.endings import add_ending
-from opscope.log.reader.folder import check_version, part_folders, read_json
-from opscope.log.reader.part import read_part
-from opscope.log.reader.ranks import Family, families
+from opscope.log.reader.folder import check_version, process_folders, read_json
+from opscope.log.reader.process import read_process
+from opscope.log.reader.ranks import RankLog, sort_into_ranks
 from opscope.trace.hosts import separate_hosts
 from opscope.trace.merge import merge
 from opscope.trace.model import Trace
+
+SHARED_PEAK_CAVEAT = (
+    "This long run was read in windows: each process's peak is exact, but the peak of a device that"
+    " several share may be a little higher than shown."
+)
 
 
 def detect(path: Path) -> bool:
     return (path / contract.HEADER).is_file() or (path / contract.META).is_file()
 
 
-def read(path: Path) -> Trace:
-    """`path` is a recording, or the folder of one process in it."""
+def read(path: Path, fold: bool = False, detail: Sequence[tuple[int, int]] = ()) -> Trace:
+    """`path` is a recording, or the folder of one process in it.
+
+    With `fold`, a long log is summarised (see fold.py), but not between the times in `detail`.
+    """
     if (path / contract.META).is_file():
-        return read_part(path)
+        return read_process(path, fold, detail)
     traces, problems = [], []
-    for family in list_families(path):
-        read_ones, failures = _read_each(family)
+    for rank in list_ranks(path):
+        read_ones, failures = _read_each(rank, fold, detail)
         traces += read_ones
         problems += failures
     return _join(traces, problems)
 
 
-def list_families(recording: Path) -> list[Family]:
+def list_ranks(recording: Path) -> list[RankLog]:
     check_version(read_json(recording / contract.HEADER), recording)
-    folders = part_folders(recording)
+    folders = process_folders(recording)
     if not folders:
         raise OpscopeError(
             f"{recording} holds no events: the command did not start a Python that imported torch"
         )
-    return families(folders)
+    return sort_into_ranks(folders)
 
 
-def read_family(family: Family) -> Trace:
+def read_rank(rank: RankLog, fold: bool = False, detail: Sequence[tuple[int, int]] = ()) -> Trace:
     """The first process of a rank's trace is its main one."""
-    return _join(*_read_each(family))
+    return _join(*_read_each(rank, fold, detail))
 
 
 def has_events(trace: Trace) -> bool:
     return bool(len(trace.blocks) or len(trace.ops) or len(trace.ooms))
 
 
-def _read_each(family: Family) -> tuple[list[Trace], list[str]]:
+def _read_each(
+    rank: RankLog, fold: bool, detail: Sequence[tuple[int, int]]
+) -> tuple[list[Trace], list[str]]:
     traces: list[Trace] = []
     problems = []
-    for folder in family.folders:
+    for folder in rank.folders:
         try:
-            trace = read_part(folder)
+            trace = read_process(folder, fold, detail)
         except (OpscopeError, OSError) as error:
             problems.append(str(error))
-            if family.rank is not None and not traces:  # its workers must not pass for the rank
+            if rank.rank is not None and not traces:  # its workers must not pass for the rank
                 break
             continue
-        add_ending(trace, folder)
         process = trace.processes[0]
-        process.rank, process.world_size = family.rank, family.world_size
+        process.rank, process.world_size = rank.rank, rank.world_size
         # Launchers, compile workers and the like import torch and never use it.
         if has_events(trace) or not traces:
             traces.append(trace)
@@ -79,5 +87,7 @@ def _join(traces: Sequence[Trace], problems: Sequence[str]) -> Trace:
     separate_hosts(kept)
     trace = merge(kept or traces[:1])
     trace.complete &= not problems
+    if len(kept) > 1 and any(process.folded for process in trace.processes):
+        trace.caveats.append(SHARED_PEAK_CAVEAT)
     trace.caveats += [f"A process is left out: {problem}." for problem in problems]
     return trace

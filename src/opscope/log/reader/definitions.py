@@ -45,9 +45,10 @@ _DTYPES = {
 class Definitions:
     """Feed it whole lines, in as many pieces as they come. It fills the pools of `trace`."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, version: int) -> None:
+        self.trace, self._version = trace, version
         self.damaged = False
+        self.noted_serials: set[int] = set()  # of the blocks that notes name
         self.ooms: list[list[int]] = []
         self._texts: dict[int, str] = {0: ""}
         self._stacks: dict[int, tuple[Frame, ...]] = {0: ()}
@@ -74,6 +75,8 @@ class Definitions:
     def _parse(self, line: bytes) -> list[Any] | None:
         try:
             row = json.loads(line)
+            if row[0] not in _FIELDS and self._version > 1:  # a later opscope wrote it
+                return None
             types = _FIELDS[row[0]]
             if len(row) > len(types) and all(map(isinstance, row[1:], types)):
                 return row[: len(types) + 1]
@@ -134,6 +137,10 @@ class Definitions:
             return [self._with_sites(item) for item in value]
         if not isinstance(value, dict):
             return value
+        serials = value.get("serials")
+        for serial in (value.get("serial"), *(serials if isinstance(serials, list) else ())):
+            if isinstance(serial, int) and 0 < serial < NEVER:
+                self.noted_serials.add(serial)
         return {
             key: self.trace.sites[self._numbers["site"].get(item, 0)]
             if (key == "site" or key.endswith("_site")) and isinstance(item, int)

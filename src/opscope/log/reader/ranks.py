@@ -4,44 +4,32 @@ from __future__ import annotations
 
 import mmap
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from opscope.common.errors import OpscopeError
 from opscope.log import contract
+from opscope.log.notes.process import Rank
 from opscope.log.reader.folder import read_meta
 
 _NOTE = b'["note", "rank", '
-_Number = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
-
-
-class _Claim(msgspec.Struct):
-    """A process's latest `rank` note. capture/ranks/identity.py writes it."""
-
-    rank: _Number | None = None
-    world_size: _Number | None = None
-    family: str = ""  # shared by a rank's main process and its workers
-    worker: bool = False
-    joined: bool = False  # torch.distributed gave the rank, and not a launcher's variables
-    restarts: int = 0
-    spawned: _Number | None = None  # its index under torch.multiprocessing.spawn
 
 
 @dataclass(eq=False)
-class _Part:
+class _Process:
     folder: Path
-    claim: _Claim
+    claim: Rank
     host: str = ""
     pid: int | None = None
     begin_ns: int = 0
-    parent: _Part | None = None
+    parent: _Process | None = None
 
 
 @dataclass
-class Family:
+class RankLog:
     """One run of one rank: its main process, then its workers. Or all the processes of no rank."""
 
     rank: int | None
@@ -51,57 +39,59 @@ class Family:
     attempt: int = 0  # how often the job had been started before
 
 
-def families(folders: list[Path]) -> list[Family]:
+def sort_into_ranks(folders: list[Path]) -> list[RankLog]:
     """In order of rank and attempt, with the processes of no rank last."""
-    parts = _read_parts(folders)
-    _rank_by_spawn_index(parts)
-    _demote_launchers(parts)
-    members: dict[str | None, list[_Part]] = defaultdict(list)
-    for part in parts:
-        if part.claim.rank is None and part.parent and part.parent.claim.rank is not None:
-            part.claim = msgspec.structs.replace(part.parent.claim, worker=True)
-        members[None if part.claim.rank is None else part.claim.family].append(part)
-    others = [part.folder for part in members.pop(None, [])]
+    processes = _read_processes(folders)
+    _rank_by_spawn_index(processes)
+    _demote_launchers(processes)
+    members: dict[str | None, list[_Process]] = defaultdict(list)
+    for process in processes:
+        if process.claim.rank is None and process.parent and process.parent.claim.rank is not None:
+            process.claim = replace(process.parent.claim, worker=True)
+        members[None if process.claim.rank is None else process.claim.family].append(process)
+    others = [process.folder for process in members.pop(None, [])]
 
     found, attempt = [], 0
     running: set[int | None] = set()
     restarts: dict[str, int] = {}
     for group in members.values():
-        group.sort(key=lambda part: part.claim.worker)
+        group.sort(key=lambda process: process.claim.worker)
         host, claim = group[0].host, group[0].claim
         # torchrun counts restarts on each host apart, and not those for a change of members.
         if claim.rank in running or restarts.get(host, claim.restarts) != claim.restarts:
             attempt, running, restarts = attempt + 1, set(), {}
         running.add(claim.rank)
         restarts[host] = claim.restarts
-        found.append(Family(claim.rank, [p.folder for p in group], host, claim.world_size, attempt))
-    found.sort(key=lambda family: (family.rank, family.attempt))
-    return found + [Family(None, others)] * bool(others)
+        found.append(
+            RankLog(claim.rank, [p.folder for p in group], host, claim.world_size, attempt)
+        )
+    found.sort(key=lambda log: (log.rank, log.attempt))
+    return found + [RankLog(None, others)] * bool(others)
 
 
-def _read_parts(folders: list[Path]) -> list[_Part]:
+def _read_processes(folders: list[Path]) -> list[_Process]:
     """In the order in which they began, so each comes after its parent."""
-    parts, parent_pids = [], {}
+    processes, parent_pids = [], {}
     for folder in folders:
-        part = _Part(folder, _read_claim(folder))
-        part.claim.family = part.claim.family or folder.name
+        claim = _read_claim(folder)
+        process = _Process(folder, replace(claim, family=claim.family or folder.name))
         try:
             meta = read_meta(folder)
-            part.host, part.pid, part.begin_ns = meta.host, meta.pid, meta.begin_ns
-            parent_pids[part] = meta.parent_pid
+            process.host, process.pid, process.begin_ns = meta.host, meta.pid, meta.begin_ns
+            parent_pids[process] = meta.parent_pid
         except OpscopeError:  # reading its events will say why
             pass
-        parts.append(part)
-    parts.sort(key=lambda part: part.begin_ns)
-    latest: dict[tuple[str, int | None], _Part] = {}
-    for part in parts:
-        if part.pid is not None:
-            part.parent = latest.get((part.host, parent_pids[part]))
-            latest[part.host, part.pid] = part
-    return parts
+        processes.append(process)
+    processes.sort(key=lambda process: process.begin_ns)
+    latest: dict[tuple[str, int | None], _Process] = {}
+    for process in processes:
+        if process.pid is not None:
+            process.parent = latest.get((process.host, parent_pids[process]))
+            latest[process.host, process.pid] = process
+    return processes
 
 
-def _read_claim(folder: Path) -> _Claim:
+def _read_claim(folder: Path) -> Rank:
     try:
         with (
             open(folder / contract.DEFINITIONS, "rb") as file,
@@ -109,37 +99,40 @@ def _read_claim(folder: Path) -> _Claim:
         ):
             start = text.rfind(_NOTE, 0, text.rfind(b"\n") + 1)  # the last line may be torn
             line = text[start : text.find(b"\n", start)] if start >= 0 else b""
-        return msgspec.json.decode(line, type=tuple[Any, Any, Any, Any, _Claim])[-1]
+        return msgspec.json.decode(line, type=tuple[Any, Any, Any, Any, Rank])[-1]
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
-        return _Claim()
+        return Rank()
 
 
-def _rank_by_spawn_index(parts: list[_Part]) -> None:
+def _rank_by_spawn_index(processes: list[_Process]) -> None:
     """A spawned process that died before it joined has the rank that its siblings' ranks imply."""
-    siblings: dict[_Part, list[_Claim]] = defaultdict(list)
-    for part in parts:
-        if part.parent and part.claim.spawned is not None:
-            siblings[part.parent].append(part.claim)
-    for claims in siblings.values():
-        joined = [c for c in claims if c.joined and c.rank is not None]
+    siblings: dict[_Process, list[_Process]] = defaultdict(list)
+    for process in processes:
+        if process.parent and process.claim.spawned is not None:
+            siblings[process.parent].append(process)
+    for spawned in siblings.values():
+        joined = [p.claim for p in spawned if p.claim.joined and p.claim.rank is not None]
         shapes = {((c.rank or 0) - (c.spawned or 0), c.world_size) for c in joined}
-        if len(shapes) != 1 or len({claim.spawned for claim in claims}) < len(claims):
+        if len(shapes) != 1 or len({p.claim.spawned for p in spawned}) < len(spawned):
             continue
         ((first, world_size),) = shapes
-        for claim in claims:
-            if not claim.joined and first >= 0:
-                claim.rank, claim.world_size = first + (claim.spawned or 0), world_size
-                claim.family, claim.worker = f"{joined[0].family}+{claim.rank}", False
+        for process in spawned:
+            if not process.claim.joined and first >= 0:
+                rank = first + (process.claim.spawned or 0)
+                family = f"{joined[0].family}+{rank}"
+                process.claim = replace(
+                    process.claim, rank=rank, world_size=world_size, family=family, worker=False
+                )
 
 
-def _demote_launchers(parts: list[_Part]) -> None:
+def _demote_launchers(processes: list[_Process]) -> None:
     """A process that starts ranks and joins no group only inherited its variables, as from srun."""
     launchers = {
-        part.parent.claim.family
-        for part in parts
-        if part.parent and not part.parent.claim.joined and part.claim.rank is not None
-        if not part.claim.worker and part.claim.family != part.parent.claim.family
+        process.parent.claim.family
+        for process in processes
+        if process.parent and not process.parent.claim.joined and process.claim.rank is not None
+        if not process.claim.worker and process.claim.family != process.parent.claim.family
     }
-    for part in parts:
-        if part.claim.family in launchers:
-            part.claim = _Claim()
+    for process in processes:
+        if process.claim.family in launchers:
+            process.claim = Rank()

@@ -1,81 +1,17 @@
 """The follower against logs written word by word, as threads that race with it would."""
 
-import fcntl
-import json
 import random
-import struct
 
 import pytest
-from support import cli
+from log.handwritten import Log
 
 from opscope.analysis.status import process_status
 from opscope.cli.main import main
 from opscope.log import contract
 from opscope.log.codes import Origin
 from opscope.log.contract import Kind
-from opscope.log.reader import read, tail
+from opscope.log.reader import read, words
 from opscope.log.reader.follow import Follower
-
-BEGIN_NS = 2**50
-CHUNK = 512
-
-
-class Log:
-    """Each thread has a chunk of its own, and stores a record's first word last."""
-
-    def __init__(self, folder, closing):
-        self.folder, self.now, self.serial = folder, BEGIN_NS, 0
-        self.live, self.volume = {}, 0
-        meta = {"version": contract.VERSION, "pid": 1, "begin_ns": BEGIN_NS}
-        (folder / contract.META).write_text(json.dumps(meta))
-        (folder / contract.DEFINITIONS).write_text(
-            '["device", 1, "cuda:0"]\n["op", 1, "aten::mm"]\n'
-        )
-        (folder / contract.STEPS).touch()
-        self._open = lambda name: closing(open(folder / name, "w+b", buffering=0))  # noqa: SIM115
-        fcntl.flock(self._open(contract.STATE), fcntl.LOCK_EX)
-        self.rotate()
-
-    def rotate(self):
-        self.volume += 1
-        rows = [(n, 64, size, BEGIN_NS, 0, 0, 0, dev, 0, 0) for n, (size, dev) in self.live.items()]
-        listed = b"".join(contract.LIVE_ROW.pack(*row) for row in rows)
-        (self.folder / f"live.{self.volume}").write_bytes(listed)
-        self.file, self.size, self.places = self._open(f"events.{self.volume}"), 0, {}
-        for stem in ("events", "live"):
-            (self.folder / f"{stem}.{self.volume - 3}").unlink(missing_ok=True)
-
-    def write(self, thread, kind, payload, *more, before=(), midway=lambda: None):
-        if self.places.get(thread, -1) % CHUNK >= CHUNK - 6:
-            self.places[thread], self.size = self.size, self.size + CHUNK
-            self.file.truncate(8 * self.size)
-            before = [Kind.THREAD << 56 | thread, *before]
-        self.now += 1000
-        first = kind << 56 | (self.now & 0xFFFF) << 40 | payload
-        words, start = [*before, Kind.CLOCK << 56 | self.now >> 16, first], self.places[thread]
-        self.places[thread] += len(words) + len(more)
-        self.file.seek(8 * (start + len(words)))
-        self.file.write(struct.pack(f"<{len(more)}Q", *more))
-        midway()
-        self.file.seek(8 * start)
-        self.file.write(struct.pack(f"<{len(words)}Q", *words))
-
-    def alloc(self, thread, size, device=0, **options):
-        self.serial += 1
-        more = [Kind.MORE << 56 | 64, *[Kind.DETAIL << 56 | 1] * device]
-        before = [Kind.SERIAL << 56 | self.serial]
-        self.write(thread, Kind.ALLOC, size, *more, before=before, **options)
-        self.live[self.serial] = size, device
-
-    def free(self, thread, serial):
-        self.write(thread, Kind.FREE, serial)
-        del self.live[serial]
-
-    def levels(self):
-        totals = {"cpu": 0, "cuda:0": 0}
-        for size, device in self.live.values():
-            totals["cuda:0" if device else "cpu"] += size
-        return totals
 
 
 @pytest.fixture
@@ -91,7 +27,7 @@ def levels(trace):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_level_is_right_whenever_it_looks(log, seed, monkeypatch):
     chance, follower, shown = random.Random(seed), Follower(log.folder), [None]
-    monkeypatch.setattr(tail, "BATCH_WORDS", chance.choice([61, 700, 4096]))
+    monkeypatch.setattr(words, "BATCH_WORDS", chance.choice([61, 700, 4096]))
 
     def look():
         shown[0] = follower.poll(limit=50) or shown[0]
@@ -99,40 +35,40 @@ def test_the_level_is_right_whenever_it_looks(log, seed, monkeypatch):
         assert not shown[0].caveats
         assert len(shown[0].blocks) < len(log.live) + 300
 
-    for _ in range(2500):
+    for _ in range(1500):
         thread = chance.choice([1, 1, 1, 2, 2, 3, chance.randrange(4, 12)])
         if log.live and chance.random() < 0.48:
             log.free(thread, chance.choice(list(log.live)))
         else:
-            midway = look if chance.random() < 0.01 else lambda: None
+            midway = look if chance.random() < 0.017 else lambda: None
             log.alloc(thread, chance.randrange(1, 9999), chance.randrange(2), midway=midway)
-        if chance.random() < 0.0015 * seed:
+        if chance.random() < 0.0025 * seed:
             log.rotate()
     look()
     assert levels(read(log.folder)) == log.levels()
 
 
-def test_it_starts_late_and_reads_each_word_once(log, monkeypatch):
+def test_it_starts_late_and_decodes_each_word_once(log, monkeypatch):
     monkeypatch.setattr("opscope.log.reader.follow._HISTORY_BYTES", 0)
-    counts, original = [], tail._read
+    counts, original = [], words.batches
 
-    def counted(*args):
-        counts.append(len(words := original(*args)))
-        return words
+    def counted(batch):
+        counts.append(len(batch))
+        return original(batch)
 
-    monkeypatch.setattr(tail, "_read", counted)
+    monkeypatch.setattr(words, "batches", counted)
     for number in range(6000):
         log.alloc(1, 8)
         if number == 3999:
             log.rotate()
     follower = Follower(log.folder)
     assert levels(follower.poll())["cpu"] == 8 * 6000
-    assert log.size <= sum(counts) < 1.1 * log.size
+    assert 4 * 2000 < sum(counts) < log.size
     assert follower.poll() is None
     counts.clear()
     log.alloc(1, 100)
     assert levels(follower.poll())["cpu"] == 8 * 6000 + 100
-    assert sum(counts) < 2 * CHUNK
+    assert 4 <= sum(counts) <= 5
 
 
 def test_an_appended_allocation_waits_for_its_device(log):
@@ -161,13 +97,14 @@ def test_an_operator_is_in_flight_until_its_end_in_any_chunk(log):
     assert in_flight() == []
 
 
-def test_a_device_shows_what_is_reserved_and_a_rate_where_there_are_no_steps(log):
+def test_a_device_shows_what_is_reserved_and_a_rate_where_there_are_no_steps(log, capsys):
     segment = Kind.DETAIL << 56 | Origin.SEGMENT << 8 | 1
     log.write(1, Kind.ALLOC, 2**30, Kind.MORE << 56 | 64, segment, before=[Kind.SERIAL << 56 | 999])
     for _ in range(240):
         log.now += 10**8 - 1000
         log.alloc(1, 2**20, device=1)
-    frame = " ".join(cli("top", log.folder, "--once").stdout.split())
+    assert main(["top", str(log.folder), "--once"]) == 0
+    frame = " ".join(capsys.readouterr().out.split())
     assert "pid 1 - cuda:0 240.0 MiB 1.0 GiB 240.0 MiB +10.0 MiB/s" in frame
 
 

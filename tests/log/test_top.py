@@ -12,7 +12,7 @@ from support import cli, line_of, report, write_program
 
 from opscope.analysis.status import job_status, process_status
 from opscope.common.units import format_bytes
-from opscope.log.reader.follow import Job
+from opscope.log.reader.follow import JobFollower
 from opscope.log.settings import create_recording
 
 # It does as it is told on stdin, so that the tests never race with it.
@@ -94,7 +94,7 @@ def test_it_follows_a_live_job_to_its_death(tmp_path, engine):
         assert figures[5] == "+2.0 KiB"
         assert row(frame, GROWS, "cpu")[:2] == ["80.0 KiB", "+2.0 KiB a step"]
 
-        followed, statuses = Job(path), {}
+        followed, statuses = JobFollower(path), {}
         for command in ("pass", "threads()", "loop(50, opscope.step)"):
             tell(job, command)
             statuses |= {trace.path: process_status(trace) for trace in followed.poll()}
