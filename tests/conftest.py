@@ -9,5 +9,5 @@ os.environ.setdefault("OPSCOPE_DEBUG", "1")
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m cuda` runs on machines that lack what the other tests import."""
     if config.getoption("markexpr") == "cuda" and collection_path.match("test_*.py"):
-        return "mark.cuda" not in collection_path.read_text() or None
+        return not collection_path.match("devices/test_cuda*.py") or None
     return None

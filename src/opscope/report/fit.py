@@ -1,0 +1,59 @@
+"""The answer of `opscope fit`, for a terminal."""
+
+from __future__ import annotations
+
+from rich.console import Console
+from rich.table import Table
+
+from opscope.analysis.fit import Fit
+from opscope.common.units import format_bytes
+from opscope.report.console import columns, text
+from opscope.report.findings import line_table
+
+_LINES = 5
+
+
+def print_fit(fit: Fit, console: Console) -> None:
+    console.print(text(_verdict(fit), "bold"), soft_wrap=True)
+    console.print(text(""), _table(fit), text(""))
+    console.print(text(f"At size {fit.explained_size}, the peak is filled by", "bold"))
+    console.print(line_table(fit.by_line[:_LINES], fit.begin_ns))
+    parts = (f"{name} {format_bytes(size)}" for name, size in fit.by_category.items())
+    console.print(text(f"  {', '.join(parts)}"), text(""), sep="\n")
+    check = fit.check
+    notes = [
+        f"Without the run at size {check.size}, its peak was predicted to within"
+        f" {abs(check.error):.2%}.",
+        *fit.caveats,
+    ]
+    for note in notes:
+        console.print(text(note, "dim"), soft_wrap=True)
+
+
+def _verdict(fit: Fit) -> str:
+    if fit.largest is None or fit.budget_bytes is None:
+        return f"Peaks on {fit.device}. Give --budget for the largest size that fits."
+    where = f"{format_bytes(fit.budget_bytes)} on {fit.device}"
+    if not fit.largest:
+        return f"No size fits in {where}: see `opscope report --what-if` for what would help."
+    verified = {None: "", True: " A run at that size did fit.", False: " But its run did not fit."}
+    return f"The largest size that fits in {where} is {fit.largest}.{verified[fit.verified]}"
+
+
+def _table(fit: Fit) -> Table:
+    titles = {
+        "peak_allocated_bytes": "allocated",
+        "measured_bytes": "measured",
+        "peak_reserved_bytes": "reserved",
+        "peak_reserved_expandable_bytes": "if expandable",
+        "needed_bytes": "needed in all",
+    }
+    if all(row.needed_bytes == row.peak_allocated_bytes for row in fit.predictions):
+        del titles["needed_bytes"]
+    keys = [key for key in titles if any(getattr(row, key) for row in fit.predictions)]
+    table = columns("r" * (1 + len(keys)))
+    table.add_row(text("  size", "dim"), *(text(titles[key], "dim") for key in keys))
+    for row in fit.predictions:
+        cells = (format_bytes(value) if (value := getattr(row, key)) else "" for key in keys)
+        table.add_row(*map(text, (row.size, *cells)), style="bold" * (row.size == fit.largest))
+    return table
