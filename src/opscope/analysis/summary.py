@@ -53,10 +53,11 @@ def _counts(trace: Trace) -> Counts:
     blocks, kernels = trace.blocks, trace.kernels
     own = blocks.origin != Origin.INHERITED
     compute = kernels.kind == KernelKind.COMPUTE
+    omitted = int(trace.omitted_blocks.count.sum())
     counts = {
-        "ops": len(trace.ops),
-        "allocations": int((own & (blocks.alloc_ns != BEFORE)).sum()),
-        "frees": int((own & (blocks.free_ns != NEVER)).sum()),
+        "ops": len(trace.ops) + int(trace.omitted_ops.calls.sum()),
+        "allocations": int((own & (blocks.alloc_ns != BEFORE)).sum()) + omitted,
+        "frees": int((own & (blocks.free_ns != NEVER)).sum()) + omitted,
         "steps": _step_count(trace),
         "kernels": int(compute.sum()),
         "kernel_time_ns": int((kernels.end_ns - kernels.begin_ns)[compute].sum()),
