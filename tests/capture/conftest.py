@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib
 import itertools
 
 import pytest
@@ -26,6 +27,16 @@ class Recorded:
 
     def report(self):
         return opscope.load(self.path).report()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Each recording walks the heap, which is slow with all that earlier tests have imported."""
+    importlib.import_module("torch._dynamo")
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Building, choosing and describing the engine."""
 
+import functools
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 from support import python, run_program, write_program
 
 import opscope
@@ -22,21 +24,39 @@ def environment(tmp_path, **variables):
     return {**os.environ, "OPSCOPE_CACHE": str(tmp_path / "cache"), **variables}
 
 
-@pytest.mark.parametrize(
-    ("compiler", "cause"), [("no-such-compiler", "was not found"), ("false", "the build failed")]
-)
-def test_without_a_build_the_python_engine_records(tmp_path, compiler, cause):
-    env = environment(tmp_path, CXX=compiler)
-    recording, done = run_program(tmp_path, PROGRAM, "-q", env=env)
-    assert done.stdout == "3.0\n"
-    (warning,) = [line for line in done.stderr.splitlines() if "using the Python engine" in line]
+def assert_python_engine_explained(recording, errors, cause):
+    (warning,) = [line for line in errors.splitlines() if "using the Python engine" in line]
     assert cause in warning
     assert "workspaces" in warning
-    (process,) = opscope.load(recording).report()["processes"]
+    result = opscope.load(recording).report()
+    (process,) = result["processes"]
     features = {row["name"]: row for row in process["features"]}
-    assert process["engine"] == "python"
+    assert (process["engine"], result.counts.ops > 0) == ("python", True)
     assert features["operators"]["usable"]
     assert cause in features["workspaces"]["reason"]
+
+
+def test_without_a_compiler_the_python_engine_records(tmp_path):
+    env = environment(tmp_path, CXX="no-such-compiler")
+    recording, done = run_program(tmp_path, PROGRAM, "-q", env=env)
+    assert done.stdout == "3.0\n"
+    assert_python_engine_explained(recording, done.stderr, "was not found")
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [("exit 1", "the build failed"), ('for last; do :; done; echo x > "$last"', "did not load")],
+)
+def test_a_build_that_fails_or_does_not_load_gives_way(tmp_path, monkeypatch, capfd, script, cause):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f"#!/bin/sh\n{script}\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("OPSCOPE_CACHE", str(tmp_path))
+    monkeypatch.setattr(engine, "_native", functools.cache(engine._native.__wrapped__))
+    with opscope.record(tmp_path / "run"):
+        assert torch.ones(3).sum().item() == 3
+    assert_python_engine_explained(tmp_path / "run", capfd.readouterr().err, cause)
 
 
 def test_native_engine_asked_for_by_name_must_be_there(tmp_path):

@@ -1,10 +1,11 @@
 """The peak and its parts, against torch.profiler and against sizes worked out by hand."""
 
 import json
+import runpy
 
 import pytest
 import torch
-from support import cli, line_of, python, report, run_program, write_program
+from support import cli, line_of, python, run_program, write_program
 
 import opscope
 
@@ -49,7 +50,7 @@ def test_peak_matches_torch_profiler_and_its_parts_add_up(tmp_path):
         events = json.loads((tmp_path / f"{name}.json").read_text())["traceEvents"]
         expected = max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]")
         for level in ("ops", "memory"):
-            cpu = report(tmp_path / f"{name}-{level}")["devices"]["cpu"]
+            cpu = opscope.load(tmp_path / f"{name}-{level}").report()["devices"]["cpu"]
             peak = cpu["peak_allocated_bytes"]
             assert peak == pytest.approx(expected, rel=0.001)
             assert sum(cpu["by_category"].values()) == sum(cpu["by_module"].values()) == peak
@@ -85,9 +86,14 @@ TRAINING = """
 @pytest.mark.parametrize(
     ("engine", "level"), [("native", "ops"), ("native", "memory"), ("python", "ops")]
 )
-def test_each_category_has_the_size_that_the_model_implies(tmp_path, engine, level):
-    recording, _ = run_program(tmp_path, TRAINING, "--engine", engine, "--level", level)
-    cpu = report(recording)["devices"]["cpu"]
+def test_each_category_has_the_size_that_the_model_implies(tmp_path, record, level):
+    if level == "memory":  # beside pytest's threads, the first allocation would have no module
+        recording, _ = run_program(tmp_path, TRAINING, "-q", "--level", level)
+    else:
+        with record() as run:
+            runpy.run_path(str(write_program(tmp_path, TRAINING)))
+        recording = run.path
+    cpu = opscope.load(recording).report()["devices"]["cpu"]
     weights = 100 * 200 * 4
     expected = {
         "parameter": weights,

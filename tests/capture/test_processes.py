@@ -54,6 +54,14 @@ PROGRAMS = """
         for batch in loader:
             batch.sum()
 
+    def loops_in_a_child():
+        def serve():
+            for _ in range(9):
+                torch.ones(4).neg()
+        child = mp.get_context("fork").Process(target=serve)
+        child.start()
+        child.join()
+
     def execs():
         torch.ones(2**20).sum()
         os.execvp("sh", ["sh", "-c", "exit 3"])
@@ -110,6 +118,7 @@ SENDERS = [
     "one_batch",
 ]
 STATUSES = dict.fromkeys(SENDERS, 0) | {
+    "loops_in_a_child": 0,
     "execs": 3,
     "fails_to_exec": 0,
     "runs_a_command_with_preexec_fn": 0,
@@ -145,6 +154,10 @@ def test_a_tensor_that_is_sent_counts_once(ran, name):
 def test_an_exec_is_no_crash(ran, name, operators):
     report = opscope.load(ran(name)).report()
     assert (report.source.complete, report.findings, report.counts.ops) == (True, [], operators)
+
+
+def test_a_forked_childs_loop_gives_steps(ran):
+    assert opscope.load(ran("loops_in_a_child")).report().counts.steps == 9
 
 
 def test_torch_profiler_can_name_a_module_that_was_imported_under_it(ran):

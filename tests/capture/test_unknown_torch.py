@@ -6,8 +6,6 @@ import os
 import pytest
 from support import python, write_program
 
-import opscope
-
 # Private names that opscope uses and this program does not, as a later release might rename them.
 GONE = [
     "torch._C._autograd._get_sequence_nr",
@@ -65,13 +63,3 @@ def test_a_missing_private_name_never_stops_the_program(tmp_path, as_a_user):
     cases = [f"{engine} {name}" for engine in ("auto", "python") for name in GONE]
     done = python(write_program(tmp_path, PROGRAM), tmp_path, *cases, env=as_a_user)
     assert json.loads(done.stdout) == dict.fromkeys(cases, 0), done.stderr
-
-
-def test_an_engine_that_builds_and_does_not_load_gives_way(tmp_path, as_a_user):
-    compiler = tmp_path / "compiler"  # its output is no library
-    compiler.write_text('#!/bin/sh\nfor last; do :; done\necho unusable > "$last"\n')
-    compiler.chmod(0o755)
-    source = f"import opscope, torch\nwith opscope.record({str(tmp_path / 'run')!r}): torch.ones(3)"
-    done = python("-c", source, env=as_a_user | {"CXX": str(compiler), "OPSCOPE_CACHE": tmp_path})
-    assert "using the Python engine" in done.stderr and "did not load" in done.stderr
-    assert opscope.load(tmp_path / "run").report().counts.ops == 1

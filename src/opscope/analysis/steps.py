@@ -43,7 +43,7 @@ class _Loop(NamedTuple):
 def infer_steps(trace: Trace) -> None:
     """Add the iterations of each process's main loop, where it has no steps."""
     parts = [trace.steps]
-    setup = np.array([not site.stack or any(map(_sets_up, site.stack)) for site in trace.sites])
+    setup = np.array([_sets_up(site.stack) for site in trace.sites])
     working = np.array([bool(site.module or site.node) for site in trace.sites])
     for number, process in enumerate(trace.processes):
         if (trace.steps.process == number).any():
@@ -69,10 +69,15 @@ def infer_steps(trace: Trace) -> None:
     trace.steps = Steps.concatenate(parts)
 
 
-def _sets_up(frame: Frame) -> bool:
-    if frame.function in _LIBRARY_SETUP:
-        return owner(frame.file) != Owner.USER
-    return frame.function in _CONSTRUCTORS
+def _sets_up(stack: tuple[Frame, ...]) -> bool:
+    for frame in stack:
+        if frame.function == "_bootstrap" and owner(frame.file) == Owner.RUNTIME:
+            return False  # in a forked child, the frames from here on are its parent's
+        if frame.function in _CONSTRUCTORS:
+            return True
+        if frame.function in _LIBRARY_SETUP and owner(frame.file) != Owner.USER:
+            return True
+    return not stack
 
 
 def _only_prepares(working: Column, last: int) -> bool:
