@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.common.paths import Owner, owner
+from opscope.log.notes.uses import Escaped
 from opscope.trace.model import Trace
+from opscope.trace.notes import notes_of
 from opscope.trace.sites import Site
 from opscope.trace.table import Column
 
@@ -32,25 +34,22 @@ class Escape(NamedTuple):
 
 def escapes(trace: Trace) -> list[Escape]:
     """Those on record in which the program or a library got the pointer."""
-    notes = [
-        note
-        for note in trace.notes
-        if note.kind == "escaped" and _left_torch(trace.sites[note.site], note.data["through"])
-    ]
+    notes = notes_of(trace, Escaped)
+    notes = [note for note in notes if _left_torch(trace.sites[note.site], note.data.through)]
     if not notes:
         return []
     blocks = trace.blocks
-    rows = np.flatnonzero(np.isin(blocks.serial, [note.data["serial"] for note in notes]))
+    rows = np.flatnonzero(np.isin(blocks.serial, [note.data.serial for note in notes]))
     row_of = {(int(blocks.process[row]), int(blocks.serial[row])): int(row) for row in rows}
     return [
         Escape(
             note.time_ns,
             note.process,
             note.site,
-            trace.sites.add(note.data["allocation_site"]),
-            row_of.get((note.process, note.data["serial"]), -1),
-            note.data["through"],
-            note.data["count"],
+            trace.sites.add(note.data.allocation_site),
+            row_of.get((note.process, note.data.serial), -1),
+            note.data.through,
+            note.data.count,
         )
         for note in notes
     ]

@@ -1,9 +1,10 @@
-"""Note the uses of blocks that run no operator: saving one, and handing out its pointer."""
+"""Note what happens to blocks outside any operator: saves, escapes, and garbage collection."""
 
 from __future__ import annotations
 
+import gc
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from opscope.capture.engine import Block
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
+from opscope.log.notes.uses import COLLECTOR_SCOPE, OftenSaved, Saved
 
 _MIN_BYTES = 1024
 _BYTES_A_NOTE = 256  # four times its size, so that these take a quarter of the definitions' share
@@ -35,10 +37,10 @@ class _Saves:
         block = Block(*found)
         if self._notes_left:
             self._notes_left -= 1
-            session.note("saved", {"serial": block.serial})
+            session.write_note(Saved(block.serial))
         elif block.site not in self._sites:  # notes are never dropped, so one must do for a line
             self._sites.add(block.site)
-            session.note("often_saved", {}, block.site)
+            session.write_note(OftenSaved(), block.site)
 
 
 _current: list[_Saves] = []
@@ -50,6 +52,7 @@ def attach(session: Session) -> None:
     session.cleanup.callback(_current.clear)
     if session.engine_name == "native":
         _watch_escapes(session)
+        _watch_collector(session)
 
 
 def _watch_escapes(session: Session) -> None:
@@ -62,6 +65,16 @@ def _watch_escapes(session: Session) -> None:
         sample = torch.empty(0, device="cpu")
     native.watch_escapes(exits, sample, session.part.volume_bytes // (4 * _BYTES_A_NOTE))
     session.cleanup.callback(native.unwatch_escapes)
+
+
+def _watch_collector(session: Session) -> None:
+    native: Any = session.engine
+    callback = partial(native.on_collection, session.part.label(COLLECTOR_SCOPE))
+    gc.callbacks.append(callback)
+
+    @session.cleanup.callback
+    def remove() -> None:
+        gc.callbacks[:] = [each for each in gc.callbacks if each is not callback]
 
 
 @cache

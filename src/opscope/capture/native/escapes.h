@@ -119,7 +119,25 @@ inline PyObject* watch_escapes(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+// For `gc.callbacks`, with a scope's label bound first. What the collector frees gets that scope,
+// since the line that happens to be running has no part in it. A callback in Python could swallow
+// a KeyboardInterrupt, or be compiled by TorchDynamo.
+inline PyObject* on_collection(Thread& thread, PyObject* args) {
+  static thread_local std::optional<uint32_t> outer;
+  unsigned label;
+  const char* phase;
+  PyObject* info;
+  if (!PyArg_ParseTuple(args, "IsO", &label, &phase, &info)) return nullptr;
+  if (std::string_view(phase) == "start") {
+    outer = std::exchange(thread.scope, label);
+  } else if (outer) {
+    thread.scope = *std::exchange(outer, std::nullopt);
+  }
+  Py_RETURN_NONE;
+}
+
 inline PyMethodDef g_methods[] = {
+    {"on_collection", while_recording<on_collection>, METH_VARARGS},
     {"watch_escapes", watch_escapes, METH_VARARGS},
     {"unwatch_escapes", unwatch_escapes, METH_NOARGS},
     {},

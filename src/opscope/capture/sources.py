@@ -1,0 +1,174 @@
+"""Note the user's source files, so that advice can be checked against code that did not run.
+
+A recording is read later and elsewhere, so it carries them. It may be shared too, so they go in
+as outlines: the same code on the same lines, without comments, strings or numbers.
+"""
+
+from __future__ import annotations
+
+import ast
+import gc
+import json
+import linecache
+import os
+import re
+import sys
+import time
+import tokenize
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import accumulate
+from types import ModuleType
+
+from opscope.capture.session import Session
+from opscope.common.paths import Owner, owner
+from opscope.log import contract
+from opscope.log.notes.uses import AllSources, SourceFile
+
+_MAX_BYTES = 2**20
+_MAX_OTHER_BYTES = 2**17  # of modules that ran no operator, but might read an attribute
+_OPSCOPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FILE_NAME = re.compile(rb'^\["string", ?\d+, ?(".*[./<].*")\]', re.MULTILINE)
+_BY_NAME = ("getattr", "hasattr", "setattr")
+_FORMATTED = ("JoinedStr", "TemplateStr")
+_FIELDS = ("FormattedValue", "Interpolation")
+
+
+class _Sources:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._began_ns = time.time_ns()
+        self._bytes_left = min(_MAX_BYTES, session.part.volume_bytes // 4)
+        self._noted: dict[str, bool] = {}
+        self._offset = 0
+        self._steps = 0
+
+    def on_step(self) -> None:
+        """Often at first, since the process may be killed, or its files edited."""
+        self._steps += 1
+        if self._steps.bit_count() == 1:
+            self.note(self._files_in_stacks())
+
+    def on_stop(self) -> None:
+        self.note(self._files_in_stacks())
+        modules = [m for m in list(sys.modules.values()) if type(m) is ModuleType]
+        files = {vars(module).get("__file__") for module in modules} - self._noted.keys()
+        others = [f for f in files if isinstance(f, str) and _is_users(f) and os.path.isfile(f)]
+        if sum(map(os.path.getsize, others)) <= _MAX_OTHER_BYTES:
+            self.note(sorted(others))
+            if all(self._noted.values()):
+                self._session.write_note(AllSources(), site=0)
+
+    def _files_in_stacks(self) -> list[str]:
+        with open(self._session.part.folder / contract.DEFINITIONS, "rb") as definitions:
+            definitions.seek(self._offset)
+            new = definitions.read().rpartition(b"\n")[0]
+        self._offset += len(new)
+        return [json.loads(name) for name in _FILE_NAME.findall(new)]
+
+    def note(self, files: Iterable[str]) -> None:
+        for file in files:
+            if file not in self._noted and (_is_cell(file) or _is_users(file)):
+                self._noted[file] = self._note(file)
+
+    def _note(self, file: str) -> bool:
+        try:
+            text = "".join(linecache.getlines(file)) if _is_cell(file) else self._read(file)
+            if text is None or len(text) > self._bytes_left:
+                return False
+            source = SourceFile(file, outline(text), _is_cell(file))
+        except (OSError, ValueError, SyntaxError, RecursionError):
+            return False
+        self._bytes_left -= len(text)
+        self._session.write_note(source, site=0)
+        return True
+
+    def _read(self, file: str) -> str | None:
+        """Nothing, if the file may no longer be what ran."""
+        status = os.stat(file)
+        if status.st_mtime_ns > self._began_ns or status.st_size > self._bytes_left:
+            return None
+        with tokenize.open(file) as source:
+            return source.read()
+
+
+def attach(session: Session) -> None:
+    if session.settings.level != "ops":
+        return
+    sources = _Sources(session)
+    session.on_step.append(sources.on_step)
+    if not session.forked:  # a loader forks its workers anew for each epoch
+        session.on_stop.append(sources.on_stop)
+        sources.note(frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _is_users(file: str) -> bool:
+    return file.endswith(".py") and owner(file) == Owner.USER and not file.startswith(_OPSCOPE)
+
+
+def _is_cell(file: str) -> bool:
+    cached = linecache.cache.get(file, ())
+    return len(cached) == 4 and cached[1] is None and owner(file) == Owner.USER
+
+
+@lru_cache(maxsize=256)
+def outline(text: str) -> str:
+    collecting = gc.isenabled()
+    gc.disable()  # the tree has enough nodes to set it off
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            literals = sorted(_literals(ast.parse(text)))
+    finally:
+        if collecting:
+            gc.enable()
+    code = text.encode()  # in which the columns count
+    starts = [0, 0, *accumulate(map(len, code.splitlines(keepends=True)))]
+    pieces, done = [], 0
+    for line, column, end_line, end_column, blank in literals:
+        if end_line > line:
+            blank = "(" + blank + "\n" * (end_line - line) + ")"
+        pieces += [code[done : starts[line] + column].decode(), blank]
+        done = starts[end_line] + end_column
+    return re.sub(r"[ \t]*#.*", "", "".join(pieces) + code[done:].decode())
+
+
+def _literals(tree: ast.AST) -> Iterator[tuple[int, int, int, int, str]]:
+    """Where each literal begins and ends, and what is to stand in its place."""
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.expr) and (blank := _blank(node)):
+            yield (
+                node.lineno,
+                node.col_offset,
+                node.end_lineno or 0,
+                node.end_col_offset or 0,
+                blank,
+            )
+            continue
+        children = list(ast.iter_child_nodes(node))
+        match node:
+            case ast.Call(ast.Name(function), [_, ast.Constant(str(name)) as attribute, *_]) if (
+                function in _BY_NAME and name.isidentifier()
+            ):
+                children.remove(attribute)
+        pending += children
+
+
+def _blank(node: ast.expr) -> str | None:
+    if type(node).__name__ in _FORMATTED:  # only its fields stay
+        for inner in ast.walk(node):
+            if isinstance(inner, ast.Constant):
+                inner.value = ""
+        fields = (vars(n)["value"] for n in ast.walk(node) if type(n).__name__ in _FIELDS)
+        return f"(str({', '.join(f'({ast.unparse(field)})' for field in fields)}))"
+    if not isinstance(node, ast.Constant) or isinstance(node.value, bool):
+        return None
+    if isinstance(node.value, str | bytes):
+        return "''"
+    if isinstance(node.value, complex):
+        return "0j"
+    return "0 " if isinstance(node.value, int | float) else None
