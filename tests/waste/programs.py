@@ -1,11 +1,12 @@
 """Wasteful programs with their fixes, and thrifty ones.
 
-A line that starts `#+` is added by the fix, and one that ends `#-` is removed by it. `# at` marks
-the finding's location, and `# use` the line of the last or first use that its remedy must name.
+A line that starts `#+` is added by the fix, and one that ends `#-` is removed by it: the edits that
+opscope gives must do just that. `# at` marks the finding's location, and `# use` the line of the
+last or first use. Loops over `step`, `epoch` and `trial` are also run three times as long.
 """
 
 PRELUDE = """\
-import collections, copy, gc, io, random, torch
+import collections, contextlib, copy, ctypes, gc, io, random, types, torch
 from torch import nn
 from torch.nn import functional as F
 torch.manual_seed(0); random.seed(0)
@@ -86,7 +87,7 @@ LATE_FREE = {
                 self.model = mlp(256, 512, 256)
             def fit(self):
                 self.model.load_state_dict(self.state)  # use
-                #+del self.state
+                #+self.state = None
                 opt = torch.optim.Adam(self.model.parameters())
                 for step in range(4):
                     self.model(torch.randn(8, 256)).sum().backward()
@@ -125,7 +126,7 @@ LATE_FREE = {
         opt = torch.optim.SGD(model.parameters(), lr=0.1)
         for step in range(4):
             loss = model(torch.randn(64, 64, 256).tanh().mean(0)).square().mean()
-            opt.zero_grad()  # at #-
+            opt.zero_grad()  # at
             loss.backward()
             opt.step()  # use
             #+opt.zero_grad()
@@ -137,7 +138,7 @@ LATE_FREE = {
             opt.zero_grad()
             model(torch.randn(8, 512)).sum().backward()
             opt.step()  # at
-        #+opt.zero_grad()
+            #+opt.zero_grad()
         with torch.no_grad():
             model(torch.randn(1024, 512)).sum()
     """,
@@ -188,7 +189,8 @@ LATE_FREE = {
         for step in range(4):
             x = torch.randn(512, 64)
             out = model(x)  # at #-
-            #+with torch.no_grad(): out = model(x)
+            #+with torch.no_grad():
+            #+    out = model(x)
             best = out.argmax(1)
     """,
     "used_by_a_loop": """
@@ -200,12 +202,107 @@ LATE_FREE = {
         #+del warmup
         torch.randn(2048, 256).sum()
     """,
-    "only_viewed_later": """
+    "shape_read_after_the_last_use": """
         image = torch.randn(1024, 256)  # at
         mean = image.mean()  # use
+        torch.ones(64).sum()
+        rows = len(image) + image.shape[0]
         #+del image
+        torch.randn(rows, 256).sum()
+    """,
+    "views_under_other_names": """
+        tokens = torch.randn(1024, 257)  # at
+        inputs, labels = tokens[:, :-1], tokens[:, 1:]
+        batch = {"inputs": inputs}
+        error = torch.dist(batch["inputs"], labels)  # use
+        #+del tokens, inputs, batch, labels
         torch.randn(2048, 256).sum()
-        canvas = torch.zeros_like(image[0])  #-
+    """,
+    "loss_taken_from_the_outputs": """
+        head = nn.Linear(16, 2000)
+        def model(x, y):
+            logits = head(x)
+            return types.SimpleNamespace(logits=logits, loss=F.cross_entropy(logits, y))
+        for step in range(4):
+            outputs = model(torch.randn(256, 16), torch.randint(0, 2000, (256,)))  # at
+            loss = outputs.loss
+            #+del outputs
+            loss.backward()
+            if step == 9:
+                print(loss.item())
+    """,
+    "same_name_in_other_scopes": """
+        model = nn.Linear(16, 2000)
+        def report(logits): print(logits.sum())
+        for step in range(4):
+            with torch.autocast("cpu", enabled=False):
+                logits = model(torch.randn(256, 16))  # at
+                loss = F.cross_entropy(logits, torch.randint(0, 2000, (256,)))  # use
+                #+del logits
+            loss.backward()
+            if step == 9:
+                report(sum(logits for logits in [loss, loss]))
+    """,
+    "global_of_a_function_that_is_done": """
+        table = torch.randn(1024, 256)  # at
+        def lookup(row): return table[row].sum()
+        if random.random() > 2:
+            lookup(0)
+        lookup(1)  # use
+        #+del table
+        torch.randn(2048, 256).sum()
+    """,
+    "loaded_in_a_branch": """
+        if random.random() < 2:
+            saved = {"weights": torch.randn(1024, 256), "step": 3}  # at
+            weights = saved["weights"]
+            start = saved["step"]
+        if random.random() < 2:
+            weights.sum()  # use
+        #+saved = weights = None
+        for turn in range(start):
+            torch.randn(2048, 256).sum()
+    """,
+    "deleted_later": """
+        first = torch.randn(1024, 256)  # at
+        first.sum()  # use
+        #+first = None
+        torch.randn(2048, 256).sum()
+        del first
+    """,
+    "statement_of_several_lines": """
+        first = torch.randn(  # at
+            1024, 256
+        )
+        if first.sum() > 1e9: print(f"{first.max()!s:>{len(first)}}")  # use
+        #+del first
+        torch.randn(2048, 256).sum()
+    """,
+    "wrapped_in_a_data_set": """
+        rows = torch.randn(1024, 256)  # at
+        data = torch.utils.data.TensorDataset(rows)
+        data[:][0].sum()  # use
+        #+del rows, data
+        torch.randn(2048, 256).sum()
+    """,
+    "in_a_cycle": """
+        gc.disable()
+        node = {"value": torch.randn(1024, 256)}  # at
+        node["self"] = node
+        node["value"].sum()  # use
+        #+del node; gc.collect()
+        torch.randn(2048, 256).sum()
+        node = None
+        other = gc.enable(), gc.collect()
+    """,
+    "graph_that_no_variable_holds": """
+        model = mlp(8, 512, 512, 512, 512, 512, 4)
+        def handle(rows):
+            return model(torch.randn(rows, 8)).argmax(1).tolist()  # at #-
+            #+with torch.no_grad():
+            #+    return model(torch.randn(rows, 8)).argmax(1).tolist()
+        for step in range(4):
+            print(handle(1024 + step)[:3])
     """,
     "kept_after_it_is_saved": """
         embeddings = torch.randn(1024, 256)  # at
@@ -220,7 +317,7 @@ LATE_FREE = {
             def __getitem__(self, index): return torch.randn(3, 64, 64), index
         for images, labels in torch.utils.data.DataLoader(Images(), 16):  # at
             mean = images.mean()  # use
-            #+del images
+            #+del images, labels
     """,
     "weights_in_full_precision": """
         weights = {name: torch.randn(256, 256) for name in "abcd"}  # at
@@ -272,8 +369,8 @@ LATE_FREE = {
         saved = torch.load(pretrained())  # at
         model = mlp(256, 512, 256)
         opt = torch.optim.Adam(model.parameters())
-        model.load_state_dict(saved["model"])
-        opt.load_state_dict(saved["opt"])  # use
+        model.load_state_dict(saved["model"])  # use
+        opt.load_state_dict(saved["opt"])
         #+del saved
         for step in range(3):
             model(torch.randn(64, 256)).sum().backward()
@@ -310,6 +407,18 @@ LATE_FREE = {
         for step in range(3):
             encode(torch.ones(2048, 64)).item()
     """,
+    "only_the_last_state_is_read": """
+        layers = [nn.Linear(64, 64).requires_grad_(False) for _ in range(6)]
+        def encode(x):
+            states = []
+            for layer in layers:
+                x = layer(x).relu()  # at
+                states.append(x)  #-
+                #+states[:] = [x]
+            return states[-1].mean()
+        for step in range(3):
+            encode(torch.ones(2048, 64)).item()
+    """,
     "every_hidden_state_beside_the_input": """
         layers = [nn.Linear(64, 64).requires_grad_(False) for _ in range(6)]
         def encode(x):
@@ -328,7 +437,7 @@ LATE_FREE = {
             y = model(torch.ones(512, 8)).relu()  # at
             history.append(y.detach())
         torch.stack(history).sum()  # use
-        #+del history, y
+        #+y = history = None
         torch.ones(4096, 256).sum()
     """,
     "made_by_a_method_for_the_constructor": """
@@ -351,7 +460,7 @@ LATE_FREE = {
             return loss.item(), logits.detach()
         for step in range(4):
             loss, predictions = train_step()  # at
-            #+del predictions
+            #+del loss, predictions
     """,
     "one_sweep_trial_after_another": """
         for trial in range(3):
@@ -365,24 +474,30 @@ LATE_FREE = {
 EARLY_ALLOC = {
     "test_set": """
         model = mlp(128, 1024, 1)
-        test = torch.randn(2048, 128)  # at #-
+        test = torch.ones(2048, 128)  # at #-
         opt = torch.optim.SGD(model.parameters(), lr=0.1)
         for step in range(4):
             model(torch.randn(256, 128)).sum().backward()
             opt.step()
             opt.zero_grad()
-        #+test = torch.randn(2048, 128)
+        #+test = torch.ones(2048, 128)
         with torch.no_grad():
             for part in range(0, 2048, 64):
                 scores = model(test[part : part + 64])  # use
                 scores.sum()
     """,
     "normalised_over_two_lines": """
-        test = torch.randn(2048, 128)  #-
+        test = torch.ones(2048, 128)  #-
         test = test / 2  # at #-
         torch.randn(4096, 256).sum()
-        #+test = torch.randn(2048, 128)
+        #+test = torch.ones(2048, 128)
         #+test = test / 2
+        test.sum()  # use
+    """,
+    "random_with_no_draws_between": """
+        test = torch.randn(1024, 256)  # at #-
+        torch.ones(4096, 256).sum()
+        #+test = torch.randn(1024, 256)
         test.sum()  # use
     """,
     "result_buffer": """
@@ -392,14 +507,14 @@ EARLY_ALLOC = {
         torch.mul(summary[:256].expand(1024, 256), 2, out=results)  # use
         results.sum()
     """,
-    "noise_drawn_at_the_top_of_the_step": """
+    "update_made_at_the_top_of_the_step": """
         model = mlp(256, 512, 256)
         for step in range(4):
-            noise = torch.randn(512, 256)  # at #-
+            update = torch.full((512, 256), 0.001)  # at #-
             model(torch.randn(1024, 256)).sum().backward()
-            #+noise = torch.randn(512, 256)
-            model[0].weight.data.add_(noise)  # use
-            #+del noise
+            #+update = torch.full((512, 256), 0.001)
+            model[0].weight.data.add_(update)  # use
+            #+del update
             model.zero_grad()
     """,
 }
@@ -486,7 +601,6 @@ THRIFTY = {
         array.sum()
     """,
     "filled_through_a_pointer": """
-        import ctypes
         raw = torch.empty(1024, 256)
         ctypes.memset(raw.data_ptr(), 0, raw.nbytes)
         torch.randn(2048, 256).sum()
@@ -582,4 +696,252 @@ THRIFTY = {
         kept.sum()
         torch.randn(1025, 256).sum()
     """,
+}
+
+# In each, a fix that the recording alone would suggest breaks the program or frees nothing.
+_TRAINING = """
+        model, labels = nn.Linear(16, 2000), torch.randint(0, 2000, (256,))
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
+_TABLE = """
+        table = torch.randn(1024, 256)
+        table.sum()
+"""
+NEEDED = {
+    "logged_now_and_then": _TRAINING
+    + """
+        for step in range(4):
+            logits = model(torch.randn(256, 16))
+            loss = F.cross_entropy(logits, labels)
+            loss.backward()
+            if step == 9: print(logits.max())
+    """,
+    "returned_with_the_loss": _TRAINING
+    + """
+        def forward(x):
+            scores = model(x)
+            return scores, F.cross_entropy(scores, labels)
+        for step in range(4):
+            logits, loss = forward(torch.randn(256, 16))
+            loss.backward()
+            if step == 9:
+                print(f"{logits.max()}")
+    """,
+    "read_in_the_next_turn": _TRAINING
+    + """
+        for step in range(4):
+            if step == 9:
+                print(logits.max())
+            logits = model(torch.randn(256, 16))
+            F.cross_entropy(logits, labels).backward()
+    """,
+    "shape_read_after_backward": _TRAINING
+    + """
+        for step in range(4):
+            logits = model(torch.randn(256, 16))
+            loss = F.cross_entropy(logits, labels)
+            loss.backward()
+            print(logits.shape)
+    """,
+    "only_viewed_later": _TABLE
+    + """
+        torch.randn(2048, 256).sum()
+        canvas = torch.zeros_like(table[0])
+    """,
+    "global_of_a_function": _TABLE
+    + """
+        def inner(): return table.max()
+        def outer(): return inner()
+        for step in range(2):
+            torch.randn(2048, 256).sum()
+            if step == 5:
+                outer()
+    """,
+    "global_of_a_method": _TABLE
+    + """
+        class Probe:
+            def run(self): return table.max()
+        for step in range(2):
+            torch.randn(2048, 256).sum()
+            step == 5 and Probe().run()
+    """,
+    "closure": """
+        def main():
+            table = torch.randn(1024, 256)
+            hooks = [lambda: table.max()]
+            table.sum()
+            for step in range(2):
+                torch.randn(2048, 256).sum()
+                step == 5 and hooks[0]()
+        main()
+    """,
+    "lazy_generator": """
+        table = torch.randn(1024, 256)
+        rows = (table[row] for row in range(9))
+        table.sum()
+        for step in range(2):
+            torch.randn(2048, 256).sum()
+            step == 5 and next(rows)
+    """,
+    "through_globals": _TABLE
+    + """
+        torch.randn(2048, 256).sum()
+        print(globals()["table"].shape)
+    """,
+    "alias": _TABLE
+    + """
+        backup = {"table": table.view(-1)}
+        for step in range(2):
+            torch.randn(2048, 256).sum()
+            if step == 5:
+                backup["table"].max()
+    """,
+    "kept_by_a_function": _TABLE
+    + """
+        kept = []
+        def keep(value): kept.append(value)
+        keep(table)
+        torch.randn(2048, 256).sum()
+    """,
+    "cached_by_its_maker": """
+        cache = {}
+        def load():
+            cache["table"] = torch.randn(1024, 256)
+            return cache["table"]
+        table = load()
+        table.sum()
+        torch.randn(2048, 256).sum()
+    """,
+    "exception_handler": _TABLE
+    + """
+        try:
+            for step in range(2):
+                torch.randn(2048, 256).sum() * (1 / (5 - step))
+        except ZeroDivisionError:
+            table.max()
+    """,
+    "finally": _TABLE
+    + """
+        try:
+            torch.randn(2048, 256).sum()
+            table = None
+        finally:
+            print(table is None)
+    """,
+    "attribute_of_a_method_that_did_not_run": """
+        class Agent:
+            def __init__(self):
+                self.initial = torch.randn(1024, 256)
+                self.scale = self.initial.std()
+            def reset(self): return self.initial.max()
+        agent = Agent()
+        for step in range(2):
+            torch.randn(2048, 256).sum()
+            if step == 5:
+                agent.reset()
+    """,
+    "attribute_of_a_method_that_may_run_again": """
+        class Trainer:
+            def __init__(self):
+                self.state = torch.randn(1024, 256)
+            def fit(self):
+                self.state.sum()
+                torch.randn(2048, 256).sum()
+        trainer = Trainer()
+        for trial in range(1):
+            trainer.fit()
+    """,
+    "best_weights": """
+        model = mlp(256, 512, 256)
+        for epoch in range(2):
+            best = copy.deepcopy(model.state_dict())
+            model(torch.randn(1024, 256)).sum().backward()
+        if epoch > 3:
+            model.load_state_dict(best)
+    """,
+    "teacher_for_a_later_phase": """
+        teacher = mlp(256, 512, 256).requires_grad_(False)
+        teacher(torch.ones(256)).sum()
+        for step in range(2):
+            torch.randn(2048, 256).sum()
+            if step > 3:
+                teacher(torch.ones(256)).sum()
+    """,
+    "gradients_logged_now_and_then": """
+        model = mlp(256, 256, 256, 256, 256, 256, 256)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            loss = model(torch.randn(64, 64, 256).tanh().mean(0)).square().mean()
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+            if step == 9:
+                print(model[0].weight.grad.norm())
+    """,
+    "backward_in_a_later_step": """
+        model = mlp(64, 512, 512, 512, 512, 4)
+        for step in range(2):
+            loss = model(torch.randn(512, 64)).sum()
+            if step > 3:
+                (loss / 2).backward()
+    """,
+    "loss_that_backward_only_views": """
+        weight = torch.ones(256, requires_grad=True)
+        loss = (torch.ones(64, 256) * weight).square().sum(0)
+        loss.backward(torch.ones(256))
+        torch.randn(2048, 256).sum()
+        loss.sum()
+    """,
+    "random_numbers_in_their_order": """
+        test = torch.randn(1024, 256)
+        torch.randn(2048, 256).sum()
+        test.sum()
+    """,
+    "shape_read_before_the_first_use": """
+        test = torch.ones(1024, 256)
+        torch.ones(2 * len(test), 256).sum()
+        test.sum()
+    """,
+    "made_from_a_name_that_changes": """
+        value = 1.0
+        test = torch.full((1024, 256), value)
+        value += 1
+        torch.ones(2048, 256).sum()
+        test.sum()
+    """,
+    "made_from_an_iterator": """
+        values = iter([1.0, 2.0])
+        def make(): return torch.full((1024, 256), next(values))
+        test = make()
+        torch.full((2048, 256), next(values)).sum()
+        test.sum()
+    """,
+    "used_early_in_a_longer_run": """
+        test = torch.ones(1024, 256)
+        for step in range(2):
+            torch.ones(2048, 256).sum()
+            if step == 5:
+                test.max()
+        test.sum()
+    """,
+    "scratch_that_is_sometimes_read_later": """
+        scratch = torch.empty(1024, 256)
+        for step in range(2):
+            scratch.normal_().sum()
+            torch.ones(2048, 256).sum()
+            if step == 5:
+                scratch.max()
+    """,
+    **{
+        f"escaped_through_{name}": _TABLE
+        + f"""
+        handle = {expression}
+        torch.randn(2048, 256).sum()
+    """
+        for name, expression in {
+            "a_pointer": "table.sum(), ctypes.c_void_p(table.data_ptr())",
+            "dlpack": "table.sum(), torch.utils.dlpack.to_dlpack(table)",
+            "its_storage": "table.sum(), table.untyped_storage()",
+        }.items()
+    },
 }

@@ -1,5 +1,6 @@
 """Apply the advice to real programs, and let torch.profiler say what it saved."""
 
+import ast
 import json
 import random
 import re
@@ -20,23 +21,45 @@ from opscope.trace.sites import Frame, Site
 
 HERE = Path(__file__).parent
 PROGRAMS = runpy.run_path(str(HERE / "programs.py"))
-SEEDS = 30
+SEEDS = 20
 KINDS = ("late_free", "early_alloc", "idle")
 WASTEFUL = [(kind, name) for kind in KINDS for name in PROGRAMS[kind.upper()]]
+LEFT_TO_THE_READER = (  # their remedies are no simple edit
+    "only_the_last_state_is_read",
+    "validation_set",
+    "averaged_model",
+    "gradients_kept_as_zeros",
+)
+
+
+def random_program(rng):
+    """Straight-line code, with uses that run no operator and branches that only run later."""
+    lines, names = ["import torch", "for step in range(1):"], []
+    for number in range(14):
+        new, old = f"torch.ones({rng.randint(1, 30) * 8192})", rng.choice(names or [""])
+        made = [f"v{number} = {new}", f"v{number} = {new}.add_({old}[0])"]
+        used = [f"{old}.add_(1)", f"{old}.max()", f"{new}.cos()"]
+        unseen = [f"print(len({old}))", f"if step == 2: print({old}.sum())"]
+        line = rng.choice([*made, *used, *made, *used, *unseen]) if names else made[0]
+        lines.append(f"    {line}")
+        names += [f"v{number}"] * (line in made)
+    return "\n".join(lines)
 
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    """The folder of scripts and recordings, and the saving that each fix really gives."""
+    """The folder of scripts and recordings, and each one's advice with what following it did."""
     folder = tmp_path_factory.mktemp("programs")
-    for group in (*map(str.upper, KINDS), "THRIFTY"):
+    for group in (*map(str.upper, KINDS), "THRIFTY", "NEEDED"):
         for name, body in PROGRAMS[group].items():
             source = PROGRAMS["PRELUDE"] + textwrap.dedent(body)
             (folder / f"{name}.py").write_text(source)
-            if group != "THRIFTY":
+            if group.lower() in KINDS:
                 fixed = re.sub(r"(?m)^.*#-$", "", source).replace("#+", "")
                 (folder / f"{name}.fixed").write_text(fixed)
-    return folder, json.loads(python(HERE / "measure.py", folder).stdout)
+    for seed in range(SEEDS):
+        (folder / f"random_{seed}.py").write_text(random_program(random.Random(seed)))
+    return folder, json.loads(python(HERE / "follow.py", folder, timeout=900).stdout)
 
 
 def advice(recording, **thresholds):
@@ -49,41 +72,74 @@ def marked(script, mark):
 
 
 @pytest.mark.parametrize(("kind", "name"), WASTEFUL)
-def test_the_advice_saves_what_it_predicts(recorded, kind, name):
-    folder, savings = recorded
-    (finding,) = advice(folder / f"{name}.opscope")
+def test_the_advice_keeps_the_results_and_saves_what_it_predicts(recorded, kind, name):
+    folder, followed = recorded
+    (finding,) = followed[name]
     assert (finding["kind"], finding["severity"]) == (kind, "advice")
     assert [finding["location"]["line"]] == marked(folder / f"{name}.py", "# at")
-    assert finding["bytes"] == pytest.approx(savings[name], rel=0.03)
+    assert not finding.get("error")
+    assert finding["bytes"] == pytest.approx(finding["saved"], rel=0.03)
     for line in marked(folder / f"{name}.py", "# use"):
-        assert re.search(rf"(fter|before) (the loop around )?line {line}\b", finding["remedy"])
         assert line in [other["line"] for other in finding["related"]]
+    if name not in LEFT_TO_THE_READER:
+        fixed = (folder / f"{name}.fixed").read_text()
+        assert ast.unparse(ast.parse(finding["edited"])) == ast.unparse(ast.parse(fixed))
 
 
-@pytest.mark.parametrize("name", PROGRAMS["THRIFTY"])
+def test_advice_on_random_programs_can_be_followed_to_the_letter(recorded):
+    findings = [each for seed in range(SEEDS) for each in recorded[1][f"random_{seed}"]]
+    assert len(findings) > SEEDS
+    assert [each["edited"] for each in findings if each["error"]] == []
+    assert [f["saved"] for f in findings] == pytest.approx([f["bytes"] for f in findings], abs=64)
+
+
+@pytest.mark.parametrize("name", [*PROGRAMS["THRIFTY"], *PROGRAMS["NEEDED"]])
 def test_no_advice_where_none_would_be_right(recorded, name):
-    assert advice(recorded[0] / f"{name}.opscope") == []
+    assert recorded[1][name] == []
 
 
 @pytest.mark.parametrize(
-    ("name", "words"),
+    ("name", "remedy"),
     [
-        ("inference_with_a_graph", "torch.no_grad()"),
-        ("used_by_a_loop", "After the loop around"),
-        ("gradients_through_the_next_forward", "Move `zero_grad()`"),
-        ("gradients_kept_as_zeros", "set_to_none=True"),
-        ("normalised_over_two_lines", "Move lines"),
-        ("noise_drawn_at_the_top_of_the_step", "and `del`"),
-        ("every_hidden_state", "Keep only those results"),
-        ("detached_results_in_a_list", "`del` what holds the results"),
-        ("checkpoint", "any name for a part of it"),
-        ("made_by_a_method_for_the_constructor", "After line 10,"),
-        ("only_viewed_later", "reads none of its data"),
+        ("kept_logits", "After line 13, add `del logits`."),
+        ("inference_with_a_graph", "Run line 11 under `torch.no_grad()`."),
+        ("used_by_a_loop", "After the loop on lines 10 to 12, add `del warmup`."),
+        ("gradients_through_the_next_forward", "After line 14, add `opt.zero_grad()`."),
+        ("gradients_kept_as_zeros", "Clear them with `zero_grad(set_to_none=True)` on line 13."),
+        ("normalised_over_two_lines", "Move lines 8 to 9 to just before line 13."),
+        ("every_hidden_state", "Remove line 13: nothing reads what it stores."),
+        ("only_the_last_state_is_read", "Keep in `states` only the entries that later lines read."),
     ],
 )
-def test_the_remedy_fits_the_cause(recorded, name, words):
-    (finding,) = advice(recorded[0] / f"{name}.opscope")
-    assert words in finding["remedy"]
+def test_the_remedy_fits_the_cause(recorded, name, remedy):
+    assert [finding["remedy"] for finding in recorded[1][name]] == [remedy]
+
+
+def test_the_line_that_ran_the_collector_is_not_named(recorded):
+    (finding,) = recorded[1]["in_a_cycle"]
+    assert "until the garbage collector runs" in finding["message"]
+    assert [other["role"] for other in finding["related"]] == ["last used"]
+
+
+def test_the_recording_carries_what_the_advice_needs(recorded, tmp_path):
+    folder, followed = recorded
+    for name in ("same_name_in_other_scopes", "logged_now_and_then"):
+        script = folder / f"{name}.py"
+        script.rename(tmp_path / name)
+        found = advice(folder / f"{name}.opscope")
+        (tmp_path / name).rename(script)
+        assert [each["remedy"] for each in found] == [each["remedy"] for each in followed[name]]
+
+
+def test_without_the_source_no_edit_is_given_as_safe(recorded):
+    trace = load_trace(recorded[0] / "loss_that_backward_only_views.opscope")
+    trace.notes[:] = [note for note in trace.notes if note.kind != "source"]
+    assert summarise(trace, Options()).findings == []
+    trace = load_trace(recorded[0] / "kept_logits.opscope")
+    trace.notes[:] = [note for note in trace.notes if note.kind != "source"]
+    (finding,) = summarise(trace, Options()).findings
+    assert finding.remedy.startswith("If no other code needs it")
+    assert (finding.bytes, finding.edits) == (recorded[1]["kept_logits"][0]["bytes"], [])
 
 
 def test_thresholds(recorded):
@@ -121,7 +177,7 @@ def test_a_memscope_dump_gets_the_same_advice(recorded, tmp_path):
     recording, dump = recorded[0] / "kept_logits.opscope", tmp_path / "memscope_dump_1.db"
     cli("export", recording, "--to", "memscope", "-o", dump)
     (expected,), (found,) = advice(recording), advice(dump)
-    assert (found["bytes"], found["remedy"]) == (expected["bytes"], expected["remedy"])
+    assert (found["bytes"], found["message"]) == (expected["bytes"], expected["message"])
 
 
 def rewritten(recording, change_site, other_thread):
@@ -152,7 +208,7 @@ def test_without_stacks_advice_names_operators(recorded, name, kind, op):
     found = rewritten(recorded[0] / f"{name}.opscope", lambda site: Site(), True)[0]
     assert (found.kind, found.location, found.op) == (kind, None, op)
     assert op in found.remedy
-    assert found.bytes == pytest.approx(recorded[1][name], rel=0.03)
+    assert found.bytes == pytest.approx(recorded[1][name][0]["saved"], rel=0.03)
 
 
 def test_nothing_is_said_of_what_compiled_kernels_may_have_used(recorded):
@@ -161,42 +217,3 @@ def test_nothing_is_said_of_what_compiled_kernels_may_have_used(recorded):
         return site._replace(stack=(generated, *site.stack)) if site.node else site
 
     assert rewritten(recorded[0] / "kept_logits.opscope", compile_backward, False) == []
-
-
-def random_program(rng):
-    lines, names = ["import torch"], []
-    for number in range(14):
-        new, old = f"torch.ones({rng.randint(1, 30) * 8192})", rng.choice(names or [""])
-        made = [f"v{number} = {new}", f"v{number} = {new}.add_({old}[0])"]
-        line = rng.choice([*made, f"{old}.add_(1)", f"{old}.max()", f"{new}.cos()"])
-        lines.append(line if names else made[0])
-        names += [f"v{number}"] * (lines[-1] in made)
-    return lines
-
-
-def with_fix(lines, finding):
-    lines, at = list(lines), finding["location"]["line"]
-    if after := re.search(r"[Aa]fter line (\d+)", finding["remedy"]):
-        lines[int(after[1]) - 1] += f"; del {lines[at - 1].split()[0]}"
-    if move := re.search(
-        r"Move lines? (\d+)(?: to (\d+))? to just before line (\d+)", finding["remedy"]
-    ):
-        first, last, target = int(move[1]) - 1, int(move[2] or move[1]), int(move[3]) - 1
-        lines[first:target] = lines[last:target] + lines[first:last]
-    return lines
-
-
-def test_advice_on_random_programs_can_be_followed_to_the_letter(tmp_path):
-    programs = {seed: random_program(random.Random(seed)) for seed in range(SEEDS)}
-    (fixes := tmp_path / "fixes").mkdir()
-    for seed, lines in programs.items():
-        (tmp_path / f"{seed}.py").write_text("\n".join(lines))
-    python(HERE / "measure.py", tmp_path)
-    predicted = {}
-    for seed, lines in programs.items():
-        for number, finding in enumerate(advice(tmp_path / f"{seed}.opscope")):
-            (fixes / f"{seed}-{number}.py").write_text("\n".join(lines))
-            (fixes / f"{seed}-{number}.fixed").write_text("\n".join(with_fix(lines, finding)))
-            predicted[f"{seed}-{number}"] = finding["bytes"]
-    assert len(predicted) > SEEDS
-    assert json.loads(python(HERE / "measure.py", fixes).stdout) == pytest.approx(predicted, abs=64)

@@ -17,6 +17,6 @@ def opaque_ops(trace: Trace) -> Column:
         ]
     )
     opaque[0] = False  # the unknown layout
-    if trace.format != "opscope" or not opaque.any():
+    if "endings" not in trace.features or not opaque.any():
         return np.zeros(0, np.int32)
     return trace.accesses.op[opaque[trace.accesses.layout]]

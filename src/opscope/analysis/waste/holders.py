@@ -1,162 +1,255 @@
-"""Whose variable or attribute keeps a block, as far as the stacks of its life can tell."""
+"""Which of the user's lines holds the memory that is lying unused at the peak."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from enum import Enum
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import IntEnum
 
 import numpy as np
 
-from opscope.analysis.waste.program import Program, Stack, shared_depth
-from opscope.analysis.waste.uses import Sight
+from opscope.analysis.waste.program import Program, shared_depth
 from opscope.common.paths import Owner, owner
+from opscope.log.codes import Origin
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
+IDLE_STEPS = 3
+_MAX_CANDIDATES = 12
+_MAX_PATTERNS = 3000
 
-class Sort(Enum):
+
+class Contents(IntEnum):
     TENSOR = 0
     GRADIENT = 1
     MODEL = 2  # parameters and buffers, which can only go all together
-    OPTIMIZER = 3
+    INTERNAL = 3  # an optimizer's or a kernel's own
 
 
-_WORDS = {
-    Sort.OPTIMIZER: ("optimizer_state",),
-    Sort.GRADIENT: ("gradient",),
-    Sort.MODEL: ("parameter", "buffer", "weight"),
+_CATEGORIES = {
+    Contents.INTERNAL: {"optimizer_state", "workspace"},
+    Contents.GRADIENT: {"gradient"},
+    Contents.MODEL: {"parameter", "buffer", "weight"},
 }
 
 
 @dataclass(frozen=True)
 class Holder:
-    sort: Sort
+    contents: Contents
     line: Frame | None  # where the user's code took hold of the memory
     depth: int  # of the calls at which a fix can go; -1 without stacks
     nameless: tuple[int, int] = (0, 0)  # without a line: the allocating operator's name, and size
 
 
-def sorts(trace: Trace, rows: Column) -> Column:
-    def sort_of(category: str) -> int:
-        labels = category.split("@")
-        return next((s.value for s, words in _WORDS.items() if set(words) & set(labels)), 0)
+@dataclass(eq=False)
+class Candidate:
+    holder: Holder
+    unused: list[Column] = field(default_factory=list)  # rows of its blocks at the peak
+    size: int = 0
+    free_lines: set[Frame | None] = field(default_factory=set)
 
+
+def _contents(trace: Trace, rows: Column) -> Column:
     category = trace.blocks.category[rows]
     table = np.zeros(len(trace.strings), np.uint8)
     for number in np.flatnonzero(np.bincount(category)):
-        table[number] = sort_of(trace.strings[number])
-    sort = table[category]
-    sort[(sort == 0) & (trace.blocks.module[rows] != 0)] = Sort.MODEL.value  # under a user's label
-    return sort
+        labels = set(trace.strings[number].split("@"))
+        table[number] = next((each for each, names in _CATEGORIES.items() if names & labels), 0)
+    found = table[category]
+    found[(found == 0) & (trace.blocks.module[rows] != 0)] = Contents.MODEL  # under a user's label
+    return found
 
 
-def returning_statements(program: Program, rows: Column, previous: Column) -> set[Stack]:
-    """The statements with a result that the user's own code has used, and still holds."""
-    trace = program.trace
-    pairs = np.unique(np.stack([trace.blocks.site[rows], program.site(previous)], axis=1), axis=0)
-    return {program.stacks.at(made) for made, used in pairs if not inside_library(trace, used)}
+def _on_record(program: Program, rows: Column) -> Column:
+    """Those of `rows` whose whole life is on record, and that autograd did not hold to the end."""
+    trace, blocks = program.trace, program.trace.blocks
+    rows = rows[blocks.process[rows] == program.process]
+    since = trace.processes[program.process].detail_from_ns if trace.processes else 0
+    own = np.isin(blocks.origin[rows], (Origin.ALLOCATED, Origin.OBSERVED))
+    own &= ~program.sites.backward[blocks.free_site[rows]]
+    return rows[own & (blocks.alloc_ns[rows] >= since)]
 
 
-class Judge:
-    """Finds the holders of one process's blocks. `returning` is from `returning_statements`."""
+def find_candidates(program: Program, live: Column, peak_ns: int, enough: float) -> list[Candidate]:
+    """The largest holders of at least `enough` bytes that are unused at the peak."""
+    trace, blocks, sites = program.trace, program.trace.blocks, program.sites
+    rows = _on_record(program, live)
+    rows = rows[_contents(trace, rows) != Contents.INTERNAL]
+    if blocks.size[rows].sum() < enough:
+        return []
+    contents, now = _contents(trace, rows), int(program.before(peak_ns))
+    previous, following = program.nearest_uses(rows, now)
+    unused = ~_at_work(program, contents, previous, following) & (previous != now)
 
-    def __init__(self, program: Program, sight: Sight, peak_ns: int, returning: set[Stack]) -> None:
-        self.program, self.sight, self.peak_ns = program, sight, peak_ns
-        self._returning = returning
-        blocks = program.trace.blocks
+    # Blocks that were made, used and freed at the same sites have the same holder.
+    used_at = program.site(previous) * (previous >= 0)
+    keys = [contents, blocks.site[rows], blocks.free_site[rows], used_at]
+    if not program.stack(now):
+        keys += [blocks.size[rows], at_rows(trace.ops.name, blocks.op[rows])]
+    chosen = np.flatnonzero(unused)
+    pattern = np.unique(np.stack(keys, axis=1)[chosen], axis=0, return_inverse=True)[1].ravel()
+    order = np.argsort(pattern, kind="stable")
+    groups = np.split(chosen[order], np.flatnonzero(np.diff(pattern[order])) + 1)
+    groups.sort(key=lambda group: -blocks.size[rows[group]].sum())
+
+    search = _HolderSearch(program, peak_ns, rows, previous)
+    candidates: dict[Holder, Candidate] = {}
+    by_line: Counter[object] = Counter()
+    for group in groups[: _MAX_PATTERNS if len(chosen) else 0]:
+        one, size = group[0], int(blocks.size[rows[group]].sum())
+        freed = sites.stack(search.free_site(rows[one]))
+        holder = search.holder(Contents(contents[one]), rows[one], previous[one], following[one])
+        if holder:
+            candidate = candidates.setdefault(holder, Candidate(holder))
+            candidate.unused.append(rows[group])
+            candidate.size += size
+            candidate.free_lines.add(freed[-1] if freed else None)
+            by_line[holder.line or holder] += size
+
+    working = np.unique(blocks.site[rows[~unused & (contents == Contents.MODEL)]])
+    models_in_use = {frame for site in working for frame in sites.stack(site)}
+    found = [
+        candidate
+        for holder, candidate in candidates.items()
+        if by_line[holder.line or holder] >= enough
+        and not (holder.contents == Contents.MODEL and holder.line in models_in_use)
+    ]
+    return sorted(found, key=lambda candidate: -candidate.size)[:_MAX_CANDIDATES]
+
+
+def _at_work(program: Program, contents: Column, previous: Column, following: Column) -> Column:
+    """A mask of what is saved for backward, or is part of a model in use."""
+    again = following != NEVER
+    next_use = np.where(again, following, 0)
+    saved = again & program.in_backward(next_use) & (contents != Contents.GRADIENT)
+    if not program.sites.backward.any():  # other tools do not mark it, but it has its own thread
+        threads = [program.trace.ops.thread[program.rows(at)] for at in (previous, next_use)]
+        saved = again & (threads[0] != threads[1])
+    if not len(program.step_ends):
+        return saved
+    # A model that has only been initialised may yet be waiting for its first use.
+    setting_up = program.sites.within("/nn/init.py", "/copy.py", "/modules/module.py")
+    setting_up &= np.array([not site.module for site in program.trace.sites])
+    steps = program.whole_steps(program.begin_ns[previous], program.begin_ns[next_use])
+    in_use = again & (contents == Contents.MODEL) & (previous >= 0) & (steps < IDLE_STEPS)
+    return saved | (in_use & ~setting_up[program.site(previous)])
+
+
+def members(program: Program, candidate: Candidate, device: int) -> Column:
+    """Every block that a fix would apply to, in every step, as sorted rows."""
+    trace, sites, holder = program.trace, program.sites, candidate.holder
+    blocks, unused = trace.blocks, np.concatenate(candidate.unused)
+    if holder.contents == Contents.GRADIENT:
+        rows = np.flatnonzero(np.isin(blocks.category, np.unique(blocks.category[unused])))
+    elif holder.line:
+        rows = np.flatnonzero(sites.where(lambda stack: holder.line in stack)[blocks.site])
+    else:
+        name, size = holder.nameless
+        rows = np.flatnonzero(blocks.size == size)
+        rows = rows[at_rows(trace.ops.name, blocks.op[rows]) == name]
+    rows = _on_record(program, rows[blocks.device[rows] == device])
+    rows = rows[_contents(trace, rows) == holder.contents]
+    if holder.contents == Contents.MODEL or holder.depth < 0:
+        return rows
+
+    # What one line makes can end up in several places. The line that frees it tells them apart.
+    same_end = sites.where(
+        lambda at: bool(at) and (at[-1] in candidate.free_lines or len(at) <= holder.depth)
+    )
+    freed = same_end[blocks.free_site[rows]]
+    alike = np.full(len(trace.sites), holder.contents == Contents.GRADIENT)
+    alike[blocks.site[rows[freed]]] = alike[blocks.site[unused]] = True
+    kept = (blocks.free_ns[rows] == NEVER) | sites.collector[blocks.free_site[rows]]
+    return rows[freed | (kept & alike[blocks.site[rows]])]
+
+
+class _HolderSearch:
+    """Tells from the stacks of a block's life which call has a variable for it."""
+
+    def __init__(self, program: Program, peak_ns: int, live: Column, previous: Column) -> None:
+        self.program, self.peak_ns = program, peak_ns
+        self.blocks, self.sites = blocks, sites = program.trace.blocks, program.sites
+        pairs = np.unique(np.stack([blocks.site[live], program.site(previous)], axis=1), axis=0)
+        # The statements with a result that the user's own code has used, and still holds.
+        self._returning = {sites.stack(made) for made, used in pairs if not sites.in_library(used)}
         self._last_freed = np.full(len(program.trace.sites), -1)
-        freed = (blocks.free_ns != NEVER) & (blocks.process == program.process)
-        for start in range(0, len(blocks), 1 << 20):
-            rows = np.flatnonzero(freed[start : start + (1 << 20)]) + start
-            self._last_freed[blocks.site[rows]] = rows
+        freed = np.flatnonzero((blocks.free_ns != NEVER) & (blocks.process == program.process))
+        self._last_freed[blocks.site[freed]] = freed
 
-    def holder(
-        self, sort: Sort, row: int, previous: int, following: int
-    ) -> tuple[Holder | None, Frame | None]:
-        """Nothing, if the user's code cannot let go of it. Also the line that frees its like."""
-        program, trace = self.program, self.program.trace
-        blocks, stacks = trace.blocks, program.stacks
-        made = stacks.at(blocks.site[row])
+    def _freed_like(self, row: int) -> int:
+        """The block itself if it was freed, or else the last from its site that was, or -1."""
+        return row if self.blocks.free_ns[row] != NEVER else self._last_freed[self.blocks.site[row]]
+
+    def free_site(self, row: int) -> int:
+        like = self._freed_like(row)
+        return self.blocks.free_site[like] if like >= 0 else 0
+
+    def holder(self, contents: Contents, row: int, previous: int, following: int) -> Holder | None:
+        """Nothing, if the user's code cannot let go of it."""
+        program, sites = self.program, self.sites
         if not program.stack(int(program.before(self.peak_ns))):
-            return self._without_stacks(sort, row), None
-        like = row if blocks.free_ns[row] != NEVER else self._last_freed[blocks.site[row]]
-        freed = stacks.at(blocks.free_site[like]) if like >= 0 else ()
-        free_line = freed[-1] if freed else None
-        used = program.stack(previous)
-        if sort == Sort.GRADIENT:
-            return Holder(sort, None, len(used) - 1) if used else None, free_line
-        if not made or (like >= 0 and self.sight.backward[blocks.free_site[like]]):
-            return None, None
+            return self._without_stacks(row) if contents == Contents.TENSOR else None
+        made, used = sites.stack(self.blocks.site[row]), program.stack(previous)
+        if contents == Contents.GRADIENT:
+            return Holder(contents, None, len(used) - 1) if used else None
+        if not made or sites.backward[self.free_site(row)]:
+            return None
 
-        if sort == Sort.MODEL:
-            depth = program.running_depth(made, blocks.alloc_ns[row], self.peak_ns)
-        elif freed:
-            depth = self._freeing_depth(like)
+        if contents == Contents.MODEL:
+            depth = program.running_depth(made, self.blocks.alloc_ns[row], self.peak_ns)
+        elif sites.stack(self.free_site(row)):
+            depth = self._freeing_depth(self._freed_like(row))
             inner = [n for n in range(depth + 1, len(made)) if made[n].function == "__init__"]
             if depth >= 0 and inner and used[: inner[-1]] == made[: inner[-1]]:
                 depth = inner[-1]  # an attribute that only the constructor needed
         else:
-            return self._kept_for_good(row, previous, following), None
-        return Holder(sort, made[depth], depth) if depth >= 0 else None, free_line
+            return self._kept_for_good(row, previous, following)
+        return Holder(contents, made[depth], depth) if depth >= 0 else None
 
-    def _without_stacks(self, sort: Sort, row: int) -> Holder | None:
+    def _without_stacks(self, row: int) -> Holder | None:
         trace = self.program.trace
-        op, site = trace.blocks.op[row], trace.blocks.site[row]
-        made = self.program.stacks.at(site)
-        if sort != Sort.TENSOR or (trace.sites[site].stack and not made):
+        op, site = self.blocks.op[row], self.blocks.site[row]
+        if made := self.sites.stack(site):
+            return Holder(Contents.TENSOR, made[-1], -1)
+        if trace.sites[site].stack:
             return None
-        if made:
-            return Holder(sort, made[-1], -1)
         name = trace.ops.name[op] if op >= 0 else 0
-        return Holder(sort, None, -1, (int(name), int(trace.blocks.size[row])))
+        return Holder(Contents.TENSOR, None, -1, (int(name), int(self.blocks.size[row])))
 
     def _freeing_depth(self, row: int) -> int:
-        program, trace = self.program, self.program.trace
-        blocks = trace.blocks
-        made, freed = (program.stacks.at(s[row]) for s in (blocks.site, blocks.free_site))
-        running = program.running_depth(made, blocks.alloc_ns[row], blocks.free_ns[row])
+        blocks = self.blocks
+        made, freed = self.sites.stack(blocks.site[row]), self.sites.stack(blocks.free_site[row])
+        running = self.program.running_depth(made, blocks.alloc_ns[row], blocks.free_ns[row])
         if running >= len(freed) and not self._made_again(row):
             return running  # a local, which went when its function returned
-        if not _freed_by_user(trace, blocks.free_site[row]):
-            return -1
-        return shared_depth(made, freed)
+        frames = self.program.trace.sites[blocks.free_site[row]].stack
+        innermost = next((f for f in frames if not f.function.endswith("attr__")), None)
+        by_user = innermost and owner(innermost.file) == Owner.USER
+        return shared_depth(made, freed) if by_user else -1
 
     def _made_again(self, row: int) -> bool:
         """Whether a successor outlived it: then the function had returned, and was called anew."""
-        blocks = self.program.trace.blocks
+        blocks, before = self.blocks, self.program.before
         near = slice(row + 1, row + 100_000)
         during = blocks.alloc_ns[near] < blocks.free_ns[row]
         again = np.flatnonzero(during & (blocks.site[near] == blocks.site[row])) + row + 1
-        before = self.program.before
         return bool((before(blocks.free_ns[again]) > before(blocks.free_ns[row])).any())
 
     def _kept_for_good(self, row: int, previous: int, following: int) -> Holder | None:
-        program, trace = self.program, self.program.trace
-        site = trace.blocks.site[row]
-        made, used = program.stacks.at(site), program.stack(previous)
+        program, site = self.program, self.blocks.site[row]
+        made, used = self.sites.stack(site), program.stack(previous)
         # What a library both made and used may be its own cache, out of the user's reach.
-        touches = [at for at in (previous, following) if 0 <= at < NEVER]
-        sites = [site, *(int(program.site(np.array(at))) for at in touches)]
+        seen_at = [site, *(program.site(at) for at in (previous, following) if 0 <= at < NEVER)]
         returned = following == NEVER and used[: len(made)] == made and made in self._returning
-        if not returned and all(inside_library(trace, each) for each in sites):
+        if not returned and all(self.sites.in_library(int(each)) for each in seen_at):
             return None
         constructors = [n for n, frame in enumerate(made) if frame.function == "__init__"]
         if constructors:  # an attribute, which any method can drop
             stack = program.stack(following) if following != NEVER else used
             own = constructors[-1]
             unassigned = stack[: own + 1] == made[: own + 1]  # its statement was still running
-            return Holder(Sort.TENSOR, made[own], own if unassigned else max(len(stack), 1) - 1)
-        depth = program.running_depth(made, trace.blocks.alloc_ns[row], self.peak_ns)
-        return Holder(Sort.TENSOR, made[depth], depth) if depth >= 0 else None
-
-
-def _freed_by_user(trace: Trace, site: int) -> bool:
-    frames = (f for f in trace.sites[site].stack if not f.function.endswith("attr__"))
-    innermost = next(frames, None)
-    return innermost is not None and owner(innermost.file) == Owner.USER
-
-
-def inside_library(trace: Trace, site: int) -> bool:
-    owners = (owner(frame.file) for frame in trace.sites[site].stack)
-    return next((each for each in owners if each != Owner.RUNTIME), None) != Owner.USER
+            return Holder(Contents.TENSOR, made[own], own if unassigned else max(len(stack), 1) - 1)
+        depth = program.running_depth(made, self.blocks.alloc_ns[row], self.peak_ns)
+        return Holder(Contents.TENSOR, made[depth], depth) if depth >= 0 else None

@@ -1,37 +1,65 @@
-"""One process as its author sees it: a series of statements, each running some operators.
+"""One process as its author sees it: statements that run operators, which use blocks.
 
-A fix can only go between two statements, so advice is worked out in these terms.
+A fix can only go between two statements, so advice is worked out in these terms. A *position* is
+an operator's number in order of time, and a *depth* counts the user's calls from the outermost.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
 import numpy as np
 
+from opscope.analysis.backward import backward_sites
+from opscope.analysis.opaque import opaque_ops
 from opscope.common.paths import Owner, owner
-from opscope.trace.model import Trace
+from opscope.log.codes import Role
+from opscope.log.notes.uses import COLLECTOR_SCOPE
+from opscope.trace.model import NEVER, Accesses, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column, Pool
 
 Stack = tuple[Frame, ...]  # only the user's frames, outermost first
 
 _SAMPLE = 100_000
+_SLICE = 1 << 20
 
 
-class Stacks:
-    """The user's part of each site's stack. There are far fewer of these than sites."""
+class Sites:
+    """What each site says about its events. The masks have one item a site."""
 
     def __init__(self, trace: Trace) -> None:
-        self.all = Pool(())
-        files = {frame.file for site in trace.sites for frame in site.stack}
-        own = {file for file in files if owner(file) == Owner.USER}
+        self._sites = trace.sites
+        self._files = [{frame.file for frame in site.stack} for site in trace.sites]
+        self._all_files: set[str] = set().union(*self._files)
+        own = {file for file in self._all_files if owner(file) == Owner.USER}
+        self.stacks = Pool(())  # there are far fewer of these than sites
         stacks = (tuple(f for f in reversed(site.stack) if f.file in own) for site in trace.sites)
-        self.of_site = np.array([self.all.add(stack) for stack in stacks], np.int32)
+        self.stack_of = np.array([self.stacks.add(stack) for stack in stacks], np.int32)
+        self.collector = np.array([site.scope == COLLECTOR_SCOPE for site in trace.sites])
+        self.stack_of[self.collector] = 0  # the line that was running had no part in it
+        self.backward = backward_sites(trace)
+        self.loading = self.within("/torch/serialization.py")
+        self.compiled = self.within("/_inductor/", "/torchinductor_")
+        self.graphed = self.within("/cuda/graphs.py", "/npu/graphs.py", "/cudagraph_trees.py")
 
-    def at(self, site: int) -> Stack:
-        return self.all[self.of_site[site]]
+    def stack(self, site: int) -> Stack:
+        return self.stacks[self.stack_of[site]]
+
+    def where(self, test: Callable[[Stack], bool]) -> Column:
+        return np.array([test(stack) for stack in self.stacks])[self.stack_of]
+
+    def within(self, *parts: str) -> Column:
+        """The sites that have a frame in a file with one of these in its path."""
+        files = {f for f in self._all_files if any(part in f.replace("\\", "/") for part in parts)}
+        return np.array([not files.isdisjoint(own) for own in self._files])
+
+    def in_library(self, site: int) -> bool:
+        owners = (owner(frame.file) for frame in self._sites[site].stack)
+        return next((each for each in owners if each != Owner.RUNTIME), None) != Owner.USER
 
 
 def shared_depth(a: Stack, b: Stack) -> int:
@@ -43,14 +71,25 @@ def shared_depth(a: Stack, b: Stack) -> int:
     return same if one_function else same - 1
 
 
-class Program:
-    """A position is an operator's number in order of time."""
+@dataclass(eq=False)
+class Uses:
+    """Accesses, in order of time."""
 
-    def __init__(self, trace: Trace, process: int, stacks: Stacks) -> None:
-        self.trace, self.process, self.stacks = trace, process, stacks
+    block: Column
+    position: Column
+    role: Column
+    layout: Column
+
+    def take(self, rows: Column) -> Uses:
+        return Uses(self.block[rows], self.position[rows], self.role[rows], self.layout[rows])
+
+
+class Program:
+    def __init__(self, trace: Trace, process: int, sites: Sites) -> None:
+        self.trace, self.process, self.sites = trace, process, sites
         ops = trace.ops
         rows: Column | slice = slice(None)
-        self._position: Column | None = None
+        self._position: Column | None = None  # needed unless the rows are in order of time
         if len(trace.processes) > 1 or (ops.begin_ns[1:] < ops.begin_ns[:-1]).any():
             rows = np.flatnonzero(ops.process == process)
             rows = rows[np.argsort(ops.begin_ns[rows], kind="stable")].astype(np.int32)
@@ -58,79 +97,37 @@ class Program:
             self._position[rows] = np.arange(len(rows), dtype=np.int32)
         self._rows = rows
         self.begin_ns = ops.begin_ns[rows]
+        self.step_ends = trace.steps.end_ns[trace.steps.process == process]
         self._edges: dict[int, Column] = {}
 
     def __len__(self) -> int:
         return len(self.begin_ns)
 
-    @property
-    def in_order(self) -> bool:
-        """Whether the trace's own order of operators is that of time."""
-        return self._position is None
-
     def positions(self, op_rows: Column) -> Column:
         return op_rows if self._position is None else self._position[op_rows]
 
-    def rows(self, positions: Column) -> Column:
-        return positions if isinstance(self._rows, slice) else self._rows[positions]
+    def rows(self, positions: Column | int) -> Column:
+        return np.asarray(positions) if isinstance(self._rows, slice) else self._rows[positions]
 
-    def row(self, position: int) -> int:
-        return int(self.rows(np.array(position)))
-
-    def end_ns(self, positions: Column) -> Column:
+    def end_ns(self, positions: Column | int) -> Column:
         return self.trace.ops.end_ns[self.rows(positions)]
 
-    def site(self, positions: Column) -> Column:
+    def site(self, positions: Column | int) -> Column:
         return self.trace.ops.site[self.rows(positions)]
+
+    def name(self, positions: Column | int) -> Column:
+        return self.trace.ops.name[self.rows(positions)]
+
+    def in_backward(self, positions: Column) -> Column:
+        return self.sites.backward[self.site(positions)]
 
     def before(self, time_ns: Column | int) -> Column:
         """The last operator to begin by each time, or -1."""
         return np.searchsorted(self.begin_ns, time_ns, "right") - 1
 
-    @cached_property
-    def _stack(self) -> Column:
-        """Where the main thread was during each operator. It waits for a device's backward."""
-        ops, of_site = self.trace.ops, self.stacks.of_site
-        stack = of_site.astype(np.min_scalar_type(len(self.stacks.all)))[ops.site[self._rows]]
-        thread, stride = ops.thread[self._rows], len(self) // _SAMPLE + 1
-        threads, counts = np.unique(thread[::stride][stack[::stride] > 0], return_counts=True)
-        if not len(threads):
-            return stack
-        known = (stack > 0) & (thread == threads[counts.argmax()])
-        if known.all():
-            return stack
-        return np.insert(stack[known], 0, 0)[np.cumsum(known, dtype=np.int32)]
-
-    def stack(self, position: int) -> Stack:
-        return self.stacks.all[self._stack[position]] if position >= 0 else ()
-
-    def running_depth(self, stack: Stack, begin_ns: int, end_ns: int) -> int:
-        """The depth of the innermost call in `stack` that was under way for all of that time."""
-        first, last = self.before(begin_ns) + 1, self.before(end_ns) + 1
-        during = self._stack[first:last]
-        seen = np.flatnonzero(np.bincount(during[:: len(during) // _SAMPLE + 1]))
-        return min((shared_depth(stack, self.stacks.all[n]) for n in seen), default=len(stack) - 1)
-
-    def statements(self, positions: Column, depth: int) -> tuple[Column, Column]:
-        """The first and last operator of the statement, at that depth of calls, that ran each.
-
-        At depth -1, which stands for a trace without stacks, an operator is its own statement.
-        """
-        if depth < 0:
-            return positions, positions
-        if depth not in self._edges:
-            prefixes = Pool()
-            numbers = [prefixes.add(stack[: depth + 1]) for stack in self.stacks.all]
-            line = np.array(numbers, self._stack.dtype)[self._stack]
-            changes = np.concatenate([[True], line[1:] != line[:-1], [True]])
-            self._edges[depth] = np.flatnonzero(changes).astype(np.int32)
-        edges = self._edges[depth]
-        after = np.searchsorted(edges, positions.astype(np.int32), "right")
-        return edges[after - 1], edges[after] - 1
-
-    def line(self, position: int, depth: int) -> Frame | None:
-        stack = self.stack(position)[: depth + 1]
-        return stack[-1] if stack else None
+    def whole_steps(self, begin_ns: Column, end_ns: Column) -> Column:
+        ends = self.step_ends
+        return np.maximum(np.searchsorted(ends, end_ns) - np.searchsorted(ends, begin_ns) - 1, 0)
 
     @cached_property
     def cut_short(self) -> bool:
@@ -143,14 +140,135 @@ class Program:
         process = trace.processes[self.process]
         return process.state != "finished" or bool(process.exit_status or process.dropped)
 
+    # Statements
+
     @cached_property
-    def _step_ends(self) -> Column:
-        return self.trace.steps.end_ns[self.trace.steps.process == self.process]
+    def _stack(self) -> Column:
+        """Where the main thread was during each operator. It waits for a device's backward."""
+        ops, sites = self.trace.ops, self.sites
+        stack = sites.stack_of.astype(np.min_scalar_type(len(sites.stacks)))[ops.site[self._rows]]
+        thread, stride = ops.thread[self._rows], len(self) // _SAMPLE + 1
+        threads, counts = np.unique(thread[::stride][stack[::stride] > 0], return_counts=True)
+        if not len(threads):
+            return stack
+        known = (stack > 0) & (thread == threads[counts.argmax()])
+        if known.all():
+            return stack
+        return np.insert(stack[known], 0, 0)[np.cumsum(known, dtype=np.int32)]
 
-    @property
-    def has_steps(self) -> bool:
-        return bool(len(self._step_ends))
+    def stack(self, position: int) -> Stack:
+        return self.sites.stacks[self._stack[position]] if position >= 0 else ()
 
-    def whole_steps(self, begin_ns: Column, end_ns: Column) -> Column:
-        ends = self._step_ends
-        return np.maximum(np.searchsorted(ends, end_ns) - np.searchsorted(ends, begin_ns) - 1, 0)
+    def line(self, position: int, depth: int) -> Frame | None:
+        stack = self.stack(position)[: depth + 1]
+        return stack[-1] if stack else None
+
+    def running_depth(self, stack: Stack, begin_ns: int, end_ns: int) -> int:
+        """The depth of the innermost call in `stack` that was under way for all of that time."""
+        during = self._stack[self.before(begin_ns) + 1 : self.before(end_ns) + 1]
+        seen = np.flatnonzero(np.bincount(during[:: len(during) // _SAMPLE + 1]))
+        depths = (shared_depth(stack, self.sites.stacks[number]) for number in seen)
+        return min(depths, default=len(stack) - 1)
+
+    def _starts(self, depth: int) -> Column:
+        """The first operator of each statement at that depth, and then the number of operators."""
+        if depth not in self._edges:
+            prefixes = Pool()
+            numbers = [prefixes.add(stack[: depth + 1]) for stack in self.sites.stacks]
+            line = np.array(numbers, self._stack.dtype)[self._stack]
+            changes = np.concatenate([[True], line[1:] != line[:-1], [True]])
+            self._edges[depth] = np.flatnonzero(changes).astype(np.int32)
+        return self._edges[depth]
+
+    def statements(self, positions: Column | int, depth: int) -> tuple[Column, Column]:
+        """The first and last operator of the statement, at that depth, that ran each.
+
+        At depth -1, which stands for a trace without stacks, an operator is its own statement.
+        """
+        positions = np.asarray(positions)
+        if depth < 0:
+            return positions, positions
+        starts = self._starts(depth)
+        after = np.searchsorted(starts, positions.astype(np.int32), "right")
+        return starts[after - 1], starts[after] - 1
+
+    def next_statement(self, after: Column, depth: int, test: Callable[[Stack], bool]) -> Column:
+        """The start of the first later statement that passes the test, or else `len(self)`."""
+        starts = self._starts(depth)[:-1]
+        passes = np.array([test(stack[: depth + 1]) for stack in self.sites.stacks])
+        starts = np.append(starts[passes[self._stack[starts]]], len(self))
+        return starts[np.searchsorted(starts, after, "right")]
+
+    # Uses
+
+    def _wanted(self, blocks: Column) -> Column:
+        wanted = np.zeros(len(self.trace.blocks) + 1, bool)  # a spare last row, for block -1
+        wanted[blocks] = True
+        return wanted
+
+    def _slice(self, start: int, wanted: Column) -> Accesses:
+        accesses = self.trace.accesses
+        found = wanted.take(accesses.block[start : start + _SLICE], mode="wrap")
+        return accesses.take(np.flatnonzero(found) + start)
+
+    def accesses(self, blocks: Column) -> Uses:
+        wanted = self._wanted(blocks)
+        starts = range(0, len(self.trace.accesses) if len(blocks) else 0, _SLICE)
+        found = Accesses.concatenate([self._slice(start, wanted) for start in starts])
+        uses = Uses(found.block, self.positions(found.op), found.role, found.layout)
+        if (uses.position[1:] < uses.position[:-1]).any():
+            return uses.take(np.argsort(uses.position, kind="stable"))
+        return uses
+
+    def touches_data(self, role: Column, position: Column) -> Column:
+        """A view is not a use, but one in backward shows that autograd had saved the tensor."""
+        touches = role < Role.VIEW
+        views = np.flatnonzero(~touches)
+        touches[views] = self.in_backward(position[views])
+        return touches
+
+    def nearest_uses(self, blocks: Column, position: int) -> tuple[Column, Column]:
+        """For each of these sorted rows: its last use by then or -1, and its next or NEVER."""
+        trace, accesses = self.trace, self.trace.accesses
+        previous, following = np.full(len(blocks), -1), np.full(len(blocks), NEVER)
+        here = int(np.searchsorted(accesses.op, np.int32(self.rows(position)), "right"))
+        # Scan outwards, and give up each block once it is settled: parameters have most accesses.
+        later = range(here, len(accesses), _SLICE)
+        earlier = range(here - _SLICE, -_SLICE, -_SLICE)
+        for starts in (later, earlier):
+            wanted = self._wanted(blocks)
+            for start in starts:
+                part = self._slice(max(start, 0), wanted)
+                at = self.positions(part.op).astype(np.int64)
+                used, which = self.touches_data(part.role, at), np.searchsorted(blocks, part.block)
+                np.maximum.at(previous, which, np.where(used & (at <= position), at, -1))
+                np.minimum.at(following, which, np.where(used & (at > position), at, NEVER))
+                if self._position is not None:
+                    continue
+                if starts is later:
+                    op = accesses.op[min(start + _SLICE, len(accesses) - 1)]
+                    freed = trace.blocks.free_ns[blocks] < trace.ops.begin_ns[op]
+                    settled = (following != NEVER) | freed
+                else:
+                    settled = previous >= 0
+                wanted[blocks[settled]] = False
+                if settled.all():
+                    break
+        return previous, following
+
+    @cached_property
+    def _unobserved_ns(self) -> Column:
+        """When compiled code or an opaque operator ran. Either may have used any block."""
+        ops, blocks, compiled = self.trace.ops, self.trace.blocks, self.sites.compiled
+        opaque = opaque_ops(self.trace)
+        times = [ops.begin_ns[opaque[ops.process[opaque] == self.process]]]
+        if compiled.any():
+            times.append(ops.begin_ns[compiled[ops.site] & (ops.process == self.process)])
+            times.append(blocks.alloc_ns[compiled[blocks.site] & (blocks.process == self.process)])
+        return np.sort(np.concatenate(times))
+
+    def if_observed(self, begin_ns: Column, end_ns: Column) -> Column:
+        """The ends of these spans, with those made empty during which a use could be missed."""
+        times = self._unobserved_ns
+        observed = np.searchsorted(times, begin_ns) == np.searchsorted(times, end_ns)
+        return np.where(observed, end_ns, begin_ns)
