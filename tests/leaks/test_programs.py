@@ -1,13 +1,13 @@
 """Real programs, against the lines, holders and sizes that their sources show."""
 
-from importlib.util import find_spec
+from functools import cache
 
 import pytest
-from corpus import HEALTHY, LEAKY, LIBRARIES
+from corpus import FIXED, GROWING, HEALTHY, LEAKY, ORIGINALS, PROGRAMS
 
 import opscope
 
-ALL = (*LEAKY, *HEALTHY)
+ALL = tuple(PROGRAMS)
 # With no operators, or fewer of the engine's signals.
 SOME = (
     *("closure", "hook_for_each_batch", "object_cycle", "list_of_losses", "sum_in_place"),
@@ -18,37 +18,56 @@ SOME = (
 )
 
 
-def warnings(recording):
-    return [f for f in opscope.load(recording).report().findings if f.severity != "advice"]
+@cache
+def findings(recording):
+    """All but the advice on waste."""
+    found = opscope.load(recording).report().findings
+    return [f for f in found if f.severity != "advice" or f.kind == "growth"]
 
 
 def check(folder, name):
-    found = warnings(folder / name)
-    if name not in LEAKY:
-        assert found == []
-        return
-    program = LEAKY[name]
-    (finding,) = found
-    assert (finding.kind, finding.location.line) == (program.kind, program.line)
+    found, program = findings(folder / name), ORIGINALS[name]
+    if name in HEALTHY:
+        assert [finding for finding in found if finding.severity != "advice"] == []
+        return None
+    (finding,) = [f for f in found if f.kind != "growth" or name in GROWING]
+    assert (finding.kind, finding.location.line) == (program.kind, program.line("# edit"))
     assert program.holder in finding.holder
     assert finding.remedy
+    assert program.remedy in finding.remedy
     if program.bytes_per_step is not None:
         assert finding.bytes_per_step == pytest.approx(program.bytes_per_step, rel=0.05)
+    return finding
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", [*LEAKY, *HEALTHY])
 def test_default_recording(record_all, name):
     check(record_all(ALL), name)
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_growth_that_is_read_is_advice_with_the_line_that_reads(record_all, name):
+    finding = check(record_all(ALL), name)
+    assert finding.severity == "advice"
+    assert [r.line for r in finding.related if r.role == "read"] == [GROWING[name].line("# read")]
+
+
+@pytest.mark.parametrize("name", FIXED)
+def test_the_remedy_ends_the_growth(record_all, name):
+    assert FIXED[name].source != ORIGINALS[name.removeprefix("fixed_")].source
+    assert findings(record_all(ALL) / name) == []
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_other_names_give_the_same_verdicts(record_all, name):
+    def verdicts(name):
+        return [(f.kind, f.bytes_per_step) for f in findings(record_all(ALL) / name)]
+
+    assert "def train(" not in PROGRAMS[f"renamed_{name}"].source
+    assert verdicts(f"renamed_{name}") == verdicts(name)
 
 
 @pytest.mark.parametrize("name", SOME)
 @pytest.mark.parametrize("options", [{"level": "memory"}, {"engine": "python"}], ids=str)
 def test_with_less_detail(record_all, options, name):
     check(record_all(SOME, **options), name)
-
-
-@pytest.mark.parametrize("name", LIBRARIES)
-def test_other_libraries_loops(record_all, name):
-    if not (find_spec("transformers") and find_spec("lightning")):
-        pytest.skip("needs transformers and lightning")
-    check(record_all(tuple(LIBRARIES)), name)

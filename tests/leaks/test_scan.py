@@ -44,6 +44,25 @@ PROGRAM = """
             assert alive() is None, "a scan kept a local alive"
             opscope.step()
 
+    def rebinds():
+        def producer(held):
+            yield
+            held = None
+            yield
+
+        window, waiting, alive = [], [], []
+        for step in range(30):
+            window = [*window[-7:], torch.ones(4096)]
+            held = torch.ones(4096)
+            waiting.append(producer(held))
+            alive += [weakref.ref(window[-1]), weakref.ref(held)]
+            next(waiting[-1])
+            opscope.step()
+        del held
+        for each in waiting:
+            next(each)
+        assert sum(ref() is not None for ref in alive) == 8, "a scan kept old variables alive"
+
     def build():
         layers = [torch.nn.Linear(16, 16) for _ in range(200)]
         return torch.nn.Sequential(*layers)(torch.ones(16))
@@ -64,6 +83,8 @@ PROGRAM = """
             assert not gc.isenabled()
             gc.enable()
         assert not touched, touched
+    with opscope.record(f"{sys.argv[1]}/rebinds"):
+        rebinds()
     with opscope.record(f"{sys.argv[1]}/build"):
         build()
     with opscope.record(f"{sys.argv[1]}/trimmed", max_size="1MiB"):

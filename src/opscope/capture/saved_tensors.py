@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from functools import cache
 from typing import Any, NamedTuple
@@ -54,6 +55,16 @@ def saved_fields(cls: type) -> tuple[SavedField, ...]:
         )
         for name in names
     )
+
+
+def unpack_hooks(node: Any) -> list[Any]:
+    """Those of the tensors that a hook has packed, where torch shows them."""
+    hooks = []
+    for field in saved_fields(node_class(node)) if _SHOWS_DATA else ():
+        with contextlib.suppress(RuntimeError):  # backward has freed them
+            entries = filter(None, _listed(field.raw.__get__(node)))
+            hooks += [entry.unpack_hook for entry in entries if entry.unpack_hook is not None]
+    return hooks
 
 
 def _listed(value: Any) -> list[Any]:

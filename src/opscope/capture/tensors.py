@@ -11,6 +11,14 @@ import torch
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _MAX_DEPTH = 12
+_TENSOR: Any = torch._C.TensorBase
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
 
 
 def tensors_in(value: Any, attributes: bool = False) -> Iterable[torch.Tensor]:
@@ -20,6 +28,15 @@ def tensors_in(value: Any, attributes: bool = False) -> Iterable[torch.Tensor]:
     if type(value) is dict and _PLAIN.issuperset(map(type, items := list(value.values()))):
         return items
     return _search(value, attributes)
+
+
+def sparse_parts(tensor: Any) -> list[torch.Tensor]:
+    """The indices and values of a sparse tensor. This runs operators: mute them."""
+    layout = _TENSOR.layout.__get__(tensor)
+    if layout not in _SPARSE_PARTS:
+        return []
+    with torch.no_grad():
+        return [getattr(_TENSOR, name)(tensor) for name in _SPARSE_PARTS[layout]]
 
 
 def _search(value: Any, attributes: bool) -> Iterator[torch.Tensor]:

@@ -1,4 +1,8 @@
-"""Memory that piles up and is not used, and small views that keep large storages alive."""
+"""Memory that grows, with or without a use, and small views that keep large storages alive.
+
+`growth` finds it at each site, `causes` adds its holder and its uses, `verdicts` decides, and
+`findings` has the words.
+"""
 
 from __future__ import annotations
 
@@ -7,56 +11,92 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opscope.analysis.leaks import marks
-from opscope.analysis.leaks.cause import Cause
-from opscope.analysis.leaks.gathering import find_causes
-from opscope.analysis.leaks.thresholds import Thresholds
-from opscope.analysis.leaks.wording import to_finding
-from opscope.analysis.results import Finding, fold
+from opscope.analysis.leaks.findings import explained, to_finding
+from opscope.analysis.leaks.history import History, Thresholds
+from opscope.analysis.leaks.verdicts import grows_in_a_short_run, verdicts
+from opscope.analysis.results import ExplainedGrowth, Finding, fold
 from opscope.analysis.study import Study
 from opscope.trace.table import Column
 
-__all__ = ["KINDS", "Thresholds", "blind_spots", "explained_blocks", "find"]
+__all__ = [
+    *("KINDS", "Thresholds", "blind_spots", "explained_blocks", "explained_growth", "find"),
+    "too_few_steps",
+]
 
-KINDS = ("leak", "pinned_view")
-
-# The advice on waste asks for the same causes, in order to leave their blocks out.
-_causes: WeakKeyDictionary[Study, list[Cause]] = WeakKeyDictionary()
+KINDS = ("leak", "pinned_view", "growth")
 
 
-def _causes_of(study: Study) -> list[Cause]:
-    if study not in _causes:
-        processes = range(len(study.trace.processes))
-        found = [cause for process in processes for cause in find_causes(study, process)]
-        _causes[study] = sorted(found, key=lambda cause: -cause.bytes)
-    return _causes[study]
+class _Results:
+    def __init__(self, study: Study) -> None:
+        self.findings: list[Finding] = []
+        self.explained: list[ExplainedGrowth] = []
+        self.leaked_rows: list[Column] = []
+        self.grows_briefly = False
+        for process in range(len(study.trace.processes)):
+            history = History(study, process)
+            found = verdicts(history)
+            reported = [cause for cause, reason in found if not reason]
+            self.findings += [to_finding(history, cause, reported) for cause in reported]
+            self.explained += [explained(history, cause, why) for cause, why in found if why]
+            self.leaked_rows += [cause.rows for cause in reported if not cause.purpose]
+            self.grows_briefly |= grows_in_a_short_run(history)
+
+
+# The advice on waste asks too, in order to leave the leaks' blocks out.
+_results: WeakKeyDictionary[Study, _Results] = WeakKeyDictionary()
+
+
+def _results_of(study: Study) -> _Results:
+    if study not in _results:
+        _results[study] = _Results(study)
+    return _results[study]
 
 
 def find(study: Study) -> list[Finding]:
-    found = [to_finding(study.trace, cause) for cause in _causes_of(study)]
+    found = sorted(_results_of(study).findings, key=lambda finding: -finding.bytes)
     return fold(found, lambda f: (f.kind, f.location or id(f))) + marks.find(study)
+
+
+def explained_growth(study: Study) -> list[ExplainedGrowth]:
+    """What grew and has no finding, the largest first."""
+    firsts: dict[object, ExplainedGrowth] = {}
+    for growth in sorted(_results_of(study).explained, key=lambda growth: -growth.bytes):
+        firsts.setdefault((growth.location, growth.reason), growth)
+    return list(firsts.values())
 
 
 def explained_blocks(study: Study) -> Column:
     """A mask of all the blocks that `leak` and `pinned_view` findings are about."""
     mask = np.zeros(len(study.trace.blocks), bool)
-    for cause in _causes_of(study):
-        mask[cause.rows] = True
-    mask[marks.survivors(study, study.trace.blocks)] = True
+    for rows in (*_results_of(study).leaked_rows, marks.survivors(study, study.trace.blocks)):
+        mask[rows] = True
     return mask
 
 
+def too_few_steps(study: Study) -> str | None:
+    """Why a run is too short to show that it has no leak. Its first step is taken for warm-up."""
+    thresholds = study.options.of(Thresholds)
+    steps = int(np.bincount(study.trace.steps.process).max(initial=0))
+    if steps > thresholds.leak_min_steps or thresholds.leak_marks:
+        return None
+    needed = thresholds.leak_min_steps + 1
+    return f"too few steps: it had {steps}, and a leak shows over {needed} or more"
+
+
 def blind_spots(study: Study) -> dict[str, str]:
-    trace, least = study.trace, study.options.of(Thresholds).leak_min_steps
+    trace, results = study.trace, _results_of(study)
     if "allocations" not in trace.features and not len(trace.blocks):
         return dict.fromkeys(KINDS, "no allocations were recorded")
     spots = {}
-    if trace.format != "opscope":
+    has_holders = "holders" in trace.features
+    if not has_holders:
         spots["pinned_view"] = "only a recording made by opscope tells what holds a storage"
-        if (
-            np.bincount(trace.steps.process).max(initial=0) < least
-            and not study.options.of(Thresholds).leak_marks
-        ):
-            spots["leak"] = f"it has fewer than {least} steps (--leak-min-steps)"
+    why = too_few_steps(study)
+    if why and not any(finding.kind == "leak" for finding in results.findings):
+        if results.grows_briefly:
+            spots["leak"] = f"memory grows, but the run has {why} (--leak-min-steps)"
+        elif not has_holders:
+            spots["leak"] = f"{why} (--leak-min-steps)"
     if problem := marks.problem(study):
         spots["leak"] = problem
     return spots

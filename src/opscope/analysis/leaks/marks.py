@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from opscope.analysis.leaks.notes import Scans
-from opscope.analysis.leaks.thresholds import Thresholds
+from opscope.analysis.leaks.history import Thresholds
+from opscope.analysis.leaks.holders import Scans
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.study import Study
 from opscope.common.units import format_bytes
@@ -91,7 +91,7 @@ def _finding(
     first = rows[0]
     size = int(blocks.size[rows].sum())
     a, b, c = (names[position % len(names)] for position in range(3))
-    sightings = scans.samples.get(int(blocks.site[first]), [])
+    sightings = scans.sightings.get(int(blocks.site[first]), [])
     rank = trace.processes[blocks.process[first]].rank
     return Finding(
         kind="leak",
@@ -101,7 +101,7 @@ def _finding(
         ranks=[] if rank is None else [rank],
         location=place(frame),
         related=related(("freed later", trace.sites[blocks.free_site[first]].location)),
-        holder=sightings[-1][0].path if sightings else None,
+        holder=sightings[-1].holder.path if sightings else None,
         bytes=size,
         remedy=f"drop the last reference to it before mark {c}",
         device=trace.strings[blocks.device[first]],

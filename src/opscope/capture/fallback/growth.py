@@ -1,4 +1,4 @@
-"""Notices memory that piles up, as native/growth.h does for the native engine."""
+"""Notices memory that grows, as native/growth.h does for the native engine."""
 
 from __future__ import annotations
 
@@ -9,16 +9,14 @@ from enum import IntEnum
 from opscope.capture.engine import Block
 
 _FIRST_SCAN = 4  # live blocks of one site
-_SWELLINGS = 6  # records for the size of a site's blocks
-_FIRST_LOOP = (
-    5  # frees of one site's blocks, which show a loop: piles that are nearly due are scanned
-)
+_LARGER_BLOCKS = 6  # records for the size of a site's blocks
+_FIRST_LOOP = 5  # frees of one site's blocks, which show a loop: sites nearly due are scanned
 
 
 class Signal(IntEnum):
     """What rises at a site. A scan is due each time that it passes a further threshold."""
 
-    PILE = 0  # its live blocks; the native engine counts how often they set a record
+    COUNT = 0  # its live blocks; the native engine counts how often they set a record
     DEPTH = 1  # how often it made a deeper autograd graph than before; Python cannot see this
     SIZE = 2  # how often it made its largest block so far, beside an older one
 
@@ -33,8 +31,8 @@ class Growth:
         self._live: Counter[int] = Counter()
         self._scanned: Counter[int] = Counter()
         self._largest: Counter[int] = Counter()
-        self._swellings: Counter[int] = Counter()
-        self._swollen: list[int] = []
+        self._larger_blocks: Counter[int] = Counter()
+        self._enlarged: list[int] = []
         self._frees: Counter[int] = Counter()
         self._loop_due = _FIRST_LOOP
 
@@ -46,9 +44,9 @@ class Growth:
         if block.size > self._largest[site]:
             self._largest[site] = block.size
             if self._live[site] > 1:
-                self._swellings[site] += 1
-                if self._swellings[site] == _SWELLINGS:
-                    self._swollen.append(site)
+                self._larger_blocks[site] += 1
+                if self._larger_blocks[site] == _LARGER_BLOCKS:
+                    self._enlarged.append(site)
                     self._wanted = True
 
     def on_free(self, block: Block) -> None:
@@ -66,11 +64,11 @@ class Growth:
 
     def take(self) -> list[tuple[int, int, int]]:
         """The site, signal and count of all that is due, or nearly so."""
-        rows = [(site, int(Signal.SIZE), _SWELLINGS) for site in self._swollen]
-        self._swollen = []
+        rows = [(site, int(Signal.SIZE), _LARGER_BLOCKS) for site in self._enlarged]
+        self._enlarged = []
         for site, count in list(self._live.items()):
             due = _due_after(self._scanned[site])
             if count >= due - due // 4:
-                rows.append((site, Signal.PILE, count))
+                rows.append((site, Signal.COUNT, count))
                 self._scanned[site] = max(count, due)
         return rows

@@ -1,9 +1,12 @@
-"""Find what holds memory that piles up, while it piles up. docs/leaks.md describes the notes."""
+"""Find what holds memory that grows, while it grows."""
 
 from __future__ import annotations
 
 from opscope.capture.holders.schedule import Schedule
+from opscope.capture.holders.search import find_holders
 from opscope.capture.session import Session
+
+__all__ = ["attach", "find_holders"]
 
 
 def attach(session: Session) -> None:

@@ -7,7 +7,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from opscope.common.paths import Owner, owner
@@ -55,16 +55,21 @@ def running_frames() -> list[list[FrameType]]:
 
 def is_setting_up() -> bool:
     """Whether an optimizer is making its state, or a model is cloning its layers."""
-    names = {frame.f_code.co_name for frame in _callers(sys._getframe(1))}
-    return "_init_group" in names or {"__init__", "deepcopy"} <= names
+    codes = [frame.f_code for frame in _callers(sys._getframe(1))]
+    in_libraries = {code.co_name for code in codes if not is_users(code.co_filename)}
+    constructs = any(code.co_name == "__init__" for code in codes)
+    return "_init_group" in in_libraries or (constructs and "deepcopy" in in_libraries)
 
 
-def calling_code() -> CodeType | None:
-    """That which called the last operator, past the frames of a dispatch mode."""
+def is_called_by_user() -> bool:
+    """Whether the user's own code called the last operator, past the frames of a dispatch mode."""
     for frame in _callers(sys._getframe(1)):
-        if "dispatch" not in frame.f_code.co_name and "_dynamo" not in frame.f_code.co_filename:
-            return frame.f_code
-    return None
+        code = frame.f_code
+        if is_users(code.co_filename):
+            return True
+        if "dispatch" not in code.co_name and "_dynamo" not in code.co_filename:
+            break
+    return False
 
 
 def is_gathering(frame: FrameType) -> bool:
@@ -119,7 +124,7 @@ def global_variables(namespace: dict[str, Any], running: str | None = None) -> V
     variables = [
         (Root(name, file if isinstance(file, str) else "", "", prefix), value)
         for name, value in list(namespace.items())
-        if type(name) is str and not name.startswith("__")
+        if type(name) is str and not (name.startswith("__") and name.endswith("__"))
     ]
     # A notebook gives a cell's result more names, such as `_` and `_12`.
     return sorted(variables, key=lambda variable: variable[0].name.startswith("_"))

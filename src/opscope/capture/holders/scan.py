@@ -1,46 +1,39 @@
-"""One look at the program's objects, for what holds some blocks and any autograd graph."""
+"""One search for what holds some blocks and any autograd graph, written up as `holder` notes."""
 
 from __future__ import annotations
 
-import gc
-import sys
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from types import FrameType, FunctionType
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from opscope.capture.engine import Block
-from opscope.capture.holders import edges, orphans, roots
-from opscope.capture.holders.edges import TENSOR, Kind
-from opscope.capture.holders.edits import source_evidence
-from opscope.capture.holders.heap import Heap
-from opscope.capture.holders.paths import Describer, Link, Path
-from opscope.capture.holders.roots import Root
+from opscope.capture.holders import objects
+from opscope.capture.holders.objects import TENSOR, Kind
+from opscope.capture.holders.paths import Path
+from opscope.capture.holders.search import Search
 from opscope.capture.holders.source import Sources
-from opscope.capture.holders.walk import Graph, Walk
+from opscope.capture.holders.walk import Subgraph
+from opscope.log.notes.holders import Graph, Holder, Sample
 
-SECONDS, DEEP_SECONDS = 0.5, 3.0  # of CPU
 _SAMPLE = 8  # blocks of a site whose paths are put into words
 _MIN_NODES = 3
-_MAX_NOTES = 64
-_MAX_FILES = 12
-_UNNAMED = "(a comprehension's result)"
+_MAX_GRAPHS = 20_000  # that are put into words
+_MAX_GRAPH_NOTES = 64  # of those that hold none of the blocks
 
 
 class Target(NamedTuple):
     site: int
-    blocks: list[Block]  # those to look for
-    live: int
-    spans_steps: bool
-    serious: bool  # worth a walk through the whole heap
+    blocks: list[Block]  # those to look for, oldest first
+    spans_steps: bool = False
+    serious: bool = False  # worth a walk through the whole heap
+    ever_found: bool = False
 
 
 @dataclass
-class _Holder:
-    root: Root
+class _Found:
     path: Path
-    piles: list[dict[str, Any]] = field(default_factory=list)
-    graphs: list[Graph] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    graphs: list[Subgraph] = field(default_factory=list)
 
 
 class Scan:
@@ -48,18 +41,28 @@ class Scan:
         self._engine, self._sources, self._targets = engine, sources, targets
         self._serials = {block.serial for target in targets for block in target.blocks}
         self._tensors: dict[int, list[int]] = defaultdict(list)  # their addresses, by serial
-        self._cycles: dict[int, list[Any]] = {}  # by their first object
-        self.went_deep = False
+        self.work = 0  # apart from a walk of the whole heap
+        self.lost: list[Target] = []  # the serious ones that no name led to
+        self.walked_heap = False
+        self.ran_out = False
 
-    def run(self, may_go_deep: bool) -> list[dict[str, Any]]:
-        self._walk = Walk(self._on_tensor, SECONDS)
-        try:
-            self._search(may_go_deep)
-            return self._notes()
-        finally:
-            self._walk.objects.clear()  # it is in cycles with itself and with this object
-            vars(self._walk).clear()
-            self._cycles.clear()
+    def run(self, may_walk_heap: bool) -> list[Holder]:
+        with Search(self._sources, (TENSOR,), self._on_tensor) as search:
+            self._walk = search.walk
+            search.walk_users_names()
+            if search.in_comprehension and self._missing():
+                search.walk_comprehension()
+            if self._missing():
+                search.walk_other_frames()
+            self.work = self._walk.work
+            # What a node written in C++ saves cannot be seen, so a graph accounts for the rest.
+            if not any(map(self._is_saved, self._targets)):
+                self.lost = [t for t in self._missing() if t.serious]
+            if may_walk_heap and any(_may_be_in_heap(search, target) for target in self.lost):
+                self.walked_heap = True
+                search.walk_heap(lambda t: bool(self._serial(t)), lambda: bool(self._missing()))
+            self.ran_out = self._walk.ran_out and bool(self._missing())
+            return self._notes(search)
 
     def _serial(self, tensor: Any) -> int:
         block = self._engine.block_of(tensor) if self._serials else None
@@ -73,152 +76,78 @@ class Scan:
         return [target for target in self._targets if not self._found(target)]
 
     def _found(self, target: Target) -> list[Block]:
-        """Nothing if only a few were, as those are held by chance."""
+        """Nothing if only a few or only the newer ones were: running code holds those by chance."""
         found = [block for block in target.blocks if block.serial in self._tensors]
-        return found if len(found) > min(len(target.blocks) / 2, _SAMPLE) else []
-
-    def _search(self, may_go_deep: bool) -> None:
-        walk, stacks = self._walk, roots.running_frames()
-        frames = [frame for stack in stacks for frame in reversed(stack)]
-        gathering = any(map(roots.is_gathering, stacks[0]))
-        young = gc.get_objects(0) + gc.get_objects(1) if gathering else []
-        users = [frame for frame in frames if roots.is_users(frame.f_code.co_filename)]
-        self._files = [frame.f_code.co_filename for frame in reversed(users)]
-        spaces = {id(f.f_globals): (f.f_globals, f.f_code.co_filename) for f in reversed(users)}
-        if (main := sys.modules.get("__main__")) and not users:  # the program has ended
-            spaces[id(vars(main))] = vars(main), getattr(main.__loader__, "path", "")
-        variables = [found for stack in stacks for found in roots.frame_variables(stack)]
-
-        # The outermost name comes first: it is the one that lasts.
-        for namespace, file in reversed(spaces.values()):
-            walk.start_from(roots.global_variables(namespace, file))
-        for is_users, names in variables:
-            walk.start_from(names if is_users else [])
-        done = set(spaces)
-        while fresh := [space for key, space in walk.namespaces.items() if key not in done]:
-            done.update(walk.namespaces)
-            for namespace in fresh:
-                walk.start_from(roots.global_variables(namespace))
-        self._climb()
-        if gathering and self._missing():
-            root = self._gathered(users)
-            self._start_from([(root, item) for item in orphans.unnamed_containers(young)])
-        if self._missing():
-            self._start_from([pair for _, names in variables for pair in names])
-
-        # What a node written in C++ saves cannot be seen, so a graph excuses what is missing.
-        lost = [t for t in self._missing() if t.serious and (t.spans_steps or not gathering)]
-        if lost and may_go_deep and not any(map(self._is_saved, self._targets)):
-            self._go_deep()
+        most = 2 * len(found) > len(target.blocks)
+        oldest = len(found) > _SAMPLE and found[0] in target.blocks[: len(target.blocks) // 8 + 1]
+        return found if most or oldest else []
 
     def _is_saved(self, target: Target) -> bool:
         walk, found = self._walk, self._found(target)
         return bool(found) and walk.parents.get(self._tensors[found[0].serial][0]) in walk.under
 
-    def _gathered(self, frames: list[FrameType]) -> Root:
-        """The name that a comprehension's result is about to be given."""
-        for frame in reversed(frames):
-            file = frame.f_code.co_filename
-            for store in self._sources[file].stores:
-                if store.how == "gather" and store.line <= frame.f_lineno <= store.last_line:
-                    return Root(store.names[-1], file, store.function)
-        return Root(_UNNAMED)
+    def _notes(self, search: Search) -> list[Holder]:
+        by_path: dict[str, _Found] = {}
 
-    def _start_from(self, variables: roots.Variables) -> None:
-        self._walk.start_from(variables)
-        self._climb()
+        def found_at(key: int) -> _Found:
+            path = search.path(key)
+            return by_path.setdefault(path.text, _Found(path))
 
-    def _climb(self) -> None:
-        """Many variables lead to one graph. Those that outlast an iteration take it first."""
-        walk = self._walk
-        while heads := [head for head in walk.heads if head not in walk.under]:
-            walk.heads = []
-            walk.climb([head for head in heads if not self._is_transient(walk.chain(head))])
-            walk.climb(heads)
-
-    def _is_transient(self, chain: list[Any]) -> bool:
-        root = self._walk.roots.get(id(chain[0]))
-        if not root or not roots.is_users(root.file):
-            return False
-        carried = self._sources[root.file].carried.get((root.function, root.name))
-        return len(chain) <= 2 and bool(root.function) if carried is None else not carried
-
-    def _go_deep(self) -> None:
-        """Look among the libraries' objects, and then among those that nothing leads to."""
-        walk, self.went_deep = self._walk, True
-        walk.allow(DEEP_SECONDS)
-        everything = gc.get_objects()
-        heap = Heap(walk)
-        walk.spread(heap.lead_walk_to(lambda t: self._is_target(t) or edges.has_graph(t)))
-        self._climb()
-        if not self._missing() or not heap.complete:
-            return
-        own = (walk, self, vars(walk), vars(self), *vars(walk).values(), *vars(self).values())
-        heap.reached.update(map(id, own), walk.objects)
-        garbage = [item for item in everything if id(item) not in heap.reached]
-        for cycle in orphans.cycles(walk, garbage, heap.reached, self._is_target):
-            self._cycles.setdefault(id(cycle[0]), cycle)
-        self._start_from([(Root("cycle"), cycle[0]) for cycle in self._cycles.values()])
-
-    def _is_target(self, tensor: Any) -> bool:
-        return bool(self._serial(tensor))
-
-    def _notes(self) -> list[dict[str, Any]]:
-        walk = self._walk
-        walk.allow(SECONDS)
-        describer = Describer(walk)
-        holders: dict[str, _Holder] = {}
-
-        def holder_of(key: int) -> _Holder:
-            chain = walk.chain(key)
-            root = walk.roots.get(id(chain[0]), Root("?"))
-            path = self._describe(describer, root, chain)
-            return holders.setdefault(path.text, _Holder(root, path))
-
+        samples = []
         for target in self._targets:
-            found = self._found(target)
-            sample = found[:: max(len(found) // _SAMPLE, 1)]
-            if not sample or walk.out_of_time():
-                continue
-            each = [holder_of(self._tensors[block.serial][0]) for block in sample]
-            usual = Counter(map(id, each)).most_common(1)[0][0]
-            blocks = [block for block, one in zip(sample, each, strict=True) if id(one) == usual]
-            next(one for one in each if id(one) == usual).piles.append(self._pile(target, blocks))
-        for head, graph in walk.graphs.items():
-            if graph.nodes and not walk.out_of_time():
-                holder = holder_of(head)
-                holder.path.in_graph = True
-                holder.graphs.append(graph)
-        notes = [note for note in map(self._note, list(holders.values())) if note]
-        return notes[:_MAX_NOTES]
+            if found := self._found(target):
+                blocks = found[:: max(len(found) // _SAMPLE, 1)]
+                keys = [self._tensors[block.serial][0] for block in blocks]
+                search.compare(keys)
+                samples.append((target.site, blocks, keys))
+        for site, blocks, keys in samples:
+            each = [found_at(key).path.text for key in keys]
+            usual = Counter(each).most_common(1)[0][0]
+            held = [block for block, text in zip(blocks, each, strict=True) if text == usual]
+            serials, viewed = [block.serial for block in held], list(map(self._viewed, held))
+            by_path[usual].samples.append(Sample(site, serials, viewed))
+            by_path[usual].path.in_array |= any(map(self._is_in_array, serials))
+        for head, graph in list(self._walk.graphs.items())[:_MAX_GRAPHS]:
+            if graph.nodes:
+                entry = found_at(head)
+                entry.path.in_graph = True
+                entry.graphs.append(graph)
 
-    def _pile(self, target: Target, blocks: list[Block]) -> dict[str, Any]:
-        return {
-            "site": target.site,
-            "live": target.live,
-            "serials": [block.serial for block in blocks],
-            "viewed": [self._viewed(block) for block in blocks],
-        }
+        def nodes(found: _Found) -> int:
+            return sum(graph.nodes for graph in found.graphs)
 
-    def _describe(self, describer: Describer, root: Root, chain: list[Any]) -> Path:
-        cycle = self._cycles.get(id(chain[0]))
-        if not cycle:
-            return describer.describe(Link(root.prefix + root.name, root.name), chain)
-        start = Link(_title(cycle[0]))
-        path = describer.describe(start, [*cycle, cycle[0]])
-        onward = describer.describe(start, chain)
-        path.links = [Link("cycle ("), *path.links, Link(f" -> {start.text})")]
-        path.links.append(Link(f" -> {onward.text.removeprefix('frame -> ')}"))
-        path.via, path.in_graph, path.bounded = "cycle", False, False
-        return path
+        chosen = [found for found in by_path.values() if found.samples]
+        graphs = [f for f in by_path.values() if not f.samples and nodes(f) >= _MIN_NODES]
+        chosen += sorted(graphs, key=nodes, reverse=True)[:_MAX_GRAPH_NOTES]
+        return [
+            replace(search.note(found.path), piles=found.samples, graph=self._join(found.graphs))
+            for found in chosen
+        ]
+
+    def _join(self, graphs: list[Subgraph]) -> Graph | None:
+        if not graphs:
+            return None
+        return Graph(
+            nodes=sum(graph.nodes for graph in graphs),
+            spent=sum(graph.spent for graph in graphs),
+            saving=sum(graph.saving for graph in graphs),
+            oldest=min(graph.oldest for graph in graphs),
+            site=self._engine.node_site(max(graph.newest for graph in graphs)),
+        )
+
+    def _is_base(self, tensor: int) -> bool:
+        walk = self._walk
+        return walk.kind(walk.seen.get(walk.parents.get(tensor, 0))) is Kind.ARRAY
+
+    def _is_in_array(self, serial: int) -> bool:
+        return any(map(self._is_base, self._tensors[serial]))
 
     def _viewed(self, block: Block) -> int:
         """How many of the block's bytes the tensors and arrays that were found can reach."""
-        walk, total = self._walk, 0
-        for key in self._tensors.get(block.serial, ()):
-            view = walk.objects[key]
-            parent = walk.objects.get(walk.parents.get(key, 0))
-            if walk.kind(parent) is Kind.ARRAY:
+        total = 0
+        for key in self._tensors[block.serial]:
+            view = self._walk.seen[key]
+            if self._is_base(key):
                 total += self._array_bytes(key)
             else:
                 total += TENSOR.numel(view) * TENSOR.element_size(view)
@@ -230,39 +159,11 @@ class Scan:
         arrays = [value for value in walk.chain(tensor) if walk.kind(value) is Kind.ARRAY]
         bases = {tensor, *map(id, arrays[1:])}
         views = [view for base in bases for view in walk.views.get(base, ())]
-        return sum(edges.array_field(view, "nbytes") for view in views if id(view) not in bases)
-
-    def _note(self, holder: _Holder) -> dict[str, Any] | None:
-        root, path, graphs = holder.root, holder.path, holder.graphs
-        nodes = sum(graph.nodes for graph in graphs)
-        if not holder.piles and nodes < _MIN_NODES:
-            return None
-        code = path.function.co_filename if path.function else ""
-        files = filter(roots.is_users, dict.fromkeys([code, *path.files, root.file, *self._files]))
-        sources = {file: self._sources[file] for file in list(files)[:_MAX_FILES]}
-        named = roots.is_users(root.file) and len(path.links) <= 2
-        carried = sources[root.file].carried if root.file in sources else {}
-        note = {
-            "path": path.text,
-            "function": root.function,
-            "via": path.via,
-            "in_graph": path.in_graph,
-            "in_array": path.in_array,
-            "transient": named and not carried.get((root.function, root.name), not root.function),
-            "piles": holder.piles,
-            **source_evidence(path, root, sources),
-        }
-        note["read"] |= root.name == _UNNAMED
-        if graphs:
-            note["graph"] = {
-                "nodes": nodes,
-                "spent": sum(graph.spent for graph in graphs),
-                "saving": sum(graph.saving for graph in graphs),
-                "oldest": min(graph.oldest for graph in graphs),
-                "site": self._engine.node_site(max(graph.newest for graph in graphs)),
-            }
-        return note
+        return sum(objects.array_field(view, "nbytes") for view in views if id(view) not in bases)
 
 
-def _title(value: Any) -> str:
-    return value.__name__ if type(value) is FunctionType else edges.class_name(type(value))
+def _may_be_in_heap(search: Search, target: Target) -> bool:
+    """A comprehension's result is out of sight once it is old, and a generator's consumer's too."""
+    if target.spans_steps or not search.in_comprehension:
+        return True
+    return not (target.ever_found or search.in_generator)

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import gc
-import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
 
-from opscope.capture.holders import edges
-from opscope.capture.holders.edges import Kind
-from opscope.capture.holders.nodes import node_parts
+from opscope.capture.holders import objects
+from opscope.capture.holders.objects import Kind
 from opscope.capture.holders.roots import Root, Variables, is_users
 
 _LAST_NUMBER = 2**63  # AccumulateGrad's is above it
+# Work is counted in references followed, and not in time, so that every run finds the same.
+_OBJECT_WORK, _NODE_WORK = 4, 40
 
 
 @dataclass
-class Graph:
+class Subgraph:
     """What was first reached through one head."""
 
     nodes: int = 0
@@ -33,35 +33,47 @@ class Graph:
 class Walk:
     """It holds what it has seen, so that no address is reused, until it is dropped."""
 
-    def __init__(self, on_tensor: Callable[[Any], None], seconds: float) -> None:
-        self.objects: dict[int, Any] = {}
+    def __init__(self, types: tuple[type, ...], on_match: Callable[[Any], None]) -> None:
+        """`on_match` is given each object of these types."""
+        self.seen: dict[int, Any] = {}
         self.parents: dict[int, int] = {}
         self.roots: dict[int, Root] = {}
         self.heads: list[int] = []  # nodes that Python refers to, and that are yet to be climbed
-        self.graphs: dict[int, Graph] = {}  # by head
+        self.graphs: dict[int, Subgraph] = {}  # by head
         self.under: dict[int, int] = {}  # the head of each node, once it has been climbed
         self.namespaces: dict[int, dict[str, Any]] = {}  # the user's, met on the way
         self.views: dict[int, list[Any]] = {}  # NumPy's arrays, by their base
-        self._on_tensor = on_tensor
+        self.types, self.on_match = types, on_match
+        self.work = 0
+        self.ran_out = False
+        self._limit = 0
+        self._matching: set[int] = set()  # classes
         self._kinds: dict[int, Kind] = {}
-        self.allow(seconds)
 
-    def allow(self, seconds: float) -> None:
-        self._deadline = time.thread_time() + seconds
+    def allow(self, work: int) -> None:
+        self._limit = self.work + work
 
-    def out_of_time(self) -> bool:
-        return time.thread_time() > self._deadline
+    def spend(self, work: int) -> bool:
+        """Whether it may go on."""
+        self.work += work
+        self.ran_out |= self.work > self._limit
+        return self.work <= self._limit
 
     def kind(self, value: Any) -> Kind:
-        if (kind := self._kinds.get(id(type(value)))) is None:
-            kind = self._kinds[id(type(value))] = edges.kind_of(type(value))
+        cls = type(value)
+        if (kind := self._kinds.get(id(cls))) is None:
+            kind = objects.kind_of(cls)
+            if any(base is wanted for base in type.mro(cls) for wanted in self.types):
+                self._matching.add(id(cls))
+                kind = Kind.OBJECT if kind is Kind.LEAF else kind
+            self._kinds[id(cls)] = kind
         return kind
 
     def start_from(self, variables: Variables) -> None:
         fresh = []
         for root, value in variables:
-            if id(value) not in self.objects and self.kind(value) is not Kind.LEAF:
-                self.objects[id(value)], self.roots[id(value)] = value, root
+            if id(value) not in self.seen and self.kind(value) is not Kind.LEAF:
+                self.seen[id(value)], self.roots[id(value)] = value, root
                 fresh.append(value)
         # An optimizer is a short way to a parameter, but its model is the telling one.
         self.spread(value for value in fresh if not issubclass(type(value), Optimizer))
@@ -69,91 +81,87 @@ class Walk:
 
     def spread(self, starts: Iterable[Any]) -> None:
         """Visit all that these objects lead to, as far as the first node of any graph."""
-        objects, parents, kinds = self.objects, self.parents, self._kinds
-        pending, leaf, visited = deque(starts), Kind.LEAF, 0
+        seen, parents, kinds = self.seen, self.parents, self._kinds
+        pending, leaf = deque(starts), Kind.LEAF
         while pending:
-            visited += 1
-            if not visited % 512 and self.out_of_time():
-                return
             value = pending.popleft()
             kind = self.kind(value)
             if kind is Kind.NODE:
                 self.heads.append(id(value))
-            elif kind is Kind.TENSOR:
-                self._on_tensor(value)
-            for part in self.parts(value, kind):
+            elif id(type(value)) in self._matching:
+                self.on_match(value)
+            parts = self.parts(value, kind)
+            if not self.spend(_OBJECT_WORK + len(parts)):
+                return
+            for part in parts:
                 key = id(part)
-                if key not in objects and (kinds.get(id(type(part))) or self.kind(part)) != leaf:
-                    objects[key], parents[key] = part, id(value)
+                if key not in seen and (kinds.get(id(type(part))) or self.kind(part)) != leaf:
+                    seen[key], parents[key] = part, id(value)
                     pending.append(part)
 
-    def parts(self, value: Any, kind: Kind) -> Iterable[Any]:
+    def parts(self, value: Any, kind: Kind) -> Sequence[Any]:
         if kind is Kind.CONTAINER:
-            return edges.container_items(value)
+            return objects.container_items(value)
         if kind is Kind.TENSOR:
             try:
-                return edges.tensor_parts(value)
+                return objects.tensor_parts(value)
             except RuntimeError:
                 return ()
         if kind is Kind.ARRAY:
-            base = edges.array_field(value, "base")
+            base = objects.array_field(value, "base")
             self.views.setdefault(id(base), []).append(value)
             return base, *gc.get_referents(value)
         if kind is Kind.FUNCTION:
             if is_users(value.__code__.co_filename):
                 self.namespaces.setdefault(id(value.__globals__), value.__globals__)
-            return edges.function_parts(value)
+            return objects.function_parts(value)
         if kind is Kind.MODULE:
-            namespace = edges.module_dict(value)
+            namespace = objects.module_dict(value)
             if is_users(namespace.get("__file__")):
                 self.namespaces.setdefault(id(namespace), namespace)
             return ()
-        if kind is Kind.CLASS and edges.class_file(value) is None:
+        if kind is Kind.CLASS and objects.class_file(value) is None:
             return ()
-        return edges.frame_parts(value) if kind is Kind.FRAME else gc.get_referents(value)
+        return objects.frame_parts(value) if kind is Kind.FRAME else gc.get_referents(value)
 
     def climb(self, heads: list[int]) -> None:
         """Visit the graphs behind these heads together, so that each node goes to the nearest."""
-        objects, parents, under = self.objects, self.parents, self.under
+        seen, parents, under = self.seen, self.parents, self.under
         pending = deque(head for head in heads if head not in under)
         for head in pending:
-            under[head], self.graphs[head] = head, Graph()
-        visited = 0
-        while pending:
-            visited += 1
-            if not visited % 128 and self.out_of_time():
-                return
+            under[head], self.graphs[head] = head, Subgraph()
+        while pending and self.spend(_NODE_WORK):
             key = pending.popleft()
-            before, saved, spent, number = node_parts(objects[key])
+            before, saved, leaf, spent, number = objects.node_parts(seen[key])
             graph = self.graphs[under[key]]
             if 0 <= number < _LAST_NUMBER:
                 graph.nodes += 1
                 graph.spent += spent
-                graph.saving += not all(map(edges.is_scalar, saved))
+                graph.saving += not all(map(objects.is_scalar, saved))
                 graph.oldest, graph.newest = min(graph.oldest, number), max(graph.newest, number)
             for node in before:
                 if id(node) not in under:
-                    objects[id(node)], under[id(node)] = node, under[key]
+                    seen[id(node)], under[id(node)] = node, under[key]
                     pending.append(id(node))
             # A custom Function's context has attributes too.
-            kept = [*saved, *gc.get_referents(objects[key])]
-            kept = [v for v in kept if id(v) not in objects and self.kind(v) is not Kind.LEAF]
+            kept = [*saved, *leaf, *gc.get_referents(seen[key])]
+            kept = [v for v in kept if id(v) not in seen and self.kind(v) is not Kind.LEAF]
             if kept:
                 for value in kept:
-                    objects[id(value)], parents[id(value)] = value, key
+                    seen[id(value)], parents[id(value)] = value, key
                 self.spread(kept)
 
     def chain(self, key: int) -> list[Any]:
         """The objects from a root to this one. Of a graph, only its head and the last node."""
         keys = [key]
-        seen = {key}
+        visited = {key}
         while True:
             head = self.under.get(key, key)
-            if head != key and head not in seen:
+            if head != key and head not in visited:
                 key = head
-            elif key in self.roots or key not in self.parents or self.parents[key] in seen:
-                return [self.objects[key] for key in reversed(keys)]
+            elif key in self.roots or key not in self.parents or self.parents[key] in visited:
+                return [self.seen[key] for key in reversed(keys)]
             else:
                 key = self.parents[key]
             keys.append(key)
-            seen.add(key)
+            visited.add(key)

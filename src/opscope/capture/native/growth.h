@@ -1,4 +1,4 @@
-// Notices memory that piles up, and asks Python to look for what holds it.
+// Notices memory that grows, and asks Python to look for what holds it.
 // capture/fallback/growth.py does the same for the Python engine, and explains the signals.
 #pragma once
 
@@ -12,7 +12,7 @@ TORCH_API int get_current_graph_task_id();
 
 namespace opscope::growth {
 
-enum Signal { kPile, kDepth, kSize, kLoop, kSignals };
+enum Signal { kCount, kDepth, kSize, kLoop, kSignals };
 
 // Threads that share a site may lose a count. That only moves a scan, so no lock is paid for.
 struct Count {
@@ -33,7 +33,7 @@ struct Track {
 };
 
 constexpr uint32_t kTracks = 1 << 16;
-constexpr uint32_t kFirstScan = 4, kSwellings = 6, kFirstLoop = 5, kLongRun = 25;
+constexpr uint32_t kFirstScan = 4, kLargerBlocks = 6, kFirstLoop = 5, kLongRun = 25;
 
 inline Track g_tracks[kTracks];
 inline Count g_tracks_used, g_loop_due;
@@ -60,7 +60,7 @@ inline Track& track_of(uint32_t site) {
 
 inline void raise(Track& track, Signal signal) {
   uint32_t count = track.counts[signal].set(track.counts[signal].get() + 1);
-  if (count == (signal == kSize ? kSwellings : due_after(track.scanned[signal].get()))) want_scan();
+  if (count == (signal == kSize ? kLargerBlocks : due_after(track.scanned[signal].get()))) want_scan();
 }
 
 inline void on_start() {
@@ -70,7 +70,7 @@ inline void on_start() {
   g_wanted = false;
 }
 
-// One operator, or one backward pass, makes several blocks at a site with no pile in sight.
+// One operator, or one backward pass, makes several blocks at a site with nothing kept.
 inline uint32_t run_of(Thread& thread, uint32_t site, uint32_t live) {
   if (thread.backward.node) return torch::autograd::get_current_graph_task_id() + 1;
   if (thread.op.function) return thread.op.began;
@@ -86,7 +86,7 @@ inline void on_allocation(Thread& thread, const Block& block) {
     track.run.set(run);
     if (live > track.tallest.get()) {
       track.tallest.set(live);
-      raise(track, kPile);
+      raise(track, kCount);
     }
   }
   if (uint32_t size = block.size >> 6; size > track.largest.get()) {
@@ -133,13 +133,14 @@ inline PyObject* take_growth(Thread&, PyObject*) {
   };
   for (uint32_t index = 0; rows && index < g_tracks_used.get(); ++index) {
     Track& track = g_tracks[index];
-    for (Signal signal : {kPile, kDepth}) {
+    for (Signal signal : {kCount, kDepth}) {
       uint32_t count = track.counts[signal].get(), due = due_after(track.scanned[signal].get());
       if (count < due - due / 4) continue;
       add(track, signal);
       track.scanned[signal].set(std::max(count, due));
     }
-    if (uint32_t count = track.counts[kSize].get(); kSwellings <= count && count < 1u << 31) {
+    uint32_t count = track.counts[kSize].get();
+    if (kLargerBlocks - 1 <= count && count < 1u << 31) {
       add(track, kSize);
       track.counts[kSize].set(1u << 31);  // once is enough
     }

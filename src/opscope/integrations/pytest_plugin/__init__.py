@@ -7,7 +7,7 @@ import pytest
 MARKERS = {
     "opscope_budget": "(size, device=None): with --opscope, fail if the test's own tensors ever"
     " take more than `size`, such as '200MiB', on a device",
-    "opscope_no_leaks": "(repeat=1): with --opscope, fail if memory piles up over the steps of the"
+    "opscope_no_leaks": "(repeat=1): with --opscope, fail if memory leaks over the steps of the"
     " test's loop, or over `repeat` runs of the test",
     "opscope_check": "(*rules, ops=()): with --opscope, fail if an operator breaks a rule of the"
     " checker",

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from rich.console import RenderableType
 
-from opscope.analysis.leaks.thresholds import Thresholds
+from opscope.analysis.leaks import too_few_steps
 from opscope.analysis.options import Options
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import Device
+from opscope.analysis.study import Study
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import allocated, device_names
 from opscope.common.errors import OpscopeError
@@ -23,7 +24,7 @@ from opscope.log.codes import Origin
 from opscope.log.settings import CHECK_RULES
 from opscope.report.console import open_console, text
 from opscope.report.findings import line_table, render_finding
-from opscope.trace.model import BEFORE, Levels, Trace
+from opscope.trace.model import BEFORE, WORKSPACE, Levels, Trace
 
 _LEAKS = ("leak", "pinned_view")
 _LINES = 5
@@ -73,8 +74,9 @@ def judge(trace: Trace, expected: Expectations, options: Options) -> Verdict:
         found = [finding for finding in report.findings if finding.kind in kinds]
         verdict.problems += [_plain(render_finding(finding, begin_ns)) for finding in found]
         reasons |= {kind: why for kind, why in report.not_analysed.items() if kind in kinds}
-        if expected.leaks and not any(finding.kind in _LEAKS for finding in found):
-            reasons |= _too_few_steps(trace, options)
+        leaked = any(finding.kind in _LEAKS for finding in found)
+        if expected.leaks and not leaked and (why := too_few_steps(Study(trace, options))):
+            reasons["leak"] = f"{why}. Loop in the test, or give opscope_no_leaks a larger repeat=N"
         reasons |= _unmatched(trace, expected.ops)
     if any(process.dropped for process in trace.processes):
         reasons["the whole test"] = "its log could not be written; is the disk full?"
@@ -85,9 +87,13 @@ def judge(trace: Trace, expected: Expectations, options: Options) -> Verdict:
 
 
 def _own_peaks(trace: Trace) -> dict[str, Device]:
-    """Memory from before the test is not its own, nor does freeing that earn it any room."""
+    """Memory from before the test is not its own, nor does freeing that earn it any room.
+
+    Nor is a library's workspace, which the first test to need it would pay for.
+    """
     blocks = trace.blocks
     new = np.isin(blocks.origin, (Origin.ALLOCATED, Origin.OBSERVED)) & (blocks.alloc_ns != BEFORE)
+    new &= blocks.category != trace.strings.find(WORKSPACE)
     own = replace(trace, blocks=blocks.take(new), levels=Levels())
     return {name: explain_peak(own, name, allocated(own, name)) for name in device_names(own)}
 
@@ -120,16 +126,6 @@ def _budget_blind_spots(trace: Trace, expected: Expectations) -> Iterator[tuple[
     for name in sorted(map(str, expected.budgets.keys() - known)):
         used = ", ".join(devices) or "none"
         yield f"the budget for {name}", f"no memory was seen on that device (seen: {used})"
-
-
-def _too_few_steps(trace: Trace, options: Options) -> dict[str, str]:
-    steps = np.bincount(trace.steps.process).max(initial=0)
-    thresholds = options.of(Thresholds)
-    needed = thresholds.leak_min_steps + 1  # the first is taken for warm-up
-    if steps >= needed or thresholds.leak_marks:
-        return {}
-    remedy = f"loop in the test, or write opscope_no_leaks(repeat={needed + 3})"
-    return {"leaks": f"growth shows over {needed} steps or more, and it had {steps}: {remedy}"}
 
 
 def _unmatched(trace: Trace, globs: list[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Find the sites whose live blocks grow in number, whatever the reason."""
+"""Find the sites whose live blocks grow in number or in size, whatever the reason."""
 
 from __future__ import annotations
 
@@ -8,20 +8,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope.analysis.backward import backward_sites
+from opscope.analysis.timeline import replay
 from opscope.log.codes import Origin
-from opscope.trace.model import BEFORE, Trace
+from opscope.trace.lookup import at_rows
+from opscope.trace.model import BEFORE, NEVER, WORKSPACE, Trace
 from opscope.trace.table import Column
 
 SLICE = 1 << 20
 
 
 @dataclass(eq=False)
-class Pile:
+class Growth:
     """The blocks of one site that were live when there were most of them."""
 
     site: int
     rows: Column  # in order of allocation
-    rounds: Column  # for each, how many additions to the pile came before its own
+    rounds: Column  # for each, how many additions came before its own
     across_steps: bool  # or else within an inner loop
     additions: int  # steps or iterations in which it grew
     rate: float  # bytes a step or an iteration
@@ -30,7 +32,8 @@ class Pile:
     peak_ns: int
     released_ns: int  # when the site's live blocks had fallen to half
     remade: bool = False  # each step replaces all of it with a larger one
-    repeats: int = 1  # how often the site had a pile of half its size
+    resized: bool = False  # each addition copies a block into a larger one; `rows` has them all
+    repeats: int = 1  # how often the site rose to half of this
 
 
 def blocks_by_site(
@@ -38,11 +41,14 @@ def blocks_by_site(
 ) -> Iterator[tuple[int, Column]]:
     """In order of allocation, for the sites that ever had `least` live blocks, and for `also`.
 
-    What backward frees was there for a purpose, and is left out.
+    What backward frees was there for a purpose, and is left out. So are the libraries' workspaces,
+    and the blocks of a peak whose part of the log was dropped.
     """
     blocks = trace.blocks
     backward = backward_sites(trace)
     own = (blocks.alloc_ns != BEFORE) & (blocks.origin != Origin.INHERITED)
+    own &= blocks.category != trace.strings.find(WORKSPACE)
+    own &= blocks.free_ns >= trace.processes[process].detail_from_ns
     if len(trace.processes) > 1:
         own &= blocks.process == process
     if backward.any():
@@ -91,7 +97,9 @@ def _sorted_by_site(trace: Trace, rows: Column) -> Column:
     return rows[np.argsort(sites.astype(np.uint16) if small else sites, kind="stable")]
 
 
-def find_pile(trace: Trace, site: int, rows: Column, step_ends: Column, least: int) -> Pile | None:
+def growth_in_number(
+    trace: Trace, site: int, rows: Column, step_ends: Column, least: int
+) -> Growth | None:
     """Growth from step to step, or failing that from one run of the site to the next."""
     blocks = trace.blocks
     alloc, free = blocks.alloc_ns[rows], blocks.free_ns[rows]
@@ -103,20 +111,46 @@ def find_pile(trace: Trace, site: int, rows: Column, step_ends: Column, least: i
     last += free > max(alloc[-1], step_ends[-1] if len(step_ends) else 0)
     lasting = last > first
     if lasting.sum() >= least:
-        pile = _grow(trace, site, rows[lasting], first[lasting], last[lasting], least, True)
-        if pile:
-            return pile
-    ops = blocks.op[rows]
-    first = np.cumsum(np.append(False, (ops[1:] != ops[:-1]) | (ops[1:] < 0)))
+        growth = _longest_rise(
+            trace, site, rows[lasting], first[lasting], last[lasting], least, True
+        )
+        if growth:
+            return growth
+    first = np.cumsum(_begins_a_run(blocks.op[rows])) - 1
     ticks = alloc[np.append(first[1:] != first[:-1], True)]
     last = np.searchsorted(ticks, free, "left")
     lasting = last > first
     if lasting.sum() < least:
         return None
-    return _grow(trace, site, rows[lasting], first[lasting], last[lasting], least, False)
+    return _longest_rise(trace, site, rows[lasting], first[lasting], last[lasting], least, False)
 
 
-def _grow(
+def _begins_a_run(ops: Column) -> Column:
+    """A mask. One operator may make several blocks."""
+    return np.append(True, (ops[1:] != ops[:-1]) | (ops[1:] < 0))
+
+
+def _records(levels: Column) -> Column:
+    """The positions at which they reach a new high, on the way from a low to the highest."""
+    top = int(levels.argmax())
+    bottom = top - int(levels[top::-1].argmin())
+    highs = np.maximum.accumulate(levels[bottom : top + 1])
+    return bottom + np.flatnonzero(np.append(True, np.diff(highs) > 0))
+
+
+def _plateau(levels: Column, top: int) -> tuple[int, int]:
+    """The last position after `top` at which they are above half of it, and how often they rose."""
+    high = 2 * levels > levels[top]
+    falls = np.flatnonzero(~high[top:])
+    end = top + int(falls[0]) - 1 if len(falls) else len(levels) - 1
+    return end, int((high[1:] & ~high[:-1]).sum())
+
+
+def _median(times: Column) -> int:
+    return int(np.sort(times)[len(times) // 2])
+
+
+def _longest_rise(
     trace: Trace,
     site: int,
     rows: Column,
@@ -124,16 +158,13 @@ def _grow(
     last: Column,
     least: int,
     across_steps: bool,
-) -> Pile | None:
+) -> Growth | None:
     """Each block is live at the ticks of some clock from `first` up to `last`."""
     blocks = trace.blocks
     ends = np.flatnonzero(np.append(first[1:] != first[:-1], True))
     ticks = first[ends]
     live = ends + 1 - np.searchsorted(np.sort(last), ticks, "right")
-    top = int(live.argmax())
-    bottom = top - int(live[top::-1].argmin())
-    rising = live[bottom : top + 1]
-    records = bottom + np.flatnonzero(np.append(True, np.diff(np.maximum.accumulate(rising)) > 0))
+    records = _records(live)
     # A record or two long after the others is a bounded buffer caught between push and pop.
     for _ in range(2):
         gaps = np.diff(ticks[records])
@@ -141,7 +172,7 @@ def _grow(
             records = records[:-1]
     if len(records) < least:
         return None
-    top = int(records[-1])
+    bottom, top = int(records[0]), int(records[-1])
 
     def level(tick: int) -> int:
         return int(blocks.size[rows[(first <= tick) & (tick < last)]].sum())
@@ -149,6 +180,8 @@ def _grow(
     held = (first <= ticks[top]) & (ticks[top] < last)
     remade = bool(first[held][0] == ticks[top])
     held &= first >= ticks[bottom]
+    if not remade and (earlier := held & (first < ticks[top])).any():
+        held &= blocks.size[rows] <= 4 * blocks.size[rows[earlier]].max()  # only passing through
     members = rows[held]
     rounds = np.arange(len(members)) if remade else np.unique(first[held], return_inverse=True)[1]
     # The last addition may be cut short, or swollen by what is only passing through.
@@ -156,12 +189,10 @@ def _grow(
     until = ticks[records[-2 if len(records) > 3 else -1]]
     since = ticks[records[len(records) // 3 if len(records) > 15 else 0]]
     rate = (level(until) - level(since)) / (until - since)
-    high = 2 * live > live[top]
-    falls = np.flatnonzero(~high[top:])
     # The site's level stays high while what it frees is replaced.
-    end = ticks[top + falls[0] - 1] if len(falls) else ticks[-1]
-    at_end = rows[(first <= end) & (end < last)]
-    return Pile(
+    end, repeats = _plateau(live, top)
+    at_end = rows[(first <= ticks[end]) & (ticks[end] < last)]
+    return Growth(
         site,
         members,
         rounds,
@@ -171,32 +202,73 @@ def _grow(
         bytes=int(blocks.size[members].sum()),
         began_ns=int(blocks.alloc_ns[rows[ends[bottom]]]),
         peak_ns=int(blocks.alloc_ns[members[-1]]),
-        released_ns=int(np.sort(blocks.free_ns[at_end])[len(at_end) // 2]),
+        released_ns=_median(blocks.free_ns[at_end]),
         remade=remade,
-        repeats=int((high[1:] & ~high[:-1]).sum()),
+        repeats=repeats,
     )
 
 
-def find_swelling(trace: Trace, site: int, rows: Column, step_ends: Column) -> Pile | None:
-    """One block that is replaced again and again by a larger one, as by `x = cat([x, y])`."""
-    blocks = trace.blocks
-    rows = rows[: blocks.size[rows].argmax() + 1]
-    size, alloc = blocks.size[rows], blocks.alloc_ns[rows]
-    follows = (size[1:] > size[:-1]) & (blocks.free_ns[rows[:-1]] > alloc[1:])
-    start = int(np.flatnonzero(np.append(True, ~follows))[-1])
-    steps = np.searchsorted(step_ends, alloc[start:])
-    if steps[-1] == steps[0]:
+def from_main_operator(trace: Trace, rows: Column, among: Column) -> Column:
+    """Those of `rows` from the operator that made most bytes of `among`: a line can run several."""
+    blocks, names = trace.blocks, trace.ops.name
+    main = np.bincount(at_rows(names, blocks.op[among]), blocks.size[among]).argmax()
+    return rows[at_rows(names, blocks.op[rows]) == main]
+
+
+def growth_in_size(
+    trace: Trace, site: int, rows: Column, step_ends: Column, least: int
+) -> Growth | None:
+    """A few blocks that are replaced again and again by larger ones, as by `x = cat([x, y])`."""
+    blocks, rows = trace.blocks, from_main_operator(trace, rows, rows)
+    alloc, free, size = blocks.alloc_ns[rows], blocks.free_ns[rows], blocks.size[rows]
+    if len(rows) < least or size.min() == size.max():
         return None
-    return Pile(
+    begins = _begins_a_run(blocks.op[rows])
+    starts, runs = np.flatnonzero(begins), np.cumsum(begins) - 1
+    # The level after each run, once what it replaces has gone.
+    is_largest = size == np.maximum.reduceat(size, starts)[runs]
+    ends = np.maximum.reduceat(np.where(is_largest, free, 0), starts)
+    ticks = np.minimum(np.append(alloc[starts[1:]], NEVER), ends) - 1
+    levels = replay(alloc, free, size).at(ticks)
+    records = _records(levels)
+    top = int(records[-1])
+    # One line may extend several tensors in turn, such as one for each layer.
+    tensors = max(len(np.unique(runs[(alloc <= ticks[top]) & (ticks[top] < free)])), 1)
+    records = records[tensors - 1 :]
+    if len(records) // tensors < least:
+        return None
+    bottom = int(records[0])
+    steps = np.unique(np.searchsorted(step_ends, alloc[starts[records]]))
+    across_steps = len(steps) >= least
+    since = int(records[tensors])  # the first addition may be unlike the rest
+    first_step = np.searchsorted(step_ends, alloc[starts[since]])
+    length = max(steps[-1] - first_step if across_steps else (top - since) / tensors, 1)
+    end, repeats = _plateau(levels, top)
+    members = (bottom - tensors < runs) & (runs <= top)
+    return Growth(
         site,
-        rows[start:],
-        np.arange(len(rows) - start),
-        across_steps=True,
-        additions=len(np.unique(steps)),
-        rate=float((size[-1] - size[start]) / (steps[-1] - steps[0])),
-        bytes=int(size[-1]),
-        began_ns=int(alloc[start]),
-        peak_ns=int(alloc[-1]),
-        released_ns=int(blocks.free_ns[rows[-1]]),
+        rows[members],
+        (runs[members] - runs[members][0]) // tensors,
+        across_steps,
+        additions=len(steps) if across_steps else len(records) // tensors,
+        rate=float((levels[top] - levels[since]) / length),
+        bytes=int(levels[top]),
+        began_ns=int(alloc[starts[bottom]]),
+        peak_ns=int(alloc[members][-1]),
+        released_ns=int(free[runs == end].max()),
         remade=True,
+        resized=True,
+        repeats=repeats,
     )
+
+
+def lasting_blocks(trace: Trace, site: int, rows: Column, step_ends: Column) -> Growth | None:
+    """Those that stay for at least half of the steps. They do not grow, but a view may pin them."""
+    blocks = trace.blocks
+    first, last = (np.searchsorted(step_ends, t[rows]) for t in (blocks.alloc_ns, blocks.free_ns))
+    rows = rows[last - first >= max(len(step_ends) / 2, 3)]
+    if not len(rows):
+        return None
+    made, size = blocks.alloc_ns[rows], int(blocks.size[rows].sum())
+    times = int(made[0]), int(made[-1]), int(blocks.free_ns[rows].min())
+    return Growth(site, rows, np.arange(len(rows)), False, len(rows), 0.0, size, *times)

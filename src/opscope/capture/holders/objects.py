@@ -9,15 +9,17 @@ import weakref
 from collections import deque
 from enum import Enum, auto
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from opscope.capture.holders.roots import is_users
+from opscope.capture.saved_tensors import node_class, saved_fields
+from opscope.capture.tensors import sparse_parts
 
 TENSOR: Any = torch._C.TensorBase
 _CONTAINERS: Any = (dict, list, tuple, set, frozenset, deque)
-_SAMPLE = 2048  # items of a longer container; the oldest are the ones that are looked for
+_SAMPLE = 2048  # items at each end of a longer container
 _LEAVES = (
     *(str, bytes, bytearray, int, float, complex, range, type(None), weakref.ref),
     *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -84,12 +86,17 @@ def class_file(cls: type) -> str | None:
 
 
 def container_items(container: Any) -> list[Any]:
-    """Of a long one, only the first."""
+    """Of a long one, only those at its ends: the oldest are the ones that are looked for."""
     cls = type(container)
     for base in _CONTAINERS:
         if issubclass(cls, base) and base.__len__(container) > 2 * _SAMPLE:
+            if base is dict:
+                keys, values = dict.keys(container), dict.values(container)
+                return [*islice(keys, _SAMPLE), *islice(values, _SAMPLE)]
             items = list(islice(base.__iter__(container), _SAMPLE))
-            return [*items, *islice(dict.values(container), _SAMPLE)] if base is dict else items
+            if hasattr(base, "__reversed__"):
+                items += islice(base.__reversed__(container), _SAMPLE)
+            return items
         if cls is base:
             break
     return gc.get_referents(container)
@@ -109,7 +116,7 @@ def has_graph(tensor: Any) -> bool:
 
 
 def tensor_parts(tensor: Any) -> list[Any]:
-    parts = gc.get_referents(tensor)
+    parts = [*gc.get_referents(tensor), *sparse_parts(tensor)]
     # Asking a view for its `grad_fn` may rebuild it. Its base leads to the same graph.
     base = TENSOR._base.__get__(tensor)
     node = TENSOR.grad_fn.__get__(tensor if base is None else base)
@@ -118,6 +125,27 @@ def tensor_parts(tensor: Any) -> list[Any]:
     if base is None and (node is None or TENSOR.retains_grad.__get__(tensor)):
         parts.append(TENSOR.grad.__get__(tensor))
     return parts
+
+
+class NodeParts(NamedTuple):
+    before: list[Any]  # the nodes that made its inputs
+    saved: list[Any]
+    leaf: list[Any]  # the tensor of an AccumulateGrad
+    spent: bool  # backward has released what it saved
+    number: int
+
+
+def node_parts(node: Any) -> NodeParts:
+    cls: Any = node_class(node)
+    values = [value for field in saved_fields(cls) for value in field.read(node, packed=True)]
+    saved = [value for value in values if value is not None]
+    try:
+        before = [edge[0] for edge in cls.next_functions.__get__(node) if edge[0] is not None]
+        number = cls._sequence_nr(node)
+    except RuntimeError:  # a custom Function's context that has outlived its node
+        return NodeParts([], saved, [], False, -1)
+    leaf = [node.variable] if cls.__name__ == "AccumulateGrad" else []
+    return NodeParts(before, saved, leaf, bool(values) and not saved, number)
 
 
 def function_parts(function: Any) -> list[Any]:

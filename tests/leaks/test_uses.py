@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import opscope
+from opscope.analysis.options import Options
+from opscope.analysis.summary import summarise
+from opscope.api.loading import load_trace
+from opscope.trace.model import Hardware
 
 LENGTH = 4096
 BYTES = 4 * LENGTH
@@ -109,3 +113,57 @@ def test_a_trickle_counts_once_it_adds_up(tmp_path, steps, other_bytes, reported
         model.sum()
 
     assert [f.bytes_per_step for f in leaks(tmp_path, program)] == [512] * reported
+
+
+def test_every_one_of_many_leaks_is_reported(tmp_path):
+    lines = [f"kept_{n} = []" for n in range(40)] + ["for step in range(8):"]
+    lines += [f"    kept_{n}.append(torch.ones({1000 + n}))" for n in range(40)]
+    script = tmp_path / "many.py"
+    script.write_text("\n".join([*lines, "    opscope.step()"]))
+    names = {"torch": torch, "opscope": opscope}
+    found = leaks(tmp_path, lambda: exec(compile(script.read_text(), script, "exec"), names))
+    assert {(f.holder, f.location.line, f.bytes_per_step) for f in found} == {
+        (f"kept_{n}[*]", 42 + n, 4000 + 4 * n) for n in range(40)
+    }
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_short_run_that_grows_has_too_few_steps(tmp_path, steps, keeps):
+    kept = []
+    with opscope.record(tmp_path / "run"):
+        for _ in range(steps):
+            kept.append(torch.ones(LENGTH))
+            del kept[: 0 if keeps else -1]
+            opscope.step()
+    why = opscope.load(tmp_path / "run").report().not_analysed.get("leak", "")
+    assert ("too few steps" in why) == keeps
+
+
+def test_values_that_are_read_still_grow_once_their_graph_is_cut(tmp_path):
+    weight, outputs = torch.ones(4 * LENGTH, requires_grad=True), []
+    with opscope.record(tmp_path / "run"):
+        for step in range(1, 25):
+            outputs.append(weight * weight)
+            outputs[-1].sum().backward()
+            if step % 6 == 0:
+                max(output.detach().max() for output in outputs)
+            opscope.step()
+    leak, growth = opscope.load(tmp_path / "run").report().findings[:2]
+    assert (leak.kind, growth.kind, growth.bytes_per_step) == ("leak", "growth", 4 * BYTES)
+    assert ".detach()" in leak.remedy
+    assert "clear them" in leak.remedy
+
+
+def test_the_step_at_which_a_device_is_full(tmp_path):
+    kept = []
+    with opscope.record(tmp_path / "run"):
+        for _ in range(10):
+            kept.append(torch.ones(LENGTH))
+            opscope.step()
+    trace = load_trace(tmp_path / "run")
+    before = int(trace.blocks.size.sum()) - 10 * BYTES
+    trace.processes[0].hardware["cpu"] = Hardware(capacity=before + 5000 * BYTES)
+    (finding,) = summarise(trace, Options()).findings
+    assert finding.evidence["runs_out_at_step"] == 5000
+    assert "by step 5,000" in finding.message
