@@ -101,7 +101,7 @@ def _over_layers(trace: Trace, sites: Column) -> bool:
 def _events(trace: Trace, process: int) -> tuple[Column, Column, Column, Column]:
     """The sites, names and times of the busiest thread's operators, or else of the allocations."""
     ops, blocks = trace.ops, trace.blocks
-    own = ops.process == process
+    own = (ops.process == process) & (ops.begin_ns >= trace.processes[process].detail_from_ns)
     if own.any():
         sample = np.flatnonzero(own[:: len(ops) // _SAMPLE + 1]) * (len(ops) // _SAMPLE + 1)
         threads, counts = np.unique(ops.thread[sample if len(sample) else own], return_counts=True)
