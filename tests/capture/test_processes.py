@@ -12,6 +12,8 @@ PROGRAMS = """
     from torch.utils.data import DataLoader
 
     def produce(queue, done, keep):
+        if "SPAWNED" in os.environ:  # as `opscope run` would have it
+            opscope.start(os.environ["SPAWNED"], job="one")
         kept = []
         for _ in range(8):
             kept += [torch.empty(2**20).share_memory_().fill_(1)]
@@ -39,6 +41,10 @@ PROGRAMS = """
 
     def both_keep_by_file_name():
         send(strategy="file_system")
+
+    def both_keep_after_spawn():
+        os.environ["SPAWNED"] = "both_keep_after_spawn"
+        send(method="spawn")
 
     def only_the_sender_keeps():
         send(receiver_keeps=False)
@@ -105,7 +111,7 @@ PROGRAMS = """
         for name in sys.argv[1:]:
             if not (pid := os.fork()):
                 try:
-                    with opscope.record(name):
+                    with opscope.record(name, job="one"):
                         globals()[name]()
                 except BaseException:
                     traceback.print_exc()
@@ -115,7 +121,7 @@ PROGRAMS = """
 """
 SENDERS = [
     *("both_keep", "both_keep_by_file_name", "only_the_sender_keeps", "only_the_receiver_keeps"),
-    "one_batch",
+    *("both_keep_after_spawn", "one_batch"),
 ]
 STATUSES = dict.fromkeys(SENDERS, 0) | {
     "loops_in_a_child": 0,
@@ -142,7 +148,9 @@ def ran(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SENDERS)
 def test_a_tensor_that_is_sent_counts_once(ran, name):
-    peak = opscope.load(ran(name)).report().devices["cpu"].peak_allocated_bytes
+    report = opscope.load(ran(name)).report()
+    peak = report.devices["cpu"].peak_allocated_bytes
+    assert len(report.processes) == 2
     # `share_memory_` copies, so for a moment the last of the eight tensors is there twice.
     assert peak // MIB == (32 if name == "one_batch" else 36)
 

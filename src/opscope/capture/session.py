@@ -23,6 +23,7 @@ from opscope.common.paths import Owner, owner
 from opscope.common.secrets import mask_command, mask_text
 from opscope.log import contract
 from opscope.log.notes import Note
+from opscope.log.notes.process import Caveat, Features
 from opscope.log.notes.program import Uncaught
 from opscope.log.settings import Settings, parse_steps
 
@@ -84,7 +85,7 @@ class Session:
     def add_features(self, rows: list[dict[str, Any]]) -> None:
         """Store more rows of the negotiated table, as when a device comes into use."""
         self.features += rows
-        self.note("features", {"rows": rows}, site=0)
+        self.write_note(Features(rows), site=0)
 
     @contained
     def _serve(self, request: str) -> None:
@@ -103,7 +104,7 @@ class Session:
 
     def caveat(self, text: str) -> None:
         """A sentence for the report, on what this recording lacks."""
-        self.note("caveat", {"text": text}, site=0)
+        self.write_note(Caveat(text), site=0)
 
     @contained
     def note_exception(self, error: BaseException) -> None:

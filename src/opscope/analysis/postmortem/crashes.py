@@ -9,6 +9,7 @@ import numpy as np
 from opscope.analysis.postmortem.scene import add_live, raised, signal_name
 from opscope.analysis.results import Finding, place, related
 from opscope.common.units import format_bytes
+from opscope.log.notes.process import Ended
 from opscope.log.notes.program import Exec
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.notes import notes_of
@@ -37,7 +38,7 @@ def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
     in_flight = np.flatnonzero(trace.ops.end_ns == NEVER)
     busy = set(trace.ops.process[in_flight].tolist())
     # A recorded parent saw its child end, and knows whether it had stopped it.
-    stopped = {n.process: n.data.get("stopped") for n in trace.notes if n.kind == "ended"}
+    stopped = {n.process: n.data.stopped for n in notes_of(trace, Ended)}
     replaced = {note.process for note in notes_of(trace, Exec)}
     # After a failed exec, or a recording of the program's own, a process has several logs.
     latest = {

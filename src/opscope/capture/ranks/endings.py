@@ -25,7 +25,7 @@ from opscope.log import contract
 if TYPE_CHECKING:
     from opscope.capture.session import Session
 
-TERMINATED = "terminated"  # log/reader/endings.py reads it
+TERMINATED = "terminated"  # the log's reader looks for it
 _MAX_DESCRIPTORS = 2**14  # the kernel's table grows to hold the highest
 _STOPPING = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 

@@ -6,19 +6,20 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from opscope.capture import patches
 from opscope.capture.faults import contained
+from opscope.log.notes.process import Rank
 
 if TYPE_CHECKING:
     from opscope.capture.session import Session
 
 # Workers inherit it, however they are started, and so learn whose they are.
-_HERITAGE = "OPSCOPE_RANK"
+_PARENT_VARIABLE = "OPSCOPE_RANK"
 # The innermost launcher comes first: srun may start torchrun.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
@@ -31,26 +32,13 @@ _RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 _SET_BY_LAUNCHERS = ("LOCAL_RANK", _RESTARTS, *(name for pair in _LAUNCHERS for name in pair))
 
 
-@dataclass(frozen=True)
-class Claim:
-    """The data of a `rank` note. log/reader/ranks.py explains the fields."""
-
-    rank: int | None = None
-    world_size: int | None = None
-    family: str = ""
-    worker: bool = False
-    joined: bool = False
-    restarts: int = 0
-    spawned: int | None = None
-
-
 # Not in closures: a forked child goes on in its parent's wrappers, with a session of its own.
 _session: Session | None = None
-_claim = Claim()
+_claim = Rank()
 _claimed_by = 0
 
 
-def attach(session: Session) -> Claim:
+def attach(session: Session) -> Rank:
     global _session
     _session = session
     session.cleanup.callback(_detach)
@@ -71,11 +59,11 @@ def _detach() -> None:
     _session = None
 
 
-def _first_claim() -> Claim:
+def _first_claim() -> Rank:
     launched = _from_launcher()
     try:
-        fields, variables, pid = json.loads(os.environ[_HERITAGE])
-        parent = Claim(**fields)
+        fields, variables, pid = json.loads(os.environ[_PARENT_VARIABLE])
+        parent = Rank(**fields)
     except (KeyError, ValueError, TypeError):
         parent, variables, pid = None, None, None
     if parent and pid == os.getpid() and variables == _launcher_variables():
@@ -87,8 +75,8 @@ def _first_claim() -> Claim:
     ):
         return replace(parent, worker=True, spawned=None)
     if not launched:
-        return Claim()
-    return Claim(*launched, _new_family(), restarts=_number(_RESTARTS) or 0)
+        return Rank()
+    return Rank(*launched, _new_id(), restarts=_number(_RESTARTS) or 0)
 
 
 def _from_launcher() -> tuple[int, int] | None:
@@ -114,17 +102,19 @@ def _launcher_variables() -> list[str | None]:
     return [os.environ.get(name) for name in _SET_BY_LAUNCHERS]
 
 
-def _new_family() -> str:
+def _new_id() -> str:
     return os.urandom(8).hex()
 
 
-def _log(claim: Claim) -> None:
+def _log(claim: Rank) -> None:
     global _claim, _claimed_by
     _claim, _claimed_by = claim, os.getpid()
-    if _session and claim != Claim():
-        _session.note("rank", asdict(claim), site=0)
+    if _session and claim != Rank():
+        _session.write_note(claim, site=0)
     if claim.rank is not None and not claim.worker:
-        os.environ[_HERITAGE] = json.dumps([asdict(claim), _launcher_variables(), os.getpid()])
+        os.environ[_PARENT_VARIABLE] = json.dumps(
+            [asdict(claim), _launcher_variables(), os.getpid()]
+        )
 
 
 def _join(rank: int | None, world_size: int | None) -> None:
@@ -134,8 +124,8 @@ def _join(rank: int | None, world_size: int | None) -> None:
         return  # nothing new; or a rank's helper with a group of its own, as for checkpoints
     if world_size == 1 and (_claim.world_size or 1) > 1:
         return  # one task of several, each working alone
-    family = _new_family() if _claim.worker or not _claim.family else _claim.family
-    _log(Claim(rank, world_size, family, False, True, _claim.restarts, _claim.spawned))
+    shared_id = _new_id() if _claim.worker or not _claim.family else _claim.family
+    _log(Rank(rank, world_size, shared_id, False, True, _claim.restarts, _claim.spawned))
 
 
 def _on_rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> None:
