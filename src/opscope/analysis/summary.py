@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opscope.analysis.device_time import device_time
 from opscope.analysis.host.usage import host_usage
+from opscope.analysis.leaks import explained_growth
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.options import Options
 from opscope.analysis.passes import PASSES
@@ -44,6 +45,7 @@ def summarise(trace: Trace, options: Options) -> Report:
         suppressed=len(findings) - len(kept),
         operators=operator_costs(trace),
         device_time=device_time(trace),
+        explained_growth=explained_growth(study),
         not_analysed=not_analysed,
         caveats=list(trace.caveats),
     )
