@@ -1,25 +1,24 @@
 import json
-import os
 
 import pytest
 import support
 
-from opscope.capture.devices import cann
+from opscope.capture.devices import npu
 
 
 @pytest.fixture
 def table(compile_c, tmp_path, monkeypatch):
     def read(*flags):
         compile_c("cann_table.c", tmp_path / "library.so", *flags)
-        monkeypatch.setattr(cann, "_LIBRARY", str(tmp_path / "library.so"))
-        return {row["name"]: row for row in cann.features(expected=True)}
+        monkeypatch.setattr(npu, "_CANN_LIBRARY", str(tmp_path / "library.so"))
+        return {row["name"]: row for row in npu.cann_features(expected=True)}
 
     return read
 
 
-def test_doctor_negotiates_the_newer_calls_table(compile_c, tmp_path):
-    compile_c("cann_table.c", tmp_path / "libmsprofiler.so", "-DNEWER", "-DOLDER")
-    done = support.cli("doctor", "--json", env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
+def test_doctor_negotiates_the_newer_calls_table(table):
+    table("-DNEWER", "-DOLDER")
+    done = support.cli_here("doctor", "--json")
     rows = json.loads(done.stdout)["features"]
     assert [
         (row["name"], row["version"], row["usable"], row["message"])
@@ -55,6 +54,6 @@ def test_a_failure_leaves_the_table_empty(table, monkeypatch, flag, fault, reaso
 
 
 def test_no_cann_is_mentioned_only_where_it_was_expected(monkeypatch, tmp_path):
-    monkeypatch.setattr(cann, "_LIBRARY", str(tmp_path / "absent.so"))
-    assert cann.features(expected=False) == []
-    assert "set_env.sh" in cann.features(expected=True)[0]["reason"]
+    monkeypatch.setattr(npu, "_CANN_LIBRARY", str(tmp_path / "absent.so"))
+    assert npu.cann_features(expected=False) == []
+    assert "set_env.sh" in npu.cann_features(expected=True)[0]["reason"]

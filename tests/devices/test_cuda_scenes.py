@@ -46,8 +46,13 @@ def test_workspaces_have_a_category_and_no_line_of_the_users(tracked, gpu, name)
     assert not [finding for finding in report.findings if finding.kind != "idle"]
 
 
-def test_a_new_stream_each_step_is_growth_with_no_holder(tracked, gpu):
-    (finding,) = tracked.report("stream_each_step").findings
+def test_a_history_shows_the_same_workspaces(scenes):
+    by_category = scenes.report("mlp").devices["cuda:0"].by_category
+    assert by_category["workspace"] == scenes.facts["mlp"]["workspaces"]
+
+
+def test_a_new_stream_each_step_is_growth_with_no_holder(scenes, gpu):
+    (finding,) = scenes.report("stream_each_step").findings
     assert (finding.kind, finding.holder) == ("growth", None)
     assert finding.location.line == gpu.line(PROGRAM, "weight @ weight")
     assert finding.bytes == 11 * finding.bytes_per_step and "on 12 streams" in finding.message

@@ -8,9 +8,20 @@ import pytest
 from opscope.analysis.fragmentation import explain_oom
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
-from opscope.log.notes.devices import OomDetail, PrivateSegment, Workspace
+from opscope.log.notes.devices import Attached, OomDetail, PrivateSegment, Workspace
 from opscope.log.reader.devices import apply_device_notes
-from opscope.trace.model import Blocks, Note, Ooms, Process, Segments, Steps, Trace
+from opscope.trace.model import (
+    NEVER,
+    Accesses,
+    Blocks,
+    Note,
+    Ooms,
+    Ops,
+    Process,
+    Segments,
+    Steps,
+    Trace,
+)
 from opscope.trace.sites import Frame, Site
 
 MIB = 2**20
@@ -54,6 +65,21 @@ CAP, NO_CAP = OomDetail(limit=1100 * MIB), OomDetail(limit=4096 * MIB)
 )
 def test_the_cause_of_an_oom(requested, device_free, notes, causes):
     assert failure(requested, device_free, *notes) == causes
+
+
+def test_a_history_has_one_workspace_for_each_stream_and_no_tensor_is_one():
+    trace = Trace("opscope", processes=[Process()])
+    trace.ops = Ops([10, 30, 50, 70], [20, 40, 60, 80])
+    trace.blocks = Blocks(
+        size=[32 * MIB] * 5 + [33 * MIB],
+        device=trace.strings.add("cuda:0"),
+        alloc_ns=[11, 12, 13, 31, 51, 71],
+        free_ns=[19, NEVER, NEVER, 90, NEVER, NEVER],
+        stream=[0, 0, 0, 0, 1, 2],
+    )
+    trace.accesses = Accesses(op=[0], block=[1])
+    blocks = noted(trace, Attached("cuda", True, (32 * MIB,))).blocks
+    assert blocks.alloc_ns[blocks.category == trace.strings.find("workspace")].tolist() == [13, 51]
 
 
 def workspaces_on(streams, steps):

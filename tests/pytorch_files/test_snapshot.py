@@ -1,10 +1,11 @@
 import gzip
+import json
 import os
 import pickle
 import random
 
 import pytest
-from support import cli, report
+from support import cli_here
 
 from opscope.analysis.fragmentation import explain_oom
 from opscope.analysis.options import Options
@@ -146,7 +147,7 @@ def test_old_blocks_in_a_bare_gzipped_list_from_an_npu(tmp_path):
     segments = [{"device": 2, "address": 4096, "total_size": 1536, "blocks": blocks}]
     path = save(tmp_path, gzip.compress(pickle.dumps(segments)))
     assert read(path).blocks.address.tolist() == [5120]
-    (line,) = report(path)["devices"]["npu:2"]["by_line"]
+    (line,) = json.loads(cli_here("report", path, "--json").stdout)["devices"]["npu:2"]["by_line"]
     assert (line["file"], line["line"], line["bytes"]) == ("train.py", 7, 400)
 
 
@@ -194,7 +195,7 @@ def test_a_class_is_refused_and_never_called(tmp_path):
         path = save(tmp_path, {"segments": [Payload()]}, protocol)
         with pytest.raises(OpscopeError, match=r"names \w+\.mkdir"):
             read(path)
-    assert len(cli("report", path, status=2).stderr.splitlines()) == 1
+    assert len(cli_here("report", path, status=2).stderr.splitlines()) == 1
     assert not (tmp_path / "ran").exists()
 
 

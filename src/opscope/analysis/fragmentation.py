@@ -111,7 +111,7 @@ def explain_oom(trace: Trace, row: int) -> OomCause | None:
         message = f"Memory was exhausted: {figures}, for a request of {format_bytes(requested)}."
     sentences, remedies = [message], []
     if fragmented:
-        remedies.append("There was room, but not in one piece: see the fragmentation finding.")
+        remedies.append(_defragment(cache, trace.strings[ooms.device[row]]))
     if other_idle > _FULL * reserved:
         sentences.append(_describe_pools(other_idle, pool))
     if in_other_pools:
@@ -131,6 +131,14 @@ def _segment_size(requested: int) -> int:
     if requested <= mib:
         return 2 * mib
     return 20 * mib if requested < 10 * mib else -(-requested // (2 * mib)) * 2 * mib
+
+
+def _defragment(cache: _Cache, device: str) -> str:
+    remedy = "Allocate long-lived tensors before short-lived large ones"
+    if cache.expandable.all():
+        return f"{remedy}."
+    vendor = "NPU" if device.startswith("npu") else "CUDA"
+    return f"{remedy}, or set PYTORCH_{vendor}_ALLOC_CONF=expandable_segments:True."
 
 
 def _describe_pools(idle: int, pool: int) -> str:
@@ -205,9 +213,9 @@ def _finding(
     pinned = stranded > cache.used
     pins = pinned[cache.segment_of_block]
     rows, segment = cache.blocks[pins], cache.segment_of_block[pins]
-    share = stranded[segment] // np.bincount(segment)[segment]
+    kept_free = stranded[segment] // np.bincount(segment)[segment]
     lines: Counter[Frame | None] = Counter()
-    by_site = np.bincount(trace.blocks.site[rows], share)
+    by_site = np.bincount(trace.blocks.site[rows], kept_free)
     for site in np.flatnonzero(by_site):
         lines[trace.sites[site].location] += int(by_site[site])
     worst_lines = [(line, size) for line, size in lines.most_common() if line][:_LINES_SHOWN]
@@ -222,10 +230,6 @@ def _finding(
             f" {format_bytes(int(cache.size[pinned].sum()))} in"
             f" {counted(int(pinned.sum()), 'segment')} from being released."
         )
-    remedy = "Allocate long-lived tensors before short-lived large ones"
-    if not cache.expandable.all():
-        vendor = "NPU" if trace.strings[device].startswith("npu") else "CUDA"
-        remedy += f", or set PYTORCH_{vendor}_ALLOC_CONF=expandable_segments:True"
     return Finding(
         kind="fragmentation",
         severity="advice",
@@ -234,7 +238,7 @@ def _finding(
         location=place(worst_lines[0][0]) if worst_lines else None,
         related=related(*(("pins a segment", line) for line, _ in worst_lines)),
         bytes=saving,
-        remedy=f"{remedy}.",
+        remedy=_defragment(cache, trace.strings[device]),
         device=trace.strings[device],
         evidence={
             "reserved_bytes": reserved,
@@ -242,7 +246,7 @@ def _finding(
             "largest_free_gap_bytes": gap,
             "pinned_segments": int(pinned.sum()),
         },
-        blocks=rows[np.argsort(-share, kind="stable")][:MAX_FINDING_BLOCKS].tolist(),
+        blocks=rows[np.argsort(-kept_free, kind="stable")][:MAX_FINDING_BLOCKS].tolist(),
     )
 
 

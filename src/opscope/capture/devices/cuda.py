@@ -28,7 +28,7 @@ from opscope.log.notes.devices import Attached
 
 _PROVIDER = "CUDA"
 _TRACKER = Path(__file__).parent / "cuda_tracker" / "tracker.cpp"
-_CLEAR_HISTORY = {"clear_history": True}
+_DEFAULT_WORKSPACE_KIB = (8320, 32 * 1024, 128 * 1024)  # by the card's generation and maker
 
 
 def features() -> Rows:
@@ -58,7 +58,8 @@ def _start(session: Session) -> None:
             "CUDA memory is read from the allocator's history, which is slower, estimates the times"
             f" of frees, and loses the latest ones if the process is killed: {why}",
         )
-        history.follow(session, history.Allocator("cuda", torch.cuda, torch._C, _CLEAR_HISTORY))
+        options, sizes = {"clear_history": True}, _workspace_sizes()
+        history.follow(session, history.Allocator("cuda", torch.cuda, torch._C, options, sizes))
         missing = {"crash_proof": why}
     else:
         _track(session)
@@ -74,6 +75,12 @@ def _note_cards(session: Session) -> None:
         identifies = uuid.strip("0-") and uuids.count(uuid) == 1
         name = f"GPU-{uuid}" if identifies else ""
         note_card(session, f"cuda:{index}", "CUDA_VISIBLE_DEVICES", name, card.total_memory)
+
+
+def _workspace_sizes() -> tuple[int, ...]:
+    if hasattr(torch._C, "_cuda_getCublasWorkspaceSize"):
+        return torch._C._cuda_getCublasWorkspaceSize(), torch._C._cuda_getCublasLtWorkspaceSize()
+    return tuple(size * 1024 for size in _DEFAULT_WORKSPACE_KIB)
 
 
 def _admit(session: Session, loss: str) -> None:

@@ -41,6 +41,7 @@ class Allocator:
     runtime: Any  # like `torch.cuda`
     native: Any  # like `torch._C`
     record_options: dict[str, Any] = field(default_factory=dict)
+    workspace_sizes: tuple[int, ...] = ()
 
     def function(self, name: str) -> Any:
         return getattr(self.native, f"_{self.type}_{name}", None)
@@ -79,7 +80,7 @@ class History:
         self._engine.collect_sightings(allocator.type)
         with self._exclusive():
             self._read(first=True)
-        session.write_note(Attached(allocator.type, history=True), site=0)
+        session.write_note(Attached(allocator.type, True, allocator.workspace_sizes), site=0)
         self._driver = DriverTotals(session, allocator.runtime, allocator.type, self._in_use)
 
         self._intercept("record_memory_history", self._program_records)

@@ -1,7 +1,9 @@
-"""Ascend NPUs, through torch_npu's allocator history."""
+"""Ascend NPUs, through torch_npu's allocator history, and CANN's table of features."""
 
 from __future__ import annotations
 
+import ctypes
+import struct
 import sys
 from functools import partial
 from importlib import import_module
@@ -11,19 +13,26 @@ from typing import Any
 import torch
 
 from opscope.capture import patches
-from opscope.capture.devices import cann, history
+from opscope.capture.devices import history
 from opscope.capture.devices.common import FEATURES, Rows, feature_rows, note_card, on_first_use
 from opscope.capture.faults import say_once
 from opscope.capture.session import Session
+from opscope.common.features import Feature, negotiate
 
 _PROVIDER = "Ascend NPU"
 _MISSING = {"crash_proof": "blocks are read from the allocator's history, at steps and in batches"}
+
+_CANN_LIBRARY = "libmsprofiler.so"
+_CALLS = ("aclprofGetSupportedFeaturesV2", "aclprofGetSupportedFeatures")
+_WANTED = dict.fromkeys(("ATTR", "MemoryAccess", "AICORE_SHAPE"), "1")
+_RECORD = struct.Struct("8x 64s 8x 16s 16s 16s 16s 128s")  # the gaps are vtable pointers
+_MOST_RECORDS = 4096
 
 
 def features() -> Rows:
     reason = _why_unavailable()
     rows = feature_rows(_PROVIDER, dict.fromkeys(FEATURES, reason) if reason else _MISSING)
-    return rows + cann.features(expected=bool(find_spec("torch_npu")))
+    return rows + cann_features(expected=bool(find_spec("torch_npu")))
 
 
 def _why_unavailable() -> str:
@@ -65,4 +74,41 @@ def _start(session: Session, runtime: Any) -> None:
     except history.Unsupported as error:
         say_once(f"NPU memory is approximate, and lacks reserved memory and OOMs: {error}")
         missing = dict.fromkeys(FEATURES, str(error))
-    session.add_features(feature_rows(_PROVIDER, missing) + cann.features(expected=True))
+    session.add_features(feature_rows(_PROVIDER, missing) + cann_features(expected=True))
+
+
+def cann_features(expected: bool) -> Rows:
+    """Negotiated as torch_npu would want them. With no CANN there are none, unless `expected`."""
+    offered, problem = [], ""
+    try:
+        offered = _read_table(ctypes.CDLL(_CANN_LIBRARY))
+    except OSError as error:
+        if not expected:
+            return []
+        problem = f"{error}; source CANN's set_env.sh"
+    except ValueError as error:
+        problem = str(error)
+    missing = dict.fromkeys(_WANTED, problem) if problem else None
+    return negotiate("CANN profiler", offered, _WANTED, "PTA", "master", missing)
+
+
+def _read_table(library: ctypes.CDLL) -> list[Feature]:
+    name = next((name for name in _CALLS if hasattr(library, name)), None)
+    if not name:
+        raise ValueError("this CANN has no feature table")
+    count, records = ctypes.c_size_t(), ctypes.c_void_p()  # the records stay CANN's
+    if status := getattr(library, name)(ctypes.byref(count), ctypes.byref(records)):
+        raise ValueError(f"{name} failed with status {status}")
+    if count.value > _MOST_RECORDS:
+        raise ValueError(f"{name} claims {count.value} features")
+    table = ctypes.string_at(records, count.value * _RECORD.size) if records else b""
+    return [feature for fields in _RECORD.iter_unpack(table) if (feature := _feature(fields))]
+
+
+def _feature(fields: tuple[bytes, ...]) -> Feature | None:
+    if not all(b"\0" in field for field in fields):
+        return None
+    name, compatibility, version, *rest = (
+        field.partition(b"\0")[0].decode(errors="replace") for field in fields
+    )
+    return Feature(name, version, compatibility, *rest)

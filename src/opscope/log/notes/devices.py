@@ -13,6 +13,7 @@ class Attached:
     KIND: ClassVar[str] = "device"
     type: str  # such as "cuda"
     history: bool = False  # its blocks come from the allocator's history, and not as they change
+    workspace_sizes: tuple[int, ...] = ()  # with a history: the sizes that cuBLAS's can have
 
 
 @dataclass

@@ -32,11 +32,13 @@ def apply_device_notes(trace: Trace) -> None:
         _backdate_segments(trace, devices, note.time_ns)
         for device in devices if note.data.history else ():
             _join_sightings(trace, device)
+            _mark_workspaces(trace, _like_workspaces(trace, device, note.data.workspace_sizes))
     note_hardware(trace)
     _add_driver_totals(trace)
     _add_pools(trace)
     _add_oom_details(trace)
-    _mark_workspaces(trace)
+    if serials := [note.data.serial % NEVER for note in notes_of(trace, Workspace)]:
+        _mark_workspaces(trace, np.flatnonzero(np.isin(trace.blocks.serial, serials)))
 
 
 def note_hardware(trace: Trace) -> None:
@@ -80,13 +82,25 @@ def _add_oom_details(trace: Trace) -> None:
     trace.ooms = replace(ooms, pool=pool, limit=limit)
 
 
-def _mark_workspaces(trace: Trace) -> None:
-    serials = [note.data.serial % NEVER for note in notes_of(trace, Workspace)]
-    if not serials:
+def _like_workspaces(trace: Trace, device: int, sizes: tuple[int, ...]) -> Column:
+    """A history has no C++ stacks. A workspace outlives its operator, and is never a tensor."""
+    blocks, ops = trace.blocks, trace.ops
+    rows = np.flatnonzero(
+        (blocks.device == device) & (blocks.op >= 0) & np.isin(blocks.size, sizes)
+    )
+    rows = rows[blocks.free_ns[rows] > ops.end_ns[blocks.op[rows]]]
+    rows = rows[~np.isin(rows, trace.accesses.block)]
+    # What an operator saves for a backward that never runs looks the same, but recurs.
+    rows = rows[np.argsort(-blocks.free_ns[rows], kind="stable")]
+    keys = np.stack([ops.thread[blocks.op[rows]], blocks.stream[rows], blocks.size[rows]], axis=1)
+    return rows[np.unique(keys, axis=0, return_index=True)[1]]
+
+
+def _mark_workspaces(trace: Trace, rows: Column) -> None:
+    if not len(rows):
         return
     blocks = trace.blocks
     category, site = np.array(blocks.category), np.array(blocks.site)
-    rows = np.flatnonzero(np.isin(blocks.serial, serials))
     category[rows] = trace.strings.add(WORKSPACE)
     for row in rows:
         site[row] = trace.sites.add(Site((WORKSPACE_FRAME, *trace.sites[site[row]].call_path)))

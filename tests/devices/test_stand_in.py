@@ -1,15 +1,17 @@
-"""The NPU adapter, on a real PrivateUse1 device behind a stand-in for torch_npu."""
+"""A real PrivateUse1 device: as an NPU behind a stand-in for torch_npu, and under another name."""
 
 import numpy as np
 import pytest
 
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
+from opscope.api.loading import load_trace
 from opscope.formats.registry import read
 from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, NEVER
 
 PROGRAM = "npu_scenes.py"
+BACKWARD = "backward.py"
 
 
 class Scene:
@@ -26,10 +28,22 @@ class Scene:
         return [self.trace.sites[site].location.line for site in sites]
 
 
+@pytest.fixture(scope="module")
+def runs(test_device, tmp_path_factory):
+    """The folder and the facts of each program."""
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("native", "python", "toy", "back")}
+    facts = test_device.run_each(
+        (-9, PROGRAM, folders["native"], "native"),
+        (-9, PROGRAM, folders["python"], "python"),
+        (0, "other_device.py", folders["toy"]),
+        (0, BACKWARD, folders["back"]),
+    )
+    return {name: (folders[name], own) for name, own in zip(folders, facts, strict=True)}
+
+
 @pytest.fixture(scope="module", params=["native", "python"])
-def scenes(request, test_device, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("npu")
-    facts = test_device.run(PROGRAM, folder, request.param, status=-9)
+def scenes(request, runs):
+    folder, facts = runs[request.param]
     return {path.name: Scene(path, facts.get(path.name)) for path in folder.iterdir()}
 
 
@@ -128,3 +142,54 @@ def test_a_leaks_holder_is_found_and_training_is_quiet(scenes):
     assert (leak.kind, leak.bytes_per_step) == ("leak", 2**19)
     assert "results" in leak.holder
     assert [finding.kind for finding in scenes["training"].findings] == ["oom"]
+
+
+def test_other_devices_are_followed_through_operators_and_marked_approximate(runs):
+    folder, facts = runs["toy"]
+    assert facts["streams"] == [["toy:0", 0]] * 2  # as a hook saw them, with each engine
+    for engine in ("native", "python"):
+        trace = read(folder / engine)
+        device = summarise(trace, Options()).devices["toy:0"]
+        assert device.approximate and device.peak_reserved_bytes is None
+        assert device.peak_allocated_bytes == facts["peak"]
+        assert device.final_allocated_bytes == 0
+        assert (trace.blocks.device == trace.strings.find("toy:0")).sum() == facts["allocations"]
+
+
+@pytest.fixture(scope="module")
+def recordings(runs):
+    return {path.name: load_trace(path) for path in runs["back"][0].iterdir()}
+
+
+def sites_of(trace, size):
+    blocks = trace.blocks.take(trace.blocks.size == size)
+    return [trace.sites[site] for site in blocks.site[blocks.alloc_ns.argsort()]]
+
+
+@pytest.mark.parametrize("way", ["cpu-ops", "cpu-memory", "cpu-python", "npu-ops"])
+def test_the_users_own_code_in_backward_gets_its_line(recordings, test_device, way):
+    for size in (1001, 1003, 1005, 1007):
+        last = sites_of(recordings[way], size)[-1]  # a checkpoint runs its function twice
+        assert last.location.line == test_device.line(BACKWARD, f"scratch({size}")
+        assert test_device.line(BACKWARD, "loss.backward()") in [frame.line for frame in last.stack]
+
+
+@pytest.mark.parametrize("way", ["cpu-ops", "npu-ops"])
+def test_a_librarys_function_gets_its_apply_line_and_its_own_inside(recordings, test_device, way):
+    (site,) = sites_of(recordings[way], 1009)
+    assert site.location.line == test_device.line(BACKWARD, "Fused.apply(")
+    assert site.library_location.function == "backward"
+
+
+@pytest.mark.parametrize("way", ["cpu-ops", "npu-ops"])
+def test_nodes_go_to_the_lines_that_made_them(recordings, test_device, way):
+    trace = recordings[way]
+    found = {}
+    for site in (trace.sites[row] for row in set(trace.ops.site)):
+        found.setdefault(site.node.rpartition(":")[2], set()).add(site.location.line)
+        assert not site.node or site.scope == "learn"
+    assert found["SinBackward0"] == {test_device.line(BACKWARD, ".sin()")}  # made by recomputation
+    assert found["AccumulateGrad"] == {test_device.line(BACKWARD, "loss.backward()")}
+    chunked = {s.forward[0].function for s in trace.sites if s.node == "ChunkedBackward"}
+    assert chunked == {"apply"}
+    assert len(set(trace.ops.thread)) == (2 if way == "npu-ops" else 1)
