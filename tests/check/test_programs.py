@@ -15,7 +15,7 @@ from opscope.capture.native.build import torch_flags
 
 HERE = Path(__file__).parent
 MODULES = {
-    "native": ("faulty.py", "healthy.py", "compiled.py", "models.py"),
+    "native": ("faulty.py", "healthy.py", "nans.py", "loaders.py", "graphs.py", "compiled.py"),
     "python": ("faulty.py", "healthy.py"),
 }
 # These need red zones, or operators that a dispatch mode does not see.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from opscope.capture.faults import say_once
@@ -13,29 +14,17 @@ from opscope.capture.hooks.delivery import Observer
 from opscope.capture.session import Session
 from opscope.check.contents import is_capturing
 from opscope.check.insides import Insides, inside_of
-from opscope.check.rules import Context, Rule, Stage
-from opscope.check.rules.nonfinite import Nonfinite
-from opscope.check.rules.out_of_bounds import OutOfBounds
-from opscope.check.rules.overlap import Overlap
-from opscope.check.rules.saved_tensor_modified import SavedTensorModified
-from opscope.check.rules.undeclared_alias import UndeclaredAlias
-from opscope.check.rules.undeclared_write import UndeclaredWrite
-from opscope.check.rules.uninitialized_read import UninitializedRead
+from opscope.check.rules import Rule, Stage
 from opscope.check.tools import tools_of
+from opscope.log.notes.checks import RULES, Scope
 from opscope.log.settings import parse_steps
 
 _Plan = tuple[list[Stage], list[Stage]]  # what to run before an operator, and after it
 
-# A fault can break several rules, and is reported in this order: the one that explains it first.
-_RULES: dict[str, type[Rule]] = {
-    "out_of_bounds": OutOfBounds,
-    "undeclared_write": UndeclaredWrite,
-    "overlap": Overlap,
-    "undeclared_alias": UndeclaredAlias,
-    "uninitialized_read": UninitializedRead,
-    "saved_tensor_modified": SavedTensorModified,
-    "nonfinite": Nonfinite,
-}
+
+def _rule_class(kind: str) -> type[Rule]:
+    module = import_module(f"opscope.check.rules.{kind}")
+    return getattr(module, kind.title().replace("_", ""))
 
 
 class Checker(Observer):
@@ -44,21 +33,16 @@ class Checker(Observer):
     def __init__(self, session: Session) -> None:
         self._session, settings = session, session.settings
         self._tools = tools_of(session)
-        self._context = Context(self._tools)
         self._insides = Insides(self._tools.tripwires)
-        self._rules = [
-            rule(self._context) for name, rule in _RULES.items() if name in settings.check
-        ]
+        self._rules = [_rule_class(kind)(self._tools) for kind in RULES if kind in settings.check]
         self._node_stages = [rule.node_begins for rule in self._rules if rule.node_begins]
         self._steps = parse_steps(settings.check_steps) if settings.check_steps else None
         self._plans: tuple[dict[Operator, _Plan], ...] = {}, {}  # for those not chosen, and chosen
         self._errors = self._tools.journal.errors
-        self._active = False
 
     def start(self) -> None:
         session, settings = self._session, self._session.settings
-        scope = {"rules": settings.check, "ops": settings.check_ops, "steps": settings.check_steps}
-        session.note("check_scope", scope, site=0)
+        self._tools.journal.write(Scope(settings.check, settings.check_ops, settings.check_steps))
         if settings.check_ops or settings.check_steps:
             limits = [f"operators {', '.join(settings.check_ops)}"] if settings.check_ops else []
             limits += [f"steps {settings.check_steps}"] if settings.check_steps else []
@@ -73,9 +57,7 @@ class Checker(Observer):
         self._activate(self._steps is None or any(step in steps for steps in self._steps))
 
     def _activate(self, on: bool) -> None:
-        if on != self._active:
-            self._active = on
-            (self._tools.source.add if on else self._tools.source.remove)(self)
+        if self._tools.source.observe(self, on):
             for rule in self._rules:
                 rule.activate(on)
 
@@ -86,10 +68,10 @@ class Checker(Observer):
     def begin(self, call: Call) -> None:
         if is_capturing():
             return
-        chosen = self._context.chosen(call)
+        chosen = self._tools.chosen(call)
         plan = self._plans[chosen].get(call.operator) or self._plan(call.operator, chosen)
         call.state[self] = plan[1]
-        self._context.threads.begin(call)
+        self._tools.writers.begin(call)
         if plan[0]:
             self._run(plan[0], call)
 
@@ -100,7 +82,7 @@ class Checker(Observer):
         if inside := call.outer and inside_of(call.outer):
             inside.add(call)
         self._run(stages, call)
-        self._context.threads.end(call)
+        self._tools.writers.end(call)
         if self._errors:
             self._raise()
 

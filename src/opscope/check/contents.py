@@ -84,6 +84,21 @@ class Contents:
             low, high = torch.stack(torch.aminmax(values)).tolist()
             return low, high
 
+    def count_not_finite(self, operand: Operand) -> int:
+        with self.quietly():
+            return operand.layout.numel - int(self._floats(operand).isfinite().sum())
+
+    def first_not_finite(self, operand: Operand, nan: bool) -> list[int] | None:
+        """The index of the first NaN, or else of the first infinity."""
+        with self.quietly():
+            values = self._floats(operand)
+            found, flat = (values.isnan() if nan else values.isinf()).reshape(-1).max(0)
+            rest, index = int(flat), []
+            for size in reversed(operand.layout.shape):
+                rest, position = divmod(rest, size)
+                index.append(position)
+            return index[::-1] if found else None
+
     def unwritten(self, operand: Operand) -> int:
         """How many elements still hold the poison. Narrow ones count only in runs of 8 bytes."""
         if self._native and operand.layout.on_cpu:
@@ -132,6 +147,9 @@ class Contents:
         shape = layout.shape if broadcast else _without_copies(layout)
         offset = (operand.address - operand.base) // layout.itemsize
         return view_of(self.storage(operand), dtype, offset, shape, layout.strides)
+
+    def _floats(self, operand: Operand) -> torch.Tensor:
+        return self._view(operand, getattr(torch, operand.layout.dtype), broadcast=True)
 
     def _integers(self, operand: Operand) -> torch.Tensor:
         if integer := _INTEGERS.get(operand.layout.itemsize):

@@ -24,9 +24,13 @@ def nodes_since(tensor: torch.Tensor, first: int) -> Iterator[Any]:
             nodes += [edge for edge, _ in node.next_functions]
 
 
+def is_compiled(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
 def may_save(node: Any) -> bool:
-    compiled = type(node).__name__ == "CompiledFunctionBackward"  # it reuses what it saved
-    return not compiled and bool(saved_fields(node_class(node)))
+    """A compiled graph reuses the memory that it saved."""
+    return not is_compiled(node) and bool(saved_fields(node_class(node)))
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
 from opscope.check.geometry import Span, View, overlaps
-from opscope.check.journal import Place, at_line, at_site
+from opscope.check.journal import at_line, at_site
 from opscope.check.tripwires import Test, Tripwires, Wire
 from opscope.log.codes import Role
+from opscope.log.notes.checks import Place
 
 _MOST_KEPT = 4096
 

@@ -12,8 +12,8 @@ from opscope.capture.hooks.calls import Call, Operand
 from opscope.capture.hooks.stack import Line
 from opscope.capture.session import Session
 from opscope.check import CheckError
-
-Place = dict[str, Any]
+from opscope.log.notes import Note
+from opscope.log.notes.checks import Counts, Fault, Place, Withdrawn
 
 _MOST_CAUSES = 1000
 _numbers = itertools.count(1)
@@ -21,11 +21,11 @@ _numbers = itertools.count(1)
 
 def at_site(role: str, site: int | None, inside: bool = False) -> Place | None:
     """In backward a site stands for its forward line, unless `inside` asks for the running one."""
-    return {"role": role, "site": site, "inside": inside} if site else None
+    return Place(role, site, inside) if site else None
 
 
 def at_line(role: str, line: Line | None) -> Place | None:
-    return {"role": role, "file": line[0], "line": line[1]} if line else None
+    return Place(role, file=line[0], line=line[1]) if line else None
 
 
 def at_call(role: str, call: Call) -> Place | None:
@@ -74,6 +74,9 @@ class Journal:
         self.errors: dict[int, CheckError] = {}  # strict mode's, by thread, until they are raised
         session.on_stop.append(self._write_counts)
 
+    def write(self, note: Note) -> None:
+        self._session.write_note(note, site=0)
+
     def caveat(self, text: str) -> None:
         """Say in the report, once, what was not looked at."""
         if text not in self._caveats:
@@ -94,6 +97,7 @@ class Journal:
         evidence: dict[str, Any],
         severity: str = "error",
         precise: bool = True,
+        batch: str = "",
     ) -> None:
         """`problem` is a kind of finding, then a dot and its variety. `places` come best first.
 
@@ -115,19 +119,17 @@ class Journal:
                 self._on_vague_cause()
         else:
             return
-        data = {
-            "cause": cause.number,
-            "problem": problem,
-            "severity": severity,
-            "op": op,
-            "message": message,
-            "places": [place for place in places if place],
-            "evidence": evidence,
-            "step": self._session.step,
-        }
-        self._session.note("check", data, site=0)
+        known, step = list(filter(None, places)), self._session.step
+        self.write(
+            Fault(cause.number, problem, severity, op, message, known, evidence, step, batch)
+        )
+
+    def withdraw(self, key: Hashable) -> None:
+        """Reports are written at once, as the program may be killed, and so may be taken back."""
+        if cause := self._causes.pop(key, None):
+            self.write(Withdrawn(cause.number))
 
     def _write_counts(self) -> None:
-        counts = [[cause.number, cause.count] for cause in self._causes.values() if cause.count > 1]
+        counts = [(cause.number, cause.count) for cause in self._causes.values() if cause.count > 1]
         if counts:
-            self._session.note("check_counts", {"counts": counts}, site=0)
+            self.write(Counts(counts))

@@ -19,23 +19,25 @@ T = TypeVar("T")
 class StorageMap(Generic[T]):
     """`values` is keyed by `Operand.storage`. An entry goes before its key can be reused."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self) -> None:
         self.values: dict[int, T] = {}
-        self._contents = contents
         self._references: dict[int, Any] = {}
 
-    def put(self, operand: Operand, value: T) -> None:
-        key = operand.storage
+    def put(self, key: int, storage: torch.UntypedStorage, value: T) -> None:
         if key not in self._references:
             # A storage's Python object lasts as long as the storage. The callbacks run no Python
             # code, which `torch.compile` might try to trace.
-            storage, tables = self._contents.storage(operand), (self.values, self._references)
+            tables = self.values, self._references
             self._references[key] = [weakref.ref(storage, partial(t.pop, key)) for t in tables]
         self.values[key] = value
 
     def discard(self, key: int) -> None:
         self.values.pop(key, None)
         self._references.pop(key, None)
+
+    def clear(self) -> None:
+        self._references.clear()
+        self.values.clear()
 
 
 class Region:

@@ -18,10 +18,11 @@ from opscope.capture.session import Session
 from opscope.capture.tensors import tensors_in
 from opscope.check.contents import is_capturing
 from opscope.check.geometry import overlaps
-from opscope.check.journal import Place, argument_name, at_call, at_line
+from opscope.check.journal import argument_name, at_call, at_line
 from opscope.check.tools import Globs, tools_of
 from opscope.check.watched import Dumps, Watched, at_address, of_operand
 from opscope.common.errors import OpscopeError
+from opscope.log.notes.checks import Place
 from opscope.log.settings import parse_window
 
 
@@ -71,15 +72,12 @@ class Watcher(Observer):
         self._running: dict[Call, None] = {}
         self._previous: tuple[str, Place | None] = "the start of the watch", None
         self._dumps = Dumps(self._tools)
-        self._active = False
         session.on_stop.insert(0, self._finish)
-        session.cleanup.callback(self._activate, False)
-        self._activate(bool(self._windows))
+        session.cleanup.callback(self._tools.source.observe, self, False)
+        self._observe_if_needed()
 
-    def _activate(self, on: bool) -> None:
-        if on != self._active:
-            self._active = on
-            (self._tools.source.add if on else self._tools.source.remove)(self)
+    def _observe_if_needed(self) -> None:
+        self._tools.source.observe(self, bool(self._watched or self._windows))
 
     def watch(self, target: torch.Tensor | int, length: int, name: str | None) -> None:
         with self._lock, self._tools.contents.quietly():
@@ -96,7 +94,7 @@ class Watcher(Observer):
                 for operand in operands:
                     label = name or f"{operand.address:#x}"
                     self._add(of_operand(self._tools, operand, label, here))
-            self._activate(bool(self._watched or self._windows))
+            self._observe_if_needed()
 
     def unwatch(self, target: torch.Tensor | int | str) -> None:
         with self._lock, self._tools.contents.quietly():
@@ -108,7 +106,7 @@ class Watcher(Observer):
                 named = not isinstance(target, torch.Tensor) and target in (watched.name, address)
                 if named or (address, layout.key) in views:
                     self._drop(watched)
-            self._activate(bool(self._watched or self._windows))
+            self._observe_if_needed()
 
     def _operands(self, tensor: torch.Tensor) -> list[Operand]:
         return [o for o in map(self._tools.source.describe, tensors_in(tensor)) if o.storage]

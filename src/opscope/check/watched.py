@@ -12,11 +12,12 @@ import torch
 from opscope.capture.engine import Block
 from opscope.capture.hooks.calls import Operand
 from opscope.check.geometry import Span, byte_span
-from opscope.check.journal import Place, at_site
+from opscope.check.journal import at_site
 from opscope.check.memory import Region
 from opscope.check.tools import Tools
 from opscope.check.tripwires import Wire
 from opscope.common.errors import OpscopeError
+from opscope.log.notes.checks import Place
 
 
 class _BlockBytes:

@@ -70,13 +70,13 @@ class OpHook:
     def __enter__(self: Self) -> Self:
         adapter = _Adapter(self, current_source())
         _entered.append(adapter)
-        adapter.source.add(adapter)
+        adapter.source.observe(adapter, True)
         return self
 
     def __exit__(self, *_: object) -> None:
         adapter = next(adapter for adapter in reversed(_entered) if adapter.hook is self)
         _entered.remove(adapter)
-        adapter.source.remove(adapter)
+        adapter.source.observe(adapter, False)
 
 
 class _Adapter(Observer):

@@ -40,18 +40,16 @@ class Source:
         self._thorough: tuple[Observer, ...] = ()
         self._lock = threading.RLock()
 
-    def add(self, observer: Observer) -> None:
+    def observe(self, observer: Observer, on: bool) -> bool:
+        """Add or remove an observer. Gives whether that changed anything."""
         with self._lock:
-            self._choose((*self._observers, observer))
-
-    def remove(self, observer: Observer) -> None:
-        with self._lock:
-            self._choose(tuple(other for other in self._observers if other is not observer))
-
-    def _choose(self, observers: tuple[Observer, ...]) -> None:
-        self._observers = observers
-        self._thorough = tuple(observer for observer in observers if observer.thorough)
-        self._switch()
+            if on == (observer in self._observers):
+                return False
+            others = tuple(other for other in self._observers if other is not observer)
+            self._observers = (*others, observer) if on else others
+            self._thorough = tuple(each for each in self._observers if each.thorough)
+            self._switch()
+            return True
 
     def _begin(
         self,
@@ -133,7 +131,7 @@ class _NativeSource(Source):
         return self.native.tensor_at(operand.impl, stand_in) if held is None else held
 
     def scalars(self, call: Call) -> list[Any]:
-        return self.native.scalars(call.handle)
+        return call.handle if isinstance(call.handle, list) else self.native.scalars(call.handle)
 
 
 @contained
@@ -150,7 +148,6 @@ class _PythonSource(Source):
         self._engine = engine
         self._interceptor: Interceptor | None = None
         self._thread = threading.local()
-        self._operators: dict[Any, Operator] = {}
 
     def _switch(self) -> None:
         if self._observers and not self._interceptor:
@@ -163,35 +160,24 @@ class _PythonSource(Source):
         prepared = None if self._engine.thread.muted else self._prepare(func, args, kwargs)
         if not prepared:
             return func(*args, **kwargs)
-        operator, inputs, site, values = prepared
+        inputs = prepared.inputs
         if self._thorough and self._is_in_new_node():
             self._muted(self._node_begins)
-        call = self._muted(self._begin, operator, inputs, site, None, values)
+        call = self._muted(
+            self._begin, prepared.operator, inputs, self._site(), None, prepared.handle
+        )
         result, failed = None, True
         try:
             result, failed = func(*args, **kwargs), False
             return result
         finally:
-            after, outputs = _describe_results(call, result) or (inputs, [])
+            after, outputs = describe_results(call, result) or (inputs, [])
             self._muted(self._end, call, after, outputs, failed)
 
     @contained
-    def _prepare(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Operator, list[Operand], int, list[Any]] | None:
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # it is compiling
-            return None
-        schema = func._schema
-        operator = self._operators.get(func) or calls.operator_of(schema)
-        if not operator.custom:
-            self._operators[func] = operator
-        values = schema_values(schema, args, kwargs)
-        inputs = [
-            _describe(tensor, position, role)
-            for position, role in enumerate(roles.argument_roles(schema, values))
-            for tensor in flatten(values[position])
-        ]
-        return operator, inputs, self._site(), values
+    def _prepare(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        compiling = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        return None if compiling else describe_call(func, args, kwargs)
 
     def _site(self) -> int:
         session = lifecycle.current
@@ -240,8 +226,26 @@ def _describe(tensor: torch.Tensor, position: int, role: int) -> Operand:
         return Operand._make((position, role, tensor._cdata, *nowhere, False, opaque, tensor))
 
 
+_built_in: dict[Any, Operator] = {}
+
+
+def describe_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """From what a dispatch mode is given."""
+    schema = func._schema
+    operator = _built_in.get(func) or calls.operator_of(schema)
+    if not operator.custom:
+        _built_in[func] = operator
+    values = schema_values(schema, args, kwargs)
+    inputs = [
+        _describe(tensor, position, role)
+        for position, role in enumerate(roles.argument_roles(schema, values))
+        for tensor in flatten(values[position])
+    ]
+    return Call(operator, inputs, 0, None, values)
+
+
 @contained
-def _describe_results(call: Call, result: Any) -> tuple[list[Operand], list[Operand]]:
+def describe_results(call: Call, result: Any) -> tuple[list[Operand], list[Operand]]:
     """The inputs as they are now, and the outputs."""
     after = [_describe(o.held, o.position, o.role) for o in call.inputs if o.held is not None]
     operator, given = call.operator, {operand.storage for operand in after} - {0}

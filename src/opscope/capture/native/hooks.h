@@ -4,6 +4,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "lines.h"
+#include "nan_reads.h"
 #include "operands.h"
 #include "operators.h"
 #include "scans.h"
@@ -94,8 +95,8 @@ inline PyObject* describe_outputs(const Open& open, const at::RecordFunction& fu
     auto add = [&](const c10::TensorImpl* tensor) {
       if (!list) return;
       auto storage = reinterpret_cast<uint64_t>(operands::addressable_storage(tensor));
-      uint8_t role =
-          storage && tensor->numel_default() && given.find(storage) ? kView : open.output_role;
+      bool is_view = storage && tensor->numel_default() && given.find(storage);
+      uint8_t role = is_view ? uint8_t{kView} : open.output_role;
       PyObject* operand = operands::describe(tensor, index, role);
       if (!operand || PyList_Append(list, operand)) Py_CLEAR(list);
       Py_XDECREF(operand);
@@ -211,6 +212,7 @@ inline PyMethodDef g_methods[] = {
     {"describe", operands::describe_impl, METH_O},
     {"tensor_at", operands::tensor_at, METH_VARARGS},
     {"follow_lines", lines::follow, METH_VARARGS},
+    {"last_number_read", nan_reads::last_read, METH_NOARGS},
     {"digest", scans::digest, METH_O},
     {"extremes", scans::extremes, METH_O},
     {"count_pattern", scans::count_pattern, METH_VARARGS},

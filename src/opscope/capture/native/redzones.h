@@ -120,7 +120,8 @@ inline PyObject* take_damage(PyObject*, PyObject* const* addresses, Py_ssize_t c
 
 inline PyMethodDef g_methods[] = {
     {"red_zones", enable, METH_O},
-    {"take_damage", reinterpret_cast<PyCFunction>(take_damage), METH_FASTCALL},
+    {"take_damage", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(take_damage)),
+     METH_FASTCALL},
     {},
 };
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from opscope.capture.hooks.calls import Call, Operator
-from opscope.check.threads import Threads
-from opscope.check.tools import Globs, Tools
+from opscope.check.tools import Tools
 
 Stage = Callable[[Call], None]
 Stages = tuple[Stage | None, Stage | None]
@@ -14,30 +13,12 @@ Stages = tuple[Stage | None, Stage | None]
 EXPORT = "resolve_neg"  # the last operator of `tolist()`, `numpy()` and printing
 
 
-class Context:
-    def __init__(self, tools: Tools) -> None:
-        self.tools = tools
-        self.threads = Threads(tools.contents)
-        globs = tools.session.settings.check_ops
-        self._globs = Globs(globs) if globs else None
-
-    def chosen(self, call: Call) -> bool:
-        """Whether the user asked to check this operator, or one that it runs inside."""
-        if self._globs is None or self._globs.match(call.operator):
-            return True
-        return call.outer is not None and self.chosen(call.outer)
-
-    def chosen_name(self, name: str) -> bool:
-        return self._globs is None or self._globs.match_name(name)
-
-
 class Rule:
     follows_data = False  # it must see every operator, even those that it will not blame
     node_begins: Callable[[], None] | None = None  # before each node of a backward pass
 
-    def __init__(self, context: Context) -> None:
-        self.context, self.tools = context, context.tools
-        self.contents, self.journal = self.tools.contents, self.tools.journal
+    def __init__(self, tools: Tools) -> None:
+        self.tools, self.contents, self.journal = tools, tools.contents, tools.journal
 
     def stages(self, operator: Operator) -> Stages:
         """What to run before this operator, and after it. It is asked once an operator."""
@@ -57,3 +38,20 @@ def cause_of(kind: str, call: Call, *more: object) -> tuple[object, ...]:
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+# These move or pick elements, by name with any underscores at the ends removed.
+_MOVES = names("""
+    to_copy copy clone cat concat concatenate stack hstack vstack dstack column_stack chunk_cat
+    foreach_copy index unsafe_index index_select gather take take_along_dim masked_select embedding
+    where masked_fill masked_scatter index_put index_put_impl unsafe_index_put index_copy index_fill
+    scatter put slice_scatter select_scatter diagonal_scatter as_strided_scatter fill_diagonal tril
+    triu diag diag_embed flip fliplr flipud roll rot90 repeat tile repeat_interleave pad
+    constant_pad_nd pad_sequence pack_padded_sequence pixel_shuffle pixel_unshuffle channel_shuffle
+    pin_memory lazy_clone fill zero bernoulli uniform normal_functional complex
+""")
+
+
+def moves_elements(operator: Operator) -> bool:
+    name = operator.short_name.strip("_")
+    return operator.views or name in _MOVES or name.endswith("_copy")

@@ -13,7 +13,8 @@ from opscope.check.contents import view_of
 from opscope.check.geometry import byte_span
 from opscope.check.insides import Inside, inside_of
 from opscope.check.journal import argument_name, at_call, at_line, at_site, describe
-from opscope.check.rules import Context, Rule, Stages, cause_of
+from opscope.check.rules import Rule, Stages, cause_of
+from opscope.check.tools import Tools
 from opscope.check.tripwires import Wire
 from opscope.log.codes import Role
 
@@ -70,8 +71,8 @@ class _Guarded:
 class OutOfBounds(Rule):
     follows_data = True  # or damage would be blamed on the next operator that was chosen
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
         self._native = self.tools.source.native
         self._suspects: set[int] = set()  # sites whose blocks were overrun outside any operator
         self._wires: dict[int, Wire] = {}  # by the address of such a block
@@ -140,7 +141,7 @@ class OutOfBounds(Rule):
             self._begin(call)
         guarded, inside = _Guarded(), inside_of(call)
         call.state[self] = guarded
-        if not inside or not self.context.chosen(call):
+        if not inside or not self.tools.chosen(call):
             return
         if self._native and not self.journal.is_precise(cause_of(_KIND, call, "zone")):
             bases = [operand.base for operand in call.inputs]
@@ -190,11 +191,11 @@ class OutOfBounds(Rule):
             self._report_zone(call, damage, guarded.zone_wire)
         for views, part, wire in guarded.around:
             changed = self._changed(part)
-            if changed and not self.context.threads.others_may_write(call, views[0]):
+            if changed and not self.tools.writers.may_write(call, views[0]):
                 self._report_view(call, views, changed, wire)
 
     def _report_zone(self, call: Call, damage: _Damage, wire: Wire | None) -> None:
-        if not self.context.chosen(call):
+        if not self.tools.chosen(call):
             return
         operands = (*call.after, *call.outputs)
         operand = next((o for o in operands if o.base == damage.base), None)

@@ -14,8 +14,9 @@ from opscope.capture.hooks.stack import called_method, user_line
 from opscope.check.geometry import copies, first_clash, identity, overlaps, repeats
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_site, describe
-from opscope.check.rules import Context, Rule, Stages, cause_of
+from opscope.check.rules import Rule, Stages, cause_of
 from opscope.check.rules.undeclared_alias import fresh_outputs, promises_fresh_outputs
+from opscope.check.tools import Tools
 from opscope.log.codes import Role
 
 _FILLS = ("fill_", "zero_")
@@ -40,8 +41,8 @@ class _Broadcast(NamedTuple):
 class Overlap(Rule):
     follows_data = True
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
         self._cut_from: dict[int, tuple[_Broadcast, weakref.ref[Any]]] = {}  # by TensorImpl
         self._made_at: dict[tuple[int, int], int] = {}  # only a hint: its keys can be reused
         self._thread = threading.local()
@@ -104,7 +105,7 @@ class Overlap(Rule):
 
     def _check_writes(self, call: Call) -> None:
         written = [o for o in call.after if o.role in WRITES and o.storage]
-        if call.failed or not written or not self.context.chosen(call):
+        if call.failed or not written or not self.tools.chosen(call):
             return
         for target in written:
             if (root := self._broadcast_of(target)) and not _fills_every_copy(call, target, root):
@@ -118,11 +119,11 @@ class Overlap(Rule):
         (target,) = written
         for source in read:
             if overlaps(target, source):
-                self._judge(call, target, source)
+                self._check_source(call, target, source)
         if call.operator.short_name == "mul_":
             self._thread.scaled = target.address, target.impl, user_line()
 
-    def _judge(self, call: Call, target: Operand, source: Operand) -> None:
+    def _check_source(self, call: Call, target: Operand, source: Operand) -> None:
         name = call.operator.short_name
         first_mixed = _NOT_ELEMENTWISE.get(name.rstrip("_"), math.inf)
         if identity(target) != identity(source):
@@ -138,7 +139,7 @@ class Overlap(Rule):
 
     def _check_outputs(self, call: Call) -> None:
         outputs = fresh_outputs(call)
-        if len(outputs) > 1 and self.context.chosen(call) and (pair := first_clash(outputs)):
+        if len(outputs) > 1 and self.tools.chosen(call) and (pair := first_clash(outputs)):
             self._report_pair(call, *pair, outputs=True)
 
     def _report_pair(

@@ -20,7 +20,8 @@ from opscope.check.geometry import Span, overlaps
 from opscope.check.graph import may_save, nodes_since, saved_tensors
 from opscope.check.journal import at_line, at_site, describe
 from opscope.check.memory import Region
-from opscope.check.rules import EXPORT, Context, Rule, Stages
+from opscope.check.rules import EXPORT, Rule, Stages
+from opscope.check.tools import Tools
 from opscope.check.tripwires import Wire
 
 _KIND = "saved_tensor_modified"
@@ -79,8 +80,8 @@ _clock = itertools.count()
 class SavedTensorModified(Rule):
     follows_data = True
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
         self._source = self.tools.source
         self._thread = _Thread()
         self._histories: weakref.WeakValueDictionary[int, _History] = weakref.WeakValueDictionary()
@@ -102,7 +103,7 @@ class SavedTensorModified(Rule):
 
     def _expect(self, ctx: Any) -> None:
         name = type(ctx).__name__.removesuffix("Backward")
-        if isinstance(ctx, torch._C._FunctionBase) and self.context.chosen_name(name):
+        if isinstance(ctx, torch._C._FunctionBase) and self.tools.chosen_name(name):
             site = self.tools.session.engine.site() or 0
             self._thread.pending.append(_Pending(weakref.ref(ctx), -1, site, name))
 
@@ -130,7 +131,7 @@ class SavedTensorModified(Rule):
         if sequence == thread.sequence or call.outer or not torch.is_grad_enabled():
             return
         first, thread.sequence = thread.sequence, sequence
-        for output in call.outputs if self.context.chosen(call) else ():
+        for output in call.outputs if self.tools.chosen(call) else ():
             if output.storage and output.layout.floating and not call.operator.class_undecided:
                 tensor = self._source.tensor(output, stand_in=False)
                 site, op = call.site, call.operator.name

@@ -11,7 +11,8 @@ from opscope.capture.hooks.calls import Call, Operand, Operator
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, describe
 from opscope.check.memory import Region
-from opscope.check.rules import Context, Rule, Stages, cause_of
+from opscope.check.rules import Rule, Stages, cause_of
+from opscope.check.tools import Tools
 from opscope.log.codes import Origin, Role
 
 _TIMED = (Origin.ALLOCATED, Origin.EARLIER, Origin.INHERITED)  # a polled block may be stale
@@ -38,8 +39,8 @@ def fresh_outputs(call: Call) -> list[Operand]:
 
 
 class UndeclaredAlias(Rule):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
         # Memory that no allocator reports has no age, so earlier results in it are remembered.
         self._returned: dict[int, tuple[Region, int]] = {}  # with the time, by address
         self._purge_at = 0

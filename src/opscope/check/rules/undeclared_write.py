@@ -51,16 +51,16 @@ class UndeclaredWrite(Rule):
             reshaped = now.layout is not was.layout and (
                 not now.storage or now.layout.key != was.layout.key
             )
-            if (reshaped or digest(now) != before) and not self._is_excused(call, was):
+            if (reshaped or digest(now) != before) and not self._is_explained(call, was):
                 self._report(call, number, reshaped)
 
-    def _is_excused(self, call: Call, operand: Operand) -> bool:
+    def _is_explained(self, call: Call, operand: Operand) -> bool:
         for written in call.inputs:
             if written.impl == operand.impl and written.role != operand.role:
                 return True  # it was given twice, as in `add(x, y, out=x)`
             if written.role in WRITES and written.storage and overlaps(written, operand):
                 return True  # if that is wrong, it is for the overlap rule to say
-        return self.context.threads.others_may_write(call, operand)
+        return self.tools.writers.may_write(call, operand)
 
     def _report(self, call: Call, number: int, reshaped: bool) -> None:
         was, now, inside = call.inputs[number], call.after[number], inside_of(call)

@@ -6,11 +6,9 @@ NumPy or a raw kernel. Moving unwritten elements is no fault, and the copy is fo
 
 from __future__ import annotations
 
-import ast
-import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 
@@ -19,23 +17,15 @@ from opscope.capture.hooks.stack import Line, called_method, calling_frame, user
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_line, at_site, describe
 from opscope.check.memory import Region, StorageMap
-from opscope.check.rules import EXPORT, Context, Rule, Stages, names
+from opscope.check.rules import EXPORT, Rule, Stages, moves_elements, names
+from opscope.check.syntax import filling_loop
+from opscope.check.tools import Tools
 from opscope.check.tripwires import Wire
 from opscope.log.codes import Role
 
 _MOST_BYTES = 1 << 30  # a larger CPU block may be meant to stay untouched, and so unmapped
 
 _CONVERSIONS = names("to _to_copy copy_ type_as copy")
-# These move or pick elements, by name with any underscores at the ends removed.
-_MOVES = names("""
-    to_copy copy clone cat concat concatenate stack hstack vstack dstack column_stack chunk_cat
-    foreach_copy index unsafe_index index_select gather take take_along_dim masked_select embedding
-    where masked_fill masked_scatter index_put index_put_impl unsafe_index_put index_copy index_fill
-    scatter put slice_scatter select_scatter diagonal_scatter as_strided_scatter fill_diagonal tril
-    triu diag diag_embed flip fliplr flipud roll rot90 repeat tile repeat_interleave pad
-    constant_pad_nd pad_sequence pack_padded_sequence pixel_shuffle pixel_unshuffle channel_shuffle
-    pin_memory lazy_clone fill zero bernoulli uniform normal_functional complex
-""")
 # These read only a part that their other arguments choose, and mix it into their results.
 _SELECTIVE = names("""
     embedding_bag embedding_bag_forward_only embedding_renorm scatter_reduce index_reduce
@@ -59,9 +49,9 @@ class _Unwritten:
 class UninitializedRead(Rule):
     follows_data = True
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._storages: StorageMap[_Unwritten] = StorageMap(self.contents)
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
+        self._storages: StorageMap[_Unwritten] = StorageMap()
         self._unwritten = self._storages.values
 
     def stages(self, operator: Operator) -> Stages:
@@ -72,7 +62,7 @@ class UninitializedRead(Rule):
             return None, self._poison
         if name == EXPORT:
             return self._begin_export, self._move
-        if operator.views or name in _MOVES or name.endswith("_copy"):
+        if moves_elements(operator):
             decides = not _DECIDING.isdisjoint(operator.arguments)
             return self._begin_move if decides else None, self._move
         checks = name not in _SELECTIVE and not name.endswith("_backward")
@@ -87,7 +77,7 @@ class UninitializedRead(Rule):
                 continue
             self.contents.poison(output, start)
             unwritten = _Unwritten(call.operator.name, call.site, user_line())
-            self._storages.put(output, unwritten)
+            self._storages.put(output.storage, self.contents.storage(output), unwritten)
             if inside := inside_of(call.outer):
                 region, count = Region.of(output, self.contents), self.contents.unwritten(output)
                 unwritten.wire = inside.arm(partial(self._was_written, region, count))
@@ -143,7 +133,9 @@ class UninitializedRead(Rule):
             if converted and self.contents.unwritten(source):
                 self.contents.poison_like(target, source)
             if target.storage not in self._unwritten and self.contents.unwritten(target):
-                self._storages.put(target, replace(unwritten))
+                self._storages.put(
+                    target.storage, self.contents.storage(target), replace(unwritten)
+                )
 
     def _read(self, call: Call) -> None:
         if self._unwritten:
@@ -153,7 +145,7 @@ class UninitializedRead(Rule):
         for operand in operands:
             if (unwritten := self._unwritten.get(operand.storage)) and self._is_read(call, operand):
                 count = self.contents.unwritten(operand)
-                if count and self.context.chosen(call):
+                if count and self.tools.chosen(call):
                     self._report(call, operand, unwritten, count)
                 if count or operand.whole:  # what follows from one bad read is not news
                     self._storages.discard(operand.storage)
@@ -176,7 +168,7 @@ class UninitializedRead(Rule):
         write = unwritten.last_write or raw_write
         # A loop that fills a buffer piece by piece and leaves a gap has the wrong bounds.
         looped = write and (unwritten.repeats > 1 or not unwritten.last_write)
-        loop = _filling_loop(write, unwritten.line) if write and looped else None
+        loop = filling_loop(write, unwritten.line) if write and looped else None
         self.journal.report(
             ("uninitialized_read", unwritten.site),
             "uninitialized_read.partly" if write else "uninitialized_read",
@@ -202,25 +194,3 @@ def _may_poison(output: Operand) -> bool:
         return not torch._C._get_deterministic_fill_uninitialized_memory()
     # Its buffers have padding that is reduced and scaled along with the rest, then dropped.
     return "/torch/distributed/" not in calling_frame().f_code.co_filename
-
-
-@lru_cache(maxsize=64)
-def _filling_loop(write: Line, allocation: Line | None) -> Line | None:
-    """The innermost loop around the write, unless the buffer is allocated anew in each round."""
-    file, line = write
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return None
-    scopes = (ast.For, ast.While, ast.FunctionDef)
-    around = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, scopes) and node.lineno <= line <= (node.end_lineno or 0)
-    ]
-    loop = max(around, key=lambda node: node.lineno, default=None)
-    if loop is None or isinstance(loop, ast.FunctionDef):
-        return None
-    within = range(loop.lineno, (loop.end_lineno or 0) + 1)
-    anew = allocation and allocation[0] == file and allocation[1] in within
-    return None if anew else (file, loop.lineno)
