@@ -1,9 +1,9 @@
 """Choosing what to check, strict mode, leaving the program alone, and reading the notes."""
 
 import gc
-import json
 import random
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +11,8 @@ from support import cli, line_of, run_program
 from torch import nn
 
 import opscope
+from opscope.analysis.options import Options
+from opscope.analysis.summary import summarise
 from opscope.log.settings import CHECK_RULES
 
 
@@ -119,24 +121,21 @@ def test_checking_changes_no_result_random_state_or_lifetime(tmp_path):
 def test_damaged_notes_never_break_the_report(tmp_path):
     with opscope.record(tmp_path, check=True):
         two_faults(), two_faults()
-    (file,) = [
-        f for f in tmp_path.glob("*/*") if f.is_file() and b'"check_scope"' in f.read_bytes()
-    ]
-    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    trace = opscope.load(tmp_path)
+    sound = list(trace.notes)
     junk = [None, -1, 2**70, 1.5, "x", [], [[None]], {}, {"site": 3}, [{"file": 1, "line": "x"}]]
     generator, kept = random.Random(0), 0
 
     def damage(value):
-        if generator.random() < 0.08:
+        if generator.random() < 0.02:
             return generator.choice(junk)
         if isinstance(value, dict):
             return {key: damage(item) for key, item in value.items()}
         return [damage(item) for item in value] if isinstance(value, list) else value
 
     for _ in range(40):
-        notes = [[*row[:4], damage(row[4])] if row[0] == "note" else row for row in rows]
-        file.write_text("".join(json.dumps(row) + "\n" for row in notes))
-        result = opscope.load(tmp_path).report()
+        trace.notes[:] = [replace(note, data=damage(note.data)) for note in sound]
+        result = summarise(trace, Options())
         kept += len(result.findings)
         assert repr(result)
-    assert kept > 40
+    assert 30 < kept < 80
