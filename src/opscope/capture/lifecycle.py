@@ -26,7 +26,9 @@ _OBSERVERS = (
     "opscope.capture.loops",
     "opscope.capture.ranks",
     "opscope.capture.saves",
+    "opscope.capture.sources",
     "opscope.capture.shared_memory",
+    "opscope.capture.nan_reads",
     "opscope.capture.holders",
     "opscope.capture.host.sampler",
 )

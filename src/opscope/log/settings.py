@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from opscope.common.errors import OpscopeError
 from opscope.common.units import parse_bytes
 from opscope.log import contract
+from opscope.log.notes.checks import RULES
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
@@ -23,10 +24,7 @@ if TYPE_CHECKING:
 VARIABLE = "OPSCOPE_SETTINGS"
 LEVELS = ("ops", "memory")
 ENGINES = ("auto", "native", "python")
-CHECK_RULES = (
-    *("undeclared_write", "undeclared_alias", "overlap", "saved_tensor_modified"),
-    *("out_of_bounds", "uninitialized_read", "nonfinite"),
-)
+CHECK_RULES = tuple(RULES)
 MIN_SIZE = 2**20
 
 
