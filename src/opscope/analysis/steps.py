@@ -206,8 +206,8 @@ def _outer_iterations(
 
 def _loops_around(trace: Trace, process: int, stack: tuple[Frame, ...]) -> list[_Loop]:
     """The outermost comes first."""
-    files = [note.data for note in notes_of(trace, Loops, process)]
-    loops = [_Loop(source.file, *row) for source in files for row in source.loops]
+    files = {note.data.file: note.data.loops for note in notes_of(trace, Loops, process)}
+    loops = [_Loop(file, *row) for file, rows in files.items() for row in rows]
     # A comprehension's own frame is inside the same loops as its caller's.
     rows = (row for f in reversed(stack) for row, loop in enumerate(loops) if loop.contains(f))
     return [loops[row] for row in dict.fromkeys(rows)]

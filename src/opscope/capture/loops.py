@@ -58,13 +58,13 @@ class _Sources:
                 continue
             self._seen.add(file)
             lines = linecache.getlines(file)
-            if len(lines) <= _MAX_LINES and (loops := _loops("".join(lines))):
+            if len(lines) <= _MAX_LINES and (loops := loops_in("".join(lines))):
                 self._session.write_note(Loops(file, loops), site=0)
             self._lines_left -= len(lines)
 
 
 @lru_cache(maxsize=256)
-def _loops(source: str) -> list[Loop]:
+def loops_in(source: str) -> list[Loop]:
     """A loop comes before those inside it."""
     try:
         # A cell's magics are not Python, and the program has already had the source's warnings.
