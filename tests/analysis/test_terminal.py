@@ -4,11 +4,12 @@ import io
 import re
 
 import pytest
+from msgspec.structs import replace
 from rich.console import Console
 from support import run_program
 
 from opscope.analysis.options import Options
-from opscope.analysis.results import ShapeBytes
+from opscope.analysis.results import ExplainedGrowth, Place, ShapeBytes
 from opscope.api.reporting import report_path
 from opscope.report.terminal import print_report, report_text
 
@@ -49,6 +50,7 @@ def test_the_report_fits_the_window(ran, width):
     lines = console.file.getvalue().splitlines()[:-1]  # the last is a command, so it is left whole
     assert all(len(line) <= width and line == line.rstrip() for line in lines)
     assert any(line.startswith("▁") and line.endswith("at the end") for line in lines)
+    assert any(line.startswith("Host memory: ") for line in lines)
     assert "exit status 3" in " ".join(lines)
 
 
@@ -56,6 +58,17 @@ def test_a_line_shows_the_shapes_of_its_tensors(ran):
     largest = ran[0].devices["cpu"].by_line[0]
     assert largest.shapes == [ShapeBytes("float32[1048576]", 1, 2**22)]
     assert re.search(r"torch.ones\(2\*\*20\)\n +float32\[1048576\]\n", report_text(ran[0]))
+
+
+def test_growth_that_is_no_leak_is_listed_in_full_only(ran):
+    growth = ExplainedGrowth(
+        reason="it is bounded", location=Place("a.py", 7), holder="self.cache", bytes=2048, rank=1
+    )
+    for full in (False, True):
+        console = Console(file=io.StringIO(), width=100)
+        print_report(replace(ran[0], explained_growth=[growth]), console, full)
+        pattern = r"2.0 KiB +a.py:7\n +it is bounded \(on rank 1, held by self.cache\)"
+        assert bool(re.search(pattern, console.file.getvalue())) == full
 
 
 def test_a_program_that_ended_before_using_a_tensor(tmp_path):

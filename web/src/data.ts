@@ -27,7 +27,6 @@ export interface Finding {
   holder: string | null;
   remedy: string | null;
   evidence: [string, string][];
-  someBlocks: boolean;
 }
 
 export interface Rank {
@@ -72,6 +71,8 @@ export interface Grouping {
 export interface Memory {
   /** A gap in `order` means that moments were left out there. */
   moments: Columns<"time" | "order" | "allocated"> & { reserved: Column | null };
+  /** A moment. */
+  peak: number;
   /** In order of `first`, and live for `length` moments. A row with `summed` stands for many. */
   blocks: Columns<"first" | "length" | "size" | "summed" | "origin" | "freeSite" | "process"> &
     Columns<"allocLag" | "freeLag" | "earlier" | "freed" | "address" | "addressTop">;
@@ -85,6 +86,8 @@ export interface Memory {
   ooms: { moment: number; size: number }[];
   /** The blocks of each finding. */
   highlights: number[][];
+  /** For each finding: whether it has more blocks than those. */
+  someHighlights: boolean[];
   allBlocks: number;
   everyBlock: boolean;
 }
@@ -158,6 +161,8 @@ export interface Overview {
   steps: Columns<"begin" | "end" | "number"> & { leftOut: number };
   marks: Columns<"time" | "name"> & { leftOut: number };
   operators: Rows<Cost>;
+  /** The spans of time whose short-lived blocks are not known. */
+  summarised: [number, number][];
   /** How its main process failed, as in "was killed by SIGKILL". */
   death: string | null;
   /** For the findings that happened at one moment. */

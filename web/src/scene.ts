@@ -42,9 +42,10 @@ export class Scene {
     readonly signal: AbortSignal,
   ) {
     const { allocated, reserved } = memory.moments;
-    this.peak = highestRow(allocated);
+    this.peak = memory.peak;
     this.bands = memory.groupings.map(({ name, labels }) => paint(name, labels));
-    const axis = trace.timed && !isMostlyQuiet(memory) ? "time" : "order";
+    const byTime = trace.summarised.length > 0 || !isMostlyQuiet(memory);
+    const axis = trace.timed && byTime ? "time" : "order";
     this.picks = new Store<Picks>({
       grouping: this.mostTelling(),
       axis,
@@ -137,6 +138,11 @@ export class Scene {
       timed ? instant(time) : `event ${number(this.memory.moments.order[moment])}`,
       step >= 0 && time < steps.end[step] && `step ${steps.number[step]}`,
     );
+  }
+
+  isSummarised(moment: number): boolean {
+    const time = this.memory.moments.time[moment];
+    return this.trace.summarised.some(([begin, end]) => begin <= time && time < end);
   }
 
   whenAt(moment: number): string {

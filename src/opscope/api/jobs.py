@@ -1,10 +1,13 @@
-"""Open a path as a job, whose ranks can each be read and analysed without the others."""
+"""Open a path as a job, whose ranks can each be read and analysed without the others.
+
+A long recording is folded: it is whole only in windows, and in the `detail` asked for.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,16 +23,19 @@ from opscope.trace.merge import select
 from opscope.trace.model import Trace
 from opscope.trace.table import Column
 
+Spans = Sequence[tuple[int, int]]
+
 
 @dataclass(eq=False)
 class RankReader:
-    read: Callable[[], Trace]  # can be pickled if there are `paths`
+    read: Callable[..., Trace]  # can be pickled if there are `paths`
     paths: list[Path] = field(default_factory=list)
     block_rows: Column | None = None  # in the job's trace, unless they follow the previous rank's
 
-    def load(self) -> Trace:
-        """Devices have their plain names here."""
-        return complete(self.read()) if self.paths else self.read()
+    def load(self, detail: Spans = ()) -> Trace:
+        """Devices have their plain names here. Ask for `detail` only if the trace came folded."""
+        trace = self.read(detail=detail) if detail else self.read()
+        return complete(trace) if self.paths else trace
 
     def disk_bytes(self) -> int:
         size = 0
@@ -50,13 +56,13 @@ class Job:
         self.location = os.path.abspath(self.path)  # the working folder may change
 
 
-def open_path(path: str | os.PathLike[str]) -> Job | Trace:
+def open_path(path: str | os.PathLike[str], detail: Spans = ()) -> Job | Trace:
     """A job if the path holds several ranks, or some of them. Otherwise its trace."""
     folder = Path(path).absolute()
     if (folder / contract.HEADER).is_file():
         readers = {
             Attempt(each.rank, each.attempt, each.host, each.world_size): RankReader(
-                partial(recording.read_rank, each), each.folders
+                partial(recording.read_rank, each, fold=True), each.folders
             )
             for each in recording.list_ranks(folder)
         }
@@ -71,7 +77,7 @@ def open_path(path: str | os.PathLike[str]) -> Job | Trace:
                 for rank, files in ranks.items()
             }
             return Job(str(Path(path)), readers, empty_file_caveats(folder))
-    return split_ranks(load_trace(path))
+    return split_ranks(load_trace(path, fold=True, detail=detail))
 
 
 def split_ranks(trace: Trace) -> Job | Trace:
@@ -90,13 +96,13 @@ def split_ranks(trace: Trace) -> Job | Trace:
     return Job(trace.path, readers, whole=trace)
 
 
-def load_rank(path: str, rank: int) -> Trace:
+def load_rank(path: str, rank: int, detail: Spans = ()) -> Trace:
     """The last attempt of one rank, with its workers."""
-    opened = open_path(path)
+    opened = open_path(path, detail)
     if isinstance(opened, Job):
         for attempt, reader in reversed(opened.readers.items()):
             if attempt.rank == rank:
-                return replace(reader.load(), path=opened.path)
+                return replace(reader.load(detail), path=opened.path)
     elif rows := [row for row, each in enumerate(opened.processes) if each.rank == rank]:
         return select(opened, rows)
     raise OpscopeError(f"{path} has no rank {rank}: `opscope report` lists its ranks")

@@ -1,13 +1,15 @@
-"""From a path to its report, and from there to its page."""
+"""From a path to its report and its page, and from two paths to their comparison."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from opscope.analysis.diff.compare import Comparison, compare
+from opscope.analysis.diff.window import window
 from opscope.analysis.options import Options
 from opscope.analysis.overview.build import MOST_BLOCKS, overview, ranks_to_show
 from opscope.analysis.overview.payload import Overview
@@ -17,13 +19,15 @@ from opscope.analysis.ranks.attempts import (
     analyse_rank,
     curves_of,
     explain_moments,
+    folded_spans,
 )
 from opscope.analysis.ranks.curves import Curves, CurveStore
 from opscope.analysis.ranks.devices import JobDevices
 from opscope.analysis.ranks.job import job_report
 from opscope.analysis.results import Report
 from opscope.analysis.summary import summarise
-from opscope.api.jobs import Job, open_path
+from opscope.api.jobs import Job, Spans, load_rank, open_path
+from opscope.api.loading import load_trace
 from opscope.api.runners import Runner
 from opscope.common.errors import OpscopeError
 from opscope.trace.model import Trace
@@ -36,6 +40,34 @@ def report_path(
     path: str | os.PathLike[str], options: Options, scheduler: str | None = None
 ) -> Report:
     return analyse(open_path(path), options, scheduler).report
+
+
+def compare_paths(a: str, b: str, steps: tuple[int, int] | None, rank: int | None) -> Comparison:
+    if a == b:
+        first = second = _load_side(a, steps or (), rank)
+    else:
+        first, second = (
+            _load_side(a, (steps or ())[:1], rank),
+            _load_side(b, (steps or ())[1:], rank),
+        )
+    comparison = compare(first, second, steps)
+    comparison.diff.rank = rank
+    return comparison
+
+
+def _load_side(path: str, steps: Sequence[int], rank: int | None) -> Trace:
+    """A long recording is read again if one of `steps` was folded, now that its times are known."""
+
+    def load(detail: Spans = ()) -> Trace:
+        return load_trace(path, True, detail) if rank is None else load_rank(path, rank, detail)
+
+    trace = load()
+    windows = [window(trace, step) for step in steps]
+    if not any(each.folded for each in windows):
+        return trace
+    detail = [(each.begin_ns, each.end_ns) for each in windows]
+    del trace, windows
+    return load(detail)
 
 
 def analyse(
@@ -51,14 +83,18 @@ class TraceAnalysis:
     """Of a trace with at most one rank. Its findings name that rank, if it is one of several."""
 
     def __init__(self, trace: Trace, options: Options) -> None:
-        self._trace, self.report = trace, summarise(trace, options)
+        self._trace, self._own = trace, summarise(trace, options)
+        self.report = self._own
+        if folded_spans(trace):  # its blocks are not numbered as those of SQL are
+            findings = [replace(finding, blocks=[]) for finding in self._own.findings]
+            self.report = replace(self._own, findings=findings)
         ranks = {p.rank for p in trace.processes if p.rank or (p.world_size or 0) > 1}
         if len(ranks) == 1 and (rank := ranks.pop()) is not None:
             for finding in self.report.findings:
                 finding.rank, finding.ranks = rank, [rank]
 
     def overviews(self, most_blocks: int = MOST_BLOCKS) -> Iterator[tuple[int | None, Overview]]:
-        yield None, overview(self._trace, self.report, self.report.findings, most_blocks)
+        yield None, overview(self._trace, self._own, self.report.findings, most_blocks)
 
 
 class JobAnalysis:
@@ -96,7 +132,13 @@ class JobAnalysis:
         devices = JobDevices(self._results, store)
         for attempt, curves in runner.map(curves_of, devices.missing_curves()):
             keep(attempt, curves)
-        for attempt, breakdowns in runner.map(explain_moments, devices.find_peaks()):
+        peaks = devices.find_peaks()
+        detail = {
+            attempt: [(time_ns, time_ns + 1) for time_ns, _ in moments.values()]
+            for attempt, moments in peaks.items()
+            if self._results[attempt].folded
+        }
+        for attempt, breakdowns in runner.map(explain_moments, peaks, detail):
             devices.add_breakdowns(attempt, breakdowns)
         return devices
 

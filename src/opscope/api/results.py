@@ -7,6 +7,7 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from opscope.analysis.ranks.attempts import folded_spans
 from opscope.api.config import load_options
 from opscope.api.jobs import Job, open_path
 from opscope.api.loading import load_trace
@@ -48,14 +49,15 @@ class Trace:
 
     def __init__(self, opened: Job | model.Trace) -> None:
         self._opened = opened
+        self._path = os.path.abspath(opened.path)  # the working folder may change
 
     @cached_property
     def _trace(self) -> model.Trace:
-        """A job's ranks are read into one trace only if its tables are asked for."""
+        """A job or a long recording is read whole only if its tables are asked for."""
         opened = self._opened
         if isinstance(opened, Job):
-            return opened.whole or load_trace(opened.location)
-        return opened
+            return opened.whole or load_trace(self._path)
+        return load_trace(self._path) if folded_spans(opened) else opened
 
     def report(self, **thresholds: Any) -> Report:
         """Run the analyses. `thresholds` override those of `[tool.opscope]`."""
@@ -84,7 +86,9 @@ class Trace:
         trace = self._opened
         if isinstance(trace, Job):
             return f"<opscope trace {trace.path!r} of a distributed job>"
-        return f"<opscope trace {trace.path!r}: {len(trace.ops)} ops, {len(trace.blocks)} blocks>"
+        ops = len(trace.ops) + trace.omitted_ops.calls.sum()
+        blocks = len(trace.blocks) + trace.omitted_blocks.count.sum()
+        return f"<opscope trace {trace.path!r}: {ops} ops, {blocks} blocks>"
 
     def _repr_html_(self) -> str:
         return self.report()._repr_html_()

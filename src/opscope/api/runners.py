@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import opscope
 from opscope.analysis.ranks.attempts import Attempt
-from opscope.api.jobs import Job, RankReader
+from opscope.api.jobs import Job, RankReader, Spans
 from opscope.common.errors import OpscopeError
 from opscope.trace.model import Trace
 
@@ -69,14 +69,18 @@ class Runner:
             self._pool = None
 
     def map(
-        self, work: Callable[[Trace, A], R], arguments: Mapping[Attempt, A]
+        self,
+        work: Callable[[Trace, A], R],
+        arguments: Mapping[Attempt, A],
+        detail: Mapping[Attempt, Spans] | None = None,
     ) -> Iterator[tuple[Attempt, R]]:
         """In order, for the ranks that can be read. Few results wait in memory at a time."""
         submit, ahead = self._pool or (_run_here, 0)
         load = RankReader.load if self._pool else self._load
         waiting: deque[tuple[Attempt, Any]] = deque()
         for number, (attempt, argument) in enumerate(arguments.items(), 1):
-            task = partial(_perform, load, self._job.readers[attempt], work, argument)
+            read = partial(load, self._job.readers[attempt], tuple((detail or {}).get(attempt, ())))
+            task = partial(_perform, read, work, argument)
             waiting.append((attempt, submit(task)))
             while len(waiting) > (ahead if number < len(arguments) else 0):
                 done, future = waiting.popleft()
@@ -88,13 +92,12 @@ class Runner:
 
 
 def _perform(
-    load: Callable[[RankReader], Trace],
-    reader: RankReader,
+    read: Callable[[], Trace],
     work: Callable[[Trace, A], R],
     argument: A,
 ) -> tuple[R | None, str | None]:
     try:
-        return work(load(reader), argument), None
+        return work(read(), argument), None
     except (OpscopeError, OSError) as error:
         return None, str(error)
 

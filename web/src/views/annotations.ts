@@ -37,6 +37,7 @@ export function annotate(scene: Scene, stacking: Stacking, plot: uPlot) {
   pen.setLineDash([]);
   separateHighlighted(scene, stacking, frame);
   drawSteps(scene, frame);
+  drawSummarised(scene, frame);
   drawBlock(scene, stacking, frame);
   rule(frame, frame.x(scene.xs[scene.picks.now.moment]), "ink");
   drawLandmarks(scene, frame);
@@ -91,6 +92,14 @@ function drawSteps(scene: Scene, { pen, width, height, x }: Frame) {
     pen.fillStyle = colour("muted");
     if (left + label <= width) pen.fillText(`${number[step]}`, left + 4, -11.5);
     free = left + label + (roomy || from < 0 ? 0 : 24);
+  }
+}
+
+function drawSummarised(scene: Scene, { pen, width, height, x }: Frame) {
+  pen.fillStyle = colour("muted");
+  for (const span of scene.trace.summarised) {
+    const [from, to] = span.map((time) => Math.min(Math.max(x(scene.xOf(time)), 0), width));
+    pen.fillRect(from, height + 1, to - from, 3);
   }
 }
 

@@ -74,6 +74,6 @@ export function stepMemoryView(steps: NonNullable<Device["stepMemory"]>, signal:
     { name: "at the end of the step", paint: "c0", values: steps.allocated },
     { name: "peak in the step", paint: "c1", values: steps.peak },
   ];
-  const why = note("The recording kept detail only for the part in the timeline");
+  const why = note("The timeline has full detail for only a part of it");
   return card("The whole run, by step", why, curvesView(steps.step, number, curves, signal));
 }

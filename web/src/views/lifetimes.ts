@@ -75,9 +75,7 @@ export function lifetimesView(scene: Scene, stacking: Stacking) {
     "Only some of the finding's blocks may be highlighted: it lists no more.",
   );
   picks.show(["finding"], () => {
-    partial.hidden = !(
-      scene.highlighted.length && scene.findings[picks.now.finding ?? 0].someBlocks
-    );
+    partial.hidden = !scene.memory.someHighlights[picks.now.finding ?? -1];
   });
   return [canvas, partial];
 }

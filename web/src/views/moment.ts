@@ -49,9 +49,12 @@ export function momentView(scene: Scene) {
     const amounts = `${bytes(root.size)} in ${counted(root.blocks, "block")}`;
     fill(heading, joined(moment === scene.peak && "The peak", scene.whenAt(moment), amounts));
     const gap = bytes(Math.abs(total - root.size));
+    const more = scene.isSummarised(moment)
+      ? `This stretch is summarised: up to ${gap} more was in short-lived blocks.`
+      : `The source counts ${gap} more, which it does not trace to any block.`;
     const why =
       root.size < total
-        ? `The source counts ${gap} more, which it does not trace to any block.`
+        ? more
         : `The source's own total is ${gap} less: it may have lost some frees.`;
     mismatch.hidden = root.size === total;
     fill(mismatch, why);

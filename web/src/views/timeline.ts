@@ -153,6 +153,9 @@ function omissions({ memory, trace }: Scene): string[] {
     order.length < allMoments &&
       `${number(order.length)} of ${counted(allMoments, "moment")} are shown: all those near ` +
         "the peak and the end, and the highest of each stretch elsewhere.",
+    trace.summarised.length > 0 &&
+      "This run is long, so it is shown in full only in some windows. In the stretches that have " +
+        "a grey bar under them, only long-lived blocks are known.",
     trace.steps.leftOut > 0 && `${counted(trace.steps.leftOut, "step")} are not marked.`,
     trace.marks.leftOut > 0 && `${counted(trace.marks.leftOut, "mark")} are left out.`,
   ].filter((text) => text !== false);

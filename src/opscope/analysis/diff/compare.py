@@ -23,7 +23,7 @@ from opscope.analysis.diff.window import Window, window
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.results import OpCost, Place
 from opscope.log.codes import Origin
-from opscope.trace.model import Trace
+from opscope.trace.model import OmittedOps, Trace
 from opscope.trace.table import Column
 
 
@@ -58,6 +58,11 @@ def compare(a: Trace, b: Trace, steps: tuple[int, int] | None = None) -> Compari
         diff.caveats += [f"{name}: {caveat}" for caveat in trace.caveats]
         if not trace.complete:
             diff.caveats.append(f"{name} is incomplete.")
+    if aligned and (first.folded or second.folded):
+        diff.caveats.append(
+            f"Of a run this long, only the first {len(aligned.b):,} {aligned.of} are aligned:"
+            " use --steps for later ones."
+        )
     if aligned and not aligned.thorough:
         diff.caveats.append(
             f"The {aligned.of} differ in too many ways to align them all: some that count as on"
@@ -68,6 +73,11 @@ def compare(a: Trace, b: Trace, steps: tuple[int, int] | None = None) -> Compari
 
 def _side(window: Window) -> Side:
     trace, blocks = window.trace, window.trace.blocks
+    ops = int(window.holds(trace.ops.begin_ns).sum())
+    allocations = int((window.holds(blocks.alloc_ns) & (blocks.origin != Origin.INHERITED)).sum())
+    if window.step is None:
+        ops += int(trace.omitted_ops.calls.sum())
+        allocations += int(trace.omitted_blocks.count.sum())
     return Side(
         path=trace.path,
         format=trace.format,
@@ -75,10 +85,8 @@ def _side(window: Window) -> Side:
         begin_ns=trace.span()[0],
         step=window.step,
         rank=trace.processes[window.process].rank if trace.processes else None,
-        ops=int(window.holds(trace.ops.begin_ns).sum()),
-        allocations=int(
-            (window.holds(blocks.alloc_ns) & (blocks.origin != Origin.INHERITED)).sum()
-        ),
+        ops=ops,
+        allocations=allocations,
     )
 
 
@@ -145,7 +153,7 @@ def _costs(window: Window) -> dict[str, OpCost]:
         chosen = window.holds(trace.ops.begin_ns)
         blocks = trace.blocks.take(np.append(chosen, False)[trace.blocks.op])
         blocks = replace(blocks, op=(np.cumsum(chosen) - 1)[blocks.op])
-        trace = replace(trace, ops=trace.ops.take(chosen), blocks=blocks)
+        trace = replace(trace, ops=trace.ops.take(chosen), blocks=blocks, omitted_ops=OmittedOps())
     return {cost.name: cost for cost in operator_costs(trace)}
 
 

@@ -15,6 +15,7 @@ from opscope.analysis.results import Place, place
 from opscope.analysis.timeline import replay
 from opscope.log.codes import Origin
 from opscope.trace.lookup import at_rows
+from opscope.trace.model import NEVER
 from opscope.trace.table import Column, Pool
 
 
@@ -32,6 +33,10 @@ class Sequence:
 
     def __len__(self) -> int:
         return len(self.name)
+
+    def first(self, count: int) -> Sequence:
+        columns = (self.name, self.site, self.time_ns, self.allocated, self.level)
+        return Sequence(self.window, self.names, *(column[:count] for column in columns))
 
     def entry(self, index: int) -> Entry:
         trace = self.window.trace
@@ -70,9 +75,10 @@ def align_windows(a: Window, b: Window, lines: dict[Place, Place]) -> Aligned | 
         names = Pool("")
         first, second = _sequence(a, of, names, lines), _sequence(b, of, names, None)
         if first is not None and second is not None:
-            return Aligned(
-                of, first, second, *align(first.name, second.name, *_cuts(first, second))
-            )
+            in_a, in_b, thorough = align(first.name, second.name, *_cuts(first, second))
+            if (a.folded or b.folded) and len(in_a):  # the two were cut off at different points
+                first, second = first.first(in_a[-1] + 1), second.first(in_b[-1] + 1)
+            return Aligned(of, first, second, in_a, in_b, thorough)
     return None
 
 
@@ -86,7 +92,8 @@ def _sequence(
         own = (blocks.process == window.process) & (blocks.origin != Origin.INHERITED)
     else:
         begin, end, own = table.begin_ns, table.end_ns, table.process == window.process
-    rows = np.flatnonzero(own & window.holds(begin))
+    whole_until = window.folded[0][0] if window.folded else NEVER
+    rows = np.flatnonzero(own & window.holds(begin) & (end <= whole_until))
     if not len(rows):
         return None
     if (np.diff(begin[rows]) < 0).any():

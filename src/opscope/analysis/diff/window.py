@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope.analysis.timeline import Timeline, allocated, device_names
+from opscope.analysis.timeline import Timeline, allocated, device_names, envelope
 from opscope.common.errors import OpscopeError
 from opscope.trace.model import BEFORE, NEVER, Trace
 from opscope.trace.table import Column
@@ -24,6 +24,12 @@ class Window:
     end_ns: int = NEVER
 
     @cached_property
+    def folded(self) -> list[tuple[int, int]]:
+        """The spans within it in which a long recording is only summarised."""
+        spans = (span for process in self.trace.processes for span in process.folded)
+        return sorted(s for s in spans if s[0] < self.end_ns and self.begin_ns < s[1])
+
+    @cached_property
     def timelines(self) -> dict[str, Timeline]:
         return {name: self._cut(allocated(self.trace, name)) for name in device_names(self.trace)}
 
@@ -37,7 +43,12 @@ class Window:
 
         By time, two runs of one program would not line up: each has its own pauses.
         """
-        levels = self.timelines[device].levels if device in self.timelines else np.zeros(1, int)
+        if device not in self.timelines:
+            return np.zeros(_CURVE_POINTS, np.int64)
+        if self.folded:  # most events are not here, so time has to do
+            edges = np.linspace(*self.trace.span(), _CURVE_POINTS + 1).astype(np.int64)
+            return envelope(self.trace, device, self.timelines[device]).highest(edges)
+        levels = self.timelines[device].levels
         return np.maximum.reduceat(levels, np.arange(_CURVE_POINTS) * len(levels) // _CURVE_POINTS)
 
     def holds(self, time_ns: Column) -> Column:

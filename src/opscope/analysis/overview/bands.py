@@ -86,7 +86,7 @@ def groupings(trace: Trace, moments: Moments, spans: Spans, examples: Column) ->
     blocks, rows, strings = trace.blocks, spans.block, trace.strings
     order = np.append(moments.order, moments.order[-1] + 1)
     share = (order[spans.last] - order[spans.first]) / order[-1]  # of all moments
-    peak = moments.allocated.argmax()
+    peak = moments.peak
     weight = spans.size * (share + ((spans.first <= peak) & (peak < spans.last)))
 
     def module(key: int) -> str:

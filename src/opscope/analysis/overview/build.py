@@ -11,6 +11,7 @@ from opscope.analysis.host.usage import KIND_NAMES, curve
 from opscope.analysis.overview import payload
 from opscope.analysis.overview.bands import host_division, peak_divisions
 from opscope.analysis.overview.memory import Renumbering, device_memory, relative
+from opscope.analysis.ranks.attempts import folded_spans
 from opscope.analysis.ranks.deaths import death_of
 from opscope.analysis.ranks.table import main_peak
 from opscope.analysis.results import Device, DeviceTime, Finding, Host, Report
@@ -66,6 +67,8 @@ def overview(
     steps = every_step.take(_evenly(len(every_step), _MOST_STEPS))
     marks = trace.marks.take(_evenly(len(trace.marks), _MOST_MARKS))
     death = death_of(trace)
+    dropped = [(begin, each.detail_from_ns) for each in trace.processes if each.detail_from_ns]
+    summarised = dropped + folded_spans(trace)
     return payload.Overview(
         timed=trace.timed,
         has_uses="accesses" in trace.features,
@@ -83,6 +86,7 @@ def overview(
             left_out=len(trace.marks) - len(marks),
         ),
         operators=payload.first_rows(report.operators),
+        summarised=[(max(low - begin, 0), high - begin) for low, high in summarised],
         death=death.how if death else None,
         finding_times=[_time_of(finding, begin, end) for finding in own],
         catalogue=names.catalogue(),
@@ -91,7 +95,7 @@ def overview(
 
 def _own_finding(shown: Finding, report: Report) -> Finding | None:
     def likeness(own: Finding) -> tuple[bool, bool, bool]:
-        return own is shown, own.holder == shown.holder, own.op == shown.op
+        return own.holder == shown.holder, own.op == shown.op, own.message == shown.message
 
     alike = (f for f in report.findings if (f.kind, f.location) == (shown.kind, shown.location))
     return max(alike, key=likeness, default=None)
@@ -146,7 +150,7 @@ def _evenly(count: int, limit: int) -> slice:
 
 def _step_memory(trace: Trace, device: str) -> payload.StepMemoryColumns | None:
     rows = trace.step_memory.take(trace.step_memory.device == trace.strings.find(device))
-    if not len(rows) or not any(process.detail_from_ns for process in trace.processes):
+    if not len(rows) or not any(each.detail_from_ns or each.folded for each in trace.processes):
         return None
     rows = rows.take(rows.process == rows.process[rows.peak.argmax()])
     starts = np.arange(len(rows))[_evenly(len(rows), _MOST_MARKS)]

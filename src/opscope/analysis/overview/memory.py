@@ -9,6 +9,7 @@ import numpy as np
 from opscope.analysis.overview import payload
 from opscope.analysis.overview.bands import groupings
 from opscope.analysis.overview.selection import Moments, Spans, every_moment, origins_of, select
+from opscope.analysis.results import MAX_FINDING_BLOCKS
 from opscope.analysis.timeline import counted_blocks
 from opscope.common.paths import owner
 from opscope.log.codes import Role
@@ -93,6 +94,7 @@ def device_memory(
     ops = trace.ops.take(op_rows)
     return payload.Memory(
         moments=payload.MomentColumns(times, moments.order, moments.allocated, moments.reserved),
+        peak=moments.peak,
         blocks=_blocks(trace, spans, origin, names, times),
         origins=payload.OriginColumns(
             site=names.sites(origins.site),
@@ -109,6 +111,7 @@ def device_memory(
         segments=_segments(trace, device, moments, limit),
         ooms=_failed_requests(trace, device, moments),
         highlights=[np.flatnonzero(np.isin(listed, rows)).tolist() for rows in highlights],
+        some_highlights=[len(rows) >= MAX_FINDING_BLOCKS for rows in highlights],
         all_blocks=count,
         every_block=count <= limit,
     )

@@ -109,6 +109,7 @@ class FailedRequest(Data):
 
 class Memory(Data):
     moments: MomentColumns
+    peak: int  # a moment
     blocks: BlockColumns
     origins: OriginColumns
     tensors: TensorColumns
@@ -118,6 +119,7 @@ class Memory(Data):
     segments: SegmentColumns | None
     ooms: list[FailedRequest]
     highlights: list[list[int]]  # the blocks of each finding
+    some_highlights: list[bool]  # for each finding: whether it has more blocks than those
     all_blocks: int
     every_block: bool
 
@@ -234,6 +236,7 @@ class Overview(Data):
     steps: StepColumns
     marks: MarkColumns
     operators: Rows
+    summarised: list[tuple[int, int]]  # the spans of time whose short-lived blocks are not known
     death: str | None  # how its main process failed, as in "was killed by SIGKILL"
     finding_times: list[int | None]  # for the findings that happened at one moment
     catalogue: Catalogue

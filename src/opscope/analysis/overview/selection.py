@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from opscope.analysis.timeline import allocated, counted_blocks, lifetimes, reserved
+from opscope.analysis.timeline import allocated, counted_blocks, envelope, lifetimes, reserved
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, Trace
 from opscope.trace.table import Column, Table, column
@@ -28,6 +28,10 @@ class Moments:
     def __len__(self) -> int:
         return len(self.times)
 
+    @property
+    def peak(self) -> int:
+        return int(np.searchsorted(self.times, self.landmarks[0]))
+
     def take(self, rows: Column) -> Moments:
         held = None if self.reserved is None else self.reserved[rows]
         return Moments(
@@ -41,11 +45,12 @@ def every_moment(trace: Trace, device: str, end_ns: int) -> Moments:
     failures = trace.ooms.time_ns[trace.ooms.device == trace.strings.find(device)]
     detail_ns = max((process.detail_from_ns for process in trace.processes), default=0)
     start = min(detail_ns or BEFORE, used.peak_ns)
-    parts = [used.times, held.times if held else used.times[:0], failures, [start, end_ns]]
+    drawn = envelope(trace, device, used)
+    parts = [drawn.times, held.times if held else used.times[:0], failures, [start, end_ns]]
     times = np.sort(np.concatenate(parts), kind="stable")
     times = times[np.append(True, times[1:] != times[:-1]) & (times >= start)]
-    levels = used.at(times)
-    landmarks = np.array([times[levels.argmax()], *failures[-_OOMS_IN_DETAIL:], times[-1]])
+    levels = drawn.at(times)
+    landmarks = np.array([used.peak_ns, *failures[-_OOMS_IN_DETAIL:], times[-1]])
     return Moments(
         times, np.arange(len(times)), levels, held.at(times) if held else None, landmarks
     )

@@ -42,6 +42,7 @@ class RankResult:
     state: str
     steps: int
     span: tuple[int, int]
+    folded: list[tuple[int, int]]  # the spans in which short-lived blocks were left out
     blocks: int
     is_idle: bool  # as a launcher is: it imports torch and never uses it
     death: Death | None
@@ -69,11 +70,16 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
         state=trace.processes[0].state,
         steps=report.counts.steps,
         span=trace.span(),
-        blocks=len(trace.blocks),
+        folded=folded_spans(trace),
+        blocks=len(trace.blocks) + int(trace.omitted_blocks.count.sum()),
         is_idle=not (report.devices or report.counts.ops or report.counts.kernels),
         death=death_of(trace),
     )
     return result, curves_of(trace, ["cpu"]) | _host_curves(trace)
+
+
+def folded_spans(trace: Trace) -> list[tuple[int, int]]:
+    return sorted(span for process in trace.processes for span in process.folded)
 
 
 def job_span(results: Results) -> tuple[int, int]:
@@ -120,7 +126,10 @@ def _while_alive(curve: Timeline, trace: Trace) -> Timeline:
 
 def explain_moments(trace: Trace, moments: Mapping[str, tuple[int, int]]) -> dict[str, Device]:
     """Divide what this rank held when shared devices peaked. Each moment is (time, level)."""
-    return {
-        device: explain_peak(trace, device, accumulate(np.array([time_ns]), np.array([level])))
-        for device, (time_ns, level) in moments.items()
-    }
+    explained = {}
+    for device, (time_ns, level) in moments.items():
+        if folded_spans(trace):  # the level was without the short-lived blocks, which are here now
+            level = max(level, int(allocated(trace, device).at(time_ns)))
+        moment = accumulate(np.array([time_ns]), np.array([level]))
+        explained[device] = explain_peak(trace, device, moment)
+    return explained

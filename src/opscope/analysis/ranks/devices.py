@@ -11,6 +11,7 @@ from opscope.analysis.breakdown import NO_MODULE, NO_SCOPE, UNKNOWN, LineTotals
 from opscope.analysis.ranks.attempts import Attempt, Results, job_span
 from opscope.analysis.ranks.curves import HOST, CurveStore
 from opscope.analysis.results import Device, Host, LineBytes
+from opscope.log.reader import SHARED_PEAK_CAVEAT
 from opscope.trace.hosts import job_device_names, unnamed_hosts_caveat
 
 _UNKNOWN_IN = {"by_category": UNKNOWN, "by_module": NO_MODULE, "by_scope": NO_SCOPE}
@@ -83,7 +84,10 @@ class JobDevices:
             for name, users in sorted(self._shared.items())
             if not all(self._results[attempt].user.host for attempt, _ in users)
         ]
-        return [unnamed_hosts_caveat(doubtful)] if doubtful else []
+        caveats = [unnamed_hosts_caveat(doubtful)] if doubtful else []
+        if any(self._results[a].folded for users in self._shared.values() for a, _ in users):
+            caveats.append(SHARED_PEAK_CAVEAT)
+        return caveats
 
     def _own(self, attempt: Attempt, name: str) -> Device:
         result = self._results[attempt]
@@ -161,7 +165,11 @@ class _SharedPeak:
 
     def result(self) -> Device:
         device = self._device
-        if unexplained := device.peak_allocated_bytes - self._divisions["by_category"].total():
+        explained = self._divisions["by_category"].total()
+        device.peak_allocated_bytes = max(
+            device.peak_allocated_bytes, explained
+        )  # if it was folded
+        if unexplained := device.peak_allocated_bytes - explained:
             self._lines.add([LineBytes("", 0, unexplained)])  # a rank could not be read again
             for name, unknown in _UNKNOWN_IN.items():
                 self._divisions[name][unknown] += unexplained

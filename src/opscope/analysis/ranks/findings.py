@@ -38,7 +38,8 @@ def job_findings(
     for attempt in sorted(results, key=lambda each: (each.number, each not in firsts)):
         seen: Counter[Hashable] = Counter()
         for position, (finding, key) in enumerate(_own_findings(attempt, results)):
-            finding.blocks = [int(block_rows[attempt][row]) for row in finding.blocks]
+            own_rows = [] if results[attempt].folded else finding.blocks  # SQL has more rows
+            finding.blocks = [int(block_rows[attempt][row]) for row in own_rows]
             if restarted and attempt.rank is not None:
                 finding.evidence["attempt"] = attempt.number + 1
             seen[key] += 1  # what one rank tells apart stays apart

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import re
-from functools import partial
 
 from opscope.cli.outputs import check_output, open_output
 from opscope.cli.progress import progress
@@ -25,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope.analysis.diff.compare import compare
-    from opscope.api.jobs import load_rank
-    from opscope.api.loading import load_trace
+    from opscope.api.reporting import compare_paths
     from opscope.report.diff import print_diff, write_csv
 
     steps = _steps(args.steps)
@@ -36,11 +33,7 @@ def run(args: argparse.Namespace) -> int:
     for flag, file in (("--html", args.html), ("--csv", args.csv)):
         check_output(flag, file, args.a, args.b or args.a)
     with progress(f"Comparing {args.a}"):
-        load = load_trace if args.rank is None else partial(load_rank, rank=args.rank)
-        a = load(args.a)
-        b = a if args.b in (None, args.a) else load(args.b)
-        diff, aligned, curves = compare(a, b, steps)
-        diff.rank = args.rank
+        diff, aligned, curves = compare_paths(args.a, args.b or args.a, steps, args.rank)
         if args.html:
             from opscope.report.html.diff import render_diff_page
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from opscope.analysis.overview.payload import Overview
 from opscope.analysis.ranks.table import describe_ranks, main_peak
-from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, RankSummary, Report
+from opscope.analysis.results import Finding, RankSummary, Report
 from opscope.common.units import format_bytes
 from opscope.report.findings import (
     evidence_rows,
@@ -92,7 +92,6 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "holder": finding.holder,
         "remedy": finding.remedy,
         "evidence": evidence_rows(finding),
-        "someBlocks": len(finding.blocks) >= MAX_FINDING_BLOCKS,
     }
 
 
