@@ -32,8 +32,8 @@ class Machine:
         """A job is the exit status to expect, a program and its arguments."""
         commands = [[str(self.path(program)), *map(str, args)] for _, program, *args in jobs]
         done = self.run("each.py", json.dumps(commands))
-        assert [status for status, _ in done["results"]] == [job[0] for job in jobs], done["stderr"]
-        return [json.loads(output.splitlines()[-1]) for _, output in done["results"]]
+        assert [status for status, _ in done["endings"]] == [job[0] for job in jobs], done["stderr"]
+        return [json.loads(output.splitlines()[-1]) for _, output in done["endings"]]
 
     def path(self, program):
         return HERE / "programs" / program

@@ -11,7 +11,7 @@ import torch._dynamo  # noqa: F401
 
 def fork_each(commands):
     """Gives a child its command. It runs after the loop, which must not look like its own."""
-    results = []
+    endings = []
     for command in commands:
         with tempfile.TemporaryFile("w+") as output:
             if not os.fork():
@@ -19,8 +19,8 @@ def fork_each(commands):
                 return command
             status = os.waitstatus_to_exitcode(os.wait()[1])
             output.seek(0)
-            results.append([status, output.read()])
-    print(json.dumps({"results": results}))
+            endings.append([status, output.read()])
+    print(json.dumps({"endings": endings}))
     sys.exit()
 
 
