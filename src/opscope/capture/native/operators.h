@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include "backward.h"
+#include "nan_reads.h"
 #include "tensors.h"
 
 namespace opscope {
@@ -72,6 +73,9 @@ inline void end_operator(Thread& thread, const at::RecordFunction& function) {
   uint32_t site = open.site;
   thread.op = {};
   if (built_graph) growth::on_graph_built(function, site);
+  const auto& results = function.outputs();
+  if (results.size() == 1 && results[0].isDouble())
+    nan_reads::on_number(results[0].toDouble(), site);
   growth::after_operator();
   host::after_operator();
 }
