@@ -26,7 +26,7 @@ from opscope.log.codes import Origin
 from opscope.trace import model
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Process, Trace
 from opscope.trace.sites import Frame, Site
-from opscope.trace.sql import table, table_names
+from opscope.trace.sql import Source, table, table_names
 
 FORMATS = ("perfetto", "snapshot", "memscope", "parquet")
 EPOCH = 1_750_000_000_000_000_001
@@ -152,7 +152,7 @@ def test_parquet(recording, tmp_path):
     assert {file.stem for file in out.iterdir()} == {"mine", *table_names()}
     trace = load_trace(source)
     for name in table_names():
-        read, rows = pq.read_table(out / f"{name}.parquet"), table(trace, name)
+        read, rows = pq.read_table(out / f"{name}.parquet"), table(Source(trace), name)
         assert read.column_names == rows.columns
         assert [tuple(row.values()) for row in read.to_pylist()] == list(rows)
     assert pq.read_table(out / "ops.parquet").num_rows == expected["counts"]["ops"]

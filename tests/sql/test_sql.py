@@ -13,7 +13,7 @@ from opscope.log.codes import Origin, Role
 from opscope.trace import model
 from opscope.trace.model import BEFORE, NEVER, Layout, Process, Trace
 from opscope.trace.sites import Frame, Site
-from opscope.trace.sql import query, table, table_names
+from opscope.trace.sql import Source, query, table, table_names
 
 HOSTILE = "<b>'); DROP TABLE ops; --\x1b[2J\x9b\n名"
 
@@ -25,7 +25,9 @@ def trace():
     torch_frame = Frame("/x/site-packages/torch/nn/linear.py", 9, "forward")
     user = (torch_frame, Frame("train.py", 5, "main"))
     forward = trace.sites.add(Site(user, "net.fc", "eval"))
-    backward = trace.sites.add(Site((Frame("a\udcff\0.py", 7),), node="MmBackward0", forward=user))
+    engine = torch_frame._replace(function="_engine_run_backward")
+    stack = (engine, Frame("a\udcff\0.py", 7))
+    backward = trace.sites.add(Site(stack, node="MmBackward0", forward=user))
     trace.ops = model.Ops(
         begin_ns=[10, 2**61 + 1, 15],
         end_ns=[14, NEVER, 16],
@@ -59,7 +61,7 @@ def trace():
 
 
 def rows(trace, text):
-    return list(query(trace, text))
+    return list(query(Source(trace), text))
 
 
 def test_names_are_decoded_and_unknowns_are_null(trace):
@@ -96,24 +98,24 @@ def test_stacks_join_on_site_id(trace):
 
 def test_the_manual_lists_every_column_of_every_table(trace):
     manual = (Path(__file__).parents[2] / "docs/sql.md").read_text()
-    assert [name for (name,) in query(trace, "SHOW TABLES")] == sorted(table_names())
+    assert [name for (name,) in query(Source(trace), "SHOW TABLES")] == sorted(table_names())
     for name in table_names():
         (listed,) = re.findall(rf"^\| `{name}` \|[^|]*\|(.*)\|$", manual, re.MULTILINE)
-        assert table(trace, name).columns == ["id", *re.findall(r"`(\w+)`", listed)]
-        assert len(table(Trace("empty"), name)) == 0
+        assert table(Source(trace), name).columns == ["id", *re.findall(r"`(\w+)`", listed)]
+        assert len(table(Source(Trace("empty")), name)) == 0
 
 
 def test_result(trace):
-    result = query(trace, "SELECT sum(size) AS total, count(*) FROM blocks")
+    result = query(Source(trace), "SELECT sum(size) AS total, count(*) FROM blocks")
     assert (len(result), result["total"].tolist()) == (1, [2**53 + 25])
     assert result.to_pandas()["total"].tolist() == [2**53 + 25]
-    ops = table(trace, "ops")
+    ops = table(Source(trace), "ops")
     assert ops["begin_ns"].tolist() == [10, 2**61 + 1, 15]
     assert ops["end_ns"].tolist() == [14, None, 16]
     assert [a[0] + b[0] for a, b in zip(ops, ops, strict=True)] == [0, 2, 4]
     assert "<b>" not in ops._repr_html_() and "&lt;b&gt;" in ops._repr_html_()
     assert all(line.isprintable() for line in repr(ops).split("\n"))
-    assert repr(query(trace, "FROM range(30)")).endswith("(first 20 of 30 rows)")
+    assert repr(query(Source(trace), "FROM range(30)")).endswith("(first 20 of 30 rows)")
     with pytest.raises(KeyError, match="choose from id, name"):
         ops["nmae"]
 
@@ -125,7 +127,7 @@ def test_large_tables_agree_with_python():
     trace.ops = model.Ops(begin_ns=np.arange(len(chosen)), name=chosen)
     counted = rows(trace, "SELECT name, count(*) FROM ops GROUP BY name")
     assert dict(counted) == Counter(trace.strings[name] for name in chosen)
-    assert np.array_equal(table(trace, "ops")["begin_ns"], trace.ops.begin_ns)
+    assert np.array_equal(table(Source(trace), "ops")["begin_ns"], trace.ops.begin_ns)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_large_tables_agree_with_python():
 )
 def test_mistakes_are_one_line(trace, tmp_path, text, message):
     with pytest.raises(OpscopeError, match=message) as caught:
-        query(trace, text.format(tmp_path / "rows.csv"))
+        query(Source(trace), text.format(tmp_path / "rows.csv"))
     assert "\n" not in str(caught.value) and not list(tmp_path.iterdir())
 
 

@@ -16,7 +16,7 @@ from opscope.report.json import to_json
 from opscope.trace import model
 
 if TYPE_CHECKING:
-    from opscope.trace.sql import Rows
+    from opscope.trace.sql import Rows, Source
 
 
 class _Fields(dict[str, Any]):
@@ -52,12 +52,14 @@ class Trace:
         self._path = os.path.abspath(opened.path)  # the working folder may change
 
     @cached_property
-    def _trace(self) -> model.Trace:
-        """A job or a long recording is read whole only if its tables are asked for."""
-        opened = self._opened
-        if isinstance(opened, Job):
-            return opened.whole or load_trace(self._path)
-        return load_trace(self._path) if folded_spans(opened) else opened
+    def _tables(self) -> Source:
+        """A job's ranks are joined, and a long log is read again, only if tables are asked for."""
+        from opscope.api.tables import tables_of
+
+        trace = self._opened.whole if isinstance(self._opened, Job) else self._opened
+        if trace is None or folded_spans(trace):
+            trace = load_trace(self._path, fold=True)
+        return tables_of(trace)
 
     def report(self, **thresholds: Any) -> Report:
         """Run the analyses. `thresholds` override those of `[tool.opscope]`."""
@@ -66,7 +68,7 @@ class Trace:
     def sql(self, query: str) -> Rows:
         from opscope.trace import sql
 
-        return sql.query(self._trace, query)
+        return sql.query(self._tables, query)
 
     def __getattr__(self, name: str) -> Rows:
         from opscope.trace import sql
@@ -75,7 +77,7 @@ class Trace:
             raise AttributeError(
                 f"no table {name!r}: the tables are {', '.join(sql.table_names())}"
             )
-        return sql.table(self._trace, name)
+        return sql.table(self._tables, name)
 
     def __dir__(self) -> list[str]:
         from opscope.trace import sql

@@ -36,7 +36,7 @@ def merge(traces: Sequence[Trace]) -> Trace:
             for name in _POOLS
         }
         for name, table in trace.tables().items():
-            parts[name].append(_renumber(table, pools, starts))
+            parts[name].append(renumber(table, pools, starts))
         merged.notes += [
             note._replace(
                 process=note.process + starts["processes"], site=int(pools["sites"][note.site])
@@ -53,7 +53,7 @@ def merge(traces: Sequence[Trace]) -> Trace:
     return merged
 
 
-def _renumber(table: Table, pools: dict[str, Column], starts: dict[str, int]) -> Table:
+def renumber(table: Table, pools: dict[str, Column], starts: dict[str, int]) -> Table:
     changed = {}
     for spec in fields(table):
         values, target = getattr(table, spec.name), spec.metadata["refers"]
@@ -91,5 +91,5 @@ def select(trace: Trace, processes: Sequence[int], during: tuple[int, int] | Non
         ],
     )
     for name, table in trace.tables().items():
-        setattr(part, name, _renumber(table.take(kept[name]), rows, {}))
+        setattr(part, name, renumber(table.take(kept[name]), rows, {}))
     return part

@@ -7,11 +7,12 @@ import sys
 from typing import TYPE_CHECKING
 
 from opscope.cli.progress import progress
+from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
+from opscope.log.settings import parse_steps
 
 if TYPE_CHECKING:
     from opscope.formats.export import Job
-    from opscope.trace.model import Trace
 
 _NEXT_STEPS = {
     "perfetto": "open it at https://ui.perfetto.dev",
@@ -27,34 +28,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", required=True, metavar="OUT", help="the file; for parquet, a folder"
     )
+    parser.add_argument("--steps", metavar="FIRST[-LAST]", help="only these steps, such as 10-12")
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope.api.loading import load_trace
     from opscope.formats.export import destination, export
 
     path = destination(args.path, args.to, args.output)
     with progress(f"Exporting {args.path}"):
-        job = _job(load_trace(args.path), args.to)
+        job = _job(args.path, args.to, args.steps)
         export(job, args.to, path)
     for line in (f"Wrote {path}: {_NEXT_STEPS[args.to]}", *job.notes):
         print(printable(line), file=sys.stderr)
     return 0
 
 
-def _job(trace: Trace, to: str) -> Job:
+def _job(path: str, to: str, steps: str | None) -> Job:
     """The trace, with the results that the format has a place for."""
     import msgspec
 
     from opscope.analysis.summary import summarise
     from opscope.analysis.timeline import allocated, device_names, reported, reserved
     from opscope.api.config import load_options
+    from opscope.api.loading import load_trace
+    from opscope.api.tables import tables_of
     from opscope.formats.export import Job, Memory
+    from opscope.trace.window import cut, times_of_steps
 
-    job = Job(trace, notes=[] if trace.complete else ["The input is incomplete, and so is this."])
+    numbers = _one_range(steps) if steps else None
+    trace = whole = load_trace(path, fold=bool(numbers) or to == "parquet")
+    if numbers:
+        times = times_of_steps(whole, numbers)
+        if any(process.folded for process in whole.processes):
+            whole = load_trace(path, fold=True, detail=[times])
+        trace = cut(whole, *times)
+    source = tables_of(trace)
+    notes = [] if trace.complete else ["The input is incomplete, and so is this."]
+    job = Job(source.trace, notes=notes, batches=source.batches)
     for name in device_names(trace) if to != "parquet" else []:
         curves = allocated(trace, name), reserved(trace, name), reported(trace, name, "driver")
         job.memory[name] = Memory(*curves)
     if to == "perfetto":
-        job.findings = msgspec.to_builtins(summarise(trace, load_options()).findings, enc_hook=str)
+        job.findings = msgspec.to_builtins(summarise(whole, load_options()).findings, enc_hook=str)
+        for finding in job.findings if numbers else ():
+            finding["blocks"] = []  # they are rows of the whole trace
     return job
+
+
+def _one_range(steps: str) -> range:
+    ranges = parse_steps(steps)
+    if len(ranges) > 1:
+        raise OpscopeError(f"--steps cannot take {steps!r} here: give one range, such as 10-12")
+    return ranges[0]

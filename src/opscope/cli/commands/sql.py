@@ -20,13 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from opscope.api.loading import load_trace
+    from opscope.api.tables import tables_of
     from opscope.report.rows import json_lines
     from opscope.trace.sql import query
     from opscope.trace.sql.result import text_lines
 
     with progress(f"Querying {args.path}"):
-        trace = load_trace(args.path)
-        rows = query(trace, args.query)
+        trace = load_trace(args.path, fold=True)
+        rows = query(tables_of(trace), args.query)
     lines = json_lines(rows) if args.json else text_lines(rows.columns, rows)
     sys.stdout.writelines(f"{line}\n" for line in lines)
     if not trace.complete:

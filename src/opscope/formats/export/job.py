@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from opscope.trace.model import Trace
+from opscope.trace.sql.database import Batches
 from opscope.trace.table import Column
 
 _CHUNK = 65536
@@ -35,6 +36,7 @@ class Job:
     memory: dict[str, Memory] = field(default_factory=dict)  # by device
     findings: list[dict[str, Any]] = field(default_factory=list)  # as in `report --json`
     notes: list[str] = field(default_factory=list)
+    batches: Batches | None = None  # for the tables of a folded trace
 
 
 def rows(*columns: Column) -> Iterator[tuple[Any, ...]]:

@@ -9,12 +9,12 @@ from opscope.common.errors import OpscopeError
 from opscope.formats.export.job import Job
 from opscope.trace.model import Trace
 from opscope.trace.sql import table_names
-from opscope.trace.sql.database import connect, explained
+from opscope.trace.sql.database import Source, connect, explained
 
 
 def may_replace(folder: Path) -> bool:
     """Whether each file there with a table's name has that table's columns, or its older ones."""
-    with connect(Trace(""), (), empty=table_names(), files=True) as database:
+    with connect(Source(Trace("")), (), empty=table_names(), files=True) as database:
         for name in table_names():
             if (file := folder / f"{name}.parquet").exists():
                 try:
@@ -31,8 +31,8 @@ def write(job: Job, path: Path) -> None:
     path.mkdir()
     with (
         explained("cannot write Parquet"),
-        connect(job.trace, table_names(), files=True) as database,
+        connect(Source(job.trace, job.batches), table_names(), files=True) as database,
     ):
         for name in table_names():
-            rows = database.sql(f"FROM {name} ORDER BY id")
+            rows = database.sql(f"FROM {name}" if job.batches else f"FROM {name} ORDER BY id")
             rows.write_parquet(str(path / f"{name}.parquet"), compression="zstd")

@@ -30,7 +30,8 @@ from opscope.trace.model import BEFORE, NEVER, KernelKind, Ops, Process
 from opscope.trace.table import Column
 
 _TYPE_CODES = {name: code for code, name in DEVICE_TYPES.items() if code != ROCM}
-_LARGE_BYTES = 2**30
+_LARGE_BYTES = 2**29
+_COMPRESSED = (".gz", ".pftrace", ".perfetto-trace", ".perfetto")  # Perfetto unpacks by content
 
 
 def may_replace(path: Path) -> bool:
@@ -47,7 +48,7 @@ def write(job: Job, path: Path) -> None:
     }
     if len(job.trace.processes) == 1 and (rank := job.trace.processes[0].rank) is not None:
         header["distributedInfo"] = {"rank": rank}
-    zipped = path.suffix == ".gz"
+    zipped = path.suffix in _COMPRESSED
     with gzip.open(path, "wt", compresslevel=3) if zipped else path.open("w") as file:
         file.write(f'{json.dumps(header)[:-1]}, "traceEvents": [')
         for event in events:
@@ -56,7 +57,10 @@ def write(job: Job, path: Path) -> None:
     if not job.trace.timed:
         job.notes.append("The input has no times: the time axis only gives the order of events.")
     if size > _LARGE_BYTES:
-        job.notes.append("This is too large for a browser: open it with `trace_processor --httpd`.")
+        job.notes.append(
+            "A browser may struggle with this much: export a few --steps, or open it with"
+            " `trace_processor --httpd`."
+        )
 
 
 def _category(kind: int, name: str) -> str:

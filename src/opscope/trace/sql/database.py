@@ -6,26 +6,36 @@ import itertools
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from opscope.common.errors import OpscopeError
 from opscope.trace.model import Trace
-from opscope.trace.sql.tables import POOLS, TABLES, Fields
+from opscope.trace.sql.tables import POOLS, TABLES, Field, Fields
 from opscope.trace.table import Pool
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 _SORTED_ROWS = 200_000  # joins shuffle rows: a table up to this size is put back in order
+_STREAMED = ("ops", "accesses", "blocks")
+_STREAMED_MEMORY = "512MiB"  # beyond it, DuckDB keeps the rows in the temporary folder
+
+# Given the names of some of those, it yields their rows in place of the trace's.
+Batches = Callable[[Collection[str]], Iterator[tuple[str, Fields]]]
+
+
+class Source(NamedTuple):
+    trace: Trace
+    batches: Batches | None = None
 
 
 def connect(
-    trace: Trace, names: Sequence[str], empty: Sequence[str] = (), files: bool = False
+    source: Source, names: Sequence[str], empty: Sequence[str] = (), files: bool = False
 ) -> DuckDBPyConnection:
     """A database with the tables `names`, and with only the columns of the tables `empty`."""
     import duckdb
@@ -43,11 +53,16 @@ def connect(
     with suppress(duckdb.InvalidInputException):
         database.execute("SET enable_progress_bar = false")
     database.execute("CREATE SCHEMA hidden")
-    builder = _Builder(database, trace)
+    builder, selects = _Builder(database, source.trace), {}
+    if source.batches and (streamed := set(names) & set(_STREAMED)):
+        database.execute(f"SET memory_limit = '{_STREAMED_MEMORY}'")
+        database.execute("SET preserve_insertion_order = false")
+        selects = builder.gather(source.batches(streamed))
     for name in empty:
         builder.store(name, TABLES[name](Trace("")))
     for name in names:
-        database.execute(f"CREATE VIEW {name} AS {builder.select(TABLES[name](trace))}")
+        select = selects.get(name) or builder.select(TABLES[name](source.trace))
+        database.execute(f"CREATE VIEW {name} AS {select}")
     if not files:
         database.execute("SET enable_external_access = false")
     database.execute("SET lock_configuration = true")
@@ -69,29 +84,51 @@ class _Builder:
         """Register the fields' arrays, and give the query that decodes them."""
         source = source or next(self._names)
         count = len(next(iter(fields.values())).values)
-        arrays = {"id": np.arange(count, dtype=np.min_scalar_type(count))}
-        clauses, operands, operand_of = [], {}, dict[tuple[int, int], str]()
-        for name, (values, _, pool) in fields.items():
-            key = id(values), id(pool)  # the fields of one site share a join
-            if key not in operand_of:
-                if count > 1 and values.strides == (0,):  # one value for all rows
-                    operand = f"({values[0]})"
-                else:
-                    arrays[name], operand = np.ascontiguousarray(values), f'{source}."{name}"'
-                if pool is not None:
-                    alias = next(self._names)
-                    clauses.append(f"JOIN {self._pool(pool)} {alias} ON {alias}.id = {operand}")
-                    operand = alias
-                operand_of[key] = operand
-            operands[name] = operand_of[key]
+        fields = {"id": Field(np.arange(count, dtype=np.min_scalar_type(count))), **fields}
+        # A column with one value for all rows takes no memory, and goes into the query.
+        constants = {
+            name: f"({field.values[0]})"
+            for name, field in _distinct(fields).items()
+            if count > 1 and field.values.strides == (0,)
+        }
+        self._register(source, {n: f for n, f in _distinct(fields).items() if n not in constants})
+        order = f" ORDER BY {source}.id" if count <= _SORTED_ROWS else ""
+        return self._decode(fields, source, constants) + order
+
+    def gather(self, batches: Iterator[tuple[str, Fields]]) -> dict[str, str]:
+        """Store the batches' numbers, and give the query that decodes each table."""
+        latest: dict[str, Fields] = {}
+        for name, fields in batches:
+            self._register("_batch", _distinct(fields))
+            if name not in latest:
+                columns = ", ".join(f'"{column}" BIGINT' for column in _distinct(fields))
+                self._database.execute(f"CREATE TABLE hidden._{name} ({columns})")
+            self._database.execute(f"INSERT INTO hidden._{name} FROM _batch")
+            self._database.unregister("_batch")
+            latest[name] = fields
+        return {
+            name: self._decode(fields, f"hidden._{name}", {}) for name, fields in latest.items()
+        }
+
+    def _register(self, source: str, fields: Fields) -> None:
+        arrays = {name: np.ascontiguousarray(field.values) for name, field in fields.items()}
         self._database.register(source, arrays)
+
+    def _decode(self, fields: Fields, source: str, constants: dict[str, str]) -> str:
+        joins, operand_of = [], {}
+        for name, field in _distinct(fields).items():
+            operand = constants.get(name, f'{source}."{name}"')
+            if field.pool is not None:
+                alias = next(self._names)
+                joins.append(f"JOIN {self._pool(field.pool)} {alias} ON {alias}.id = {operand}")
+                operand = alias
+            operand_of[_identity(field)] = operand
+        operands = {name: operand_of[_identity(field)] for name, field in fields.items()}
         columns = ", ".join(
             f'{field.sql.format(operands[name], **operands)} AS "{name}"'
             for name, field in fields.items()
         )
-        if count <= _SORTED_ROWS:
-            clauses.append(f"ORDER BY {source}.id")
-        return f"SELECT {source}.id::BIGINT AS id, {columns} FROM {source} {' '.join(clauses)}"
+        return f"SELECT {columns} FROM {source} {' '.join(joins)}"
 
     def _pool(self, pool: str | Pool | Fields) -> str:
         """The name of a table that holds the pool."""
@@ -111,6 +148,16 @@ class _Builder:
             [joined.encode(errors="backslashreplace").decode()],  # a path may not be Unicode
         )
         return name
+
+
+def _identity(field: Field) -> tuple[int, int]:
+    return id(field.values), id(field.pool)
+
+
+def _distinct(fields: Fields) -> Fields:
+    """The fields of one site share their values, and so a join: the first stands for them."""
+    firsts: dict[tuple[int, int], str] = {}
+    return {n: f for n, f in fields.items() if firsts.setdefault(_identity(f), n) == n}
 
 
 @contextmanager
