@@ -195,7 +195,7 @@ def _host(host: Host, rows: int | None, console: Console) -> Iterator[Renderable
         heading += Text(f" (the cgroup {used} {format_bytes(host.limit_bytes)})", "not bold")
     yield heading
     yield _curve(host.timeline, host.final_resident_bytes, console)
-    kinds = host_division(host, rows)
+    kinds = host_division(host, rows and rows - 1)
     yield text(", ".join(f"{each.label} {format_bytes(each.bytes)}" for each in kinds))
 
 
