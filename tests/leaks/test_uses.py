@@ -1,5 +1,7 @@
 """Growth on either side of the line between a leak and a use."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -155,6 +157,20 @@ def test_values_that_are_read_still_grow_once_their_graph_is_cut(tmp_path):
     assert "clear them" in leak.remedy
 
 
+def test_growth_with_no_finding_is_listed_with_its_reason(tmp_path):
+    window = []
+    with opscope.record(tmp_path / "run"):
+        for _ in range(30):
+            window = [*window[-7:], torch.ones(16 * LENGTH)]
+            torch.stack(window).sum()
+            opscope.step()
+    report = opscope.load(tmp_path / "run").report()
+    assert "growth" not in [finding.kind for finding in report.findings]
+    (growth,) = report.explained_growth
+    assert (growth.holder, growth.bytes) == ("window[*]", 8 * 16 * BYTES)
+    assert "levelled off" in growth.reason
+
+
 def test_the_step_at_which_a_device_is_full(tmp_path):
     kept = []
     with opscope.record(tmp_path / "run"):
@@ -166,4 +182,30 @@ def test_the_step_at_which_a_device_is_full(tmp_path):
     trace.processes[0].hardware["cpu"] = Hardware(capacity=before + 5000 * BYTES)
     (finding,) = summarise(trace, Options()).findings
     assert finding.evidence["runs_out_at_step"] == 5000
-    assert "by step 5,000" in finding.message
+
+
+def test_the_step_at_which_the_hosts_memory_is_full(tmp_path):
+    kept = []
+    with opscope.record(tmp_path / "run"):
+        for _ in range(10):
+            kept.append(torch.ones(LENGTH))
+            opscope.step()
+    trace = load_trace(tmp_path / "run")
+    trace.host_memory = replace(
+        trace.host_memory, cgroup_used=2**20, cgroup_limit=2**20 + 90 * BYTES
+    )
+    (finding,) = summarise(trace, Options()).findings
+    assert finding.evidence["runs_out_at_step"] == 100
+
+
+def test_a_variable_of_the_same_name_in_another_file_is_another_variable(tmp_path):
+    def program():
+        results = []
+        for _ in range(12):
+            results.append(torch.ones(LENGTH))
+
+    runner = tmp_path / "runner.py"
+    runner.write_text("import pickle\ndef report(results):\n    pickle.dumps(results)\nprogram()")
+    code = compile(runner.read_text(), runner, "exec")
+    (finding,) = leaks(tmp_path, lambda: exec(code, {"program": program}))
+    assert (finding.holder, finding.location.file) == ("results[*]", __file__)

@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 
+from opscope.analysis.host.usage import headroom
 from opscope.analysis.leaks.causes import BOUNDED, OPTIMIZER, Cause
 from opscope.analysis.leaks.history import History
 from opscope.analysis.leaks.holders import container, store_frame
@@ -71,7 +72,6 @@ def to_finding(history: History, cause: Cause, reported: list[Cause]) -> Finding
     op = trace.blocks.op[cause.growths[0].rows[-1]] if cause.growths else -1
     message, evidence = _message(history, cause), _evidence(trace, cause)
     if step := _runs_out_at(history, cause, reported):
-        message += f"; at this rate memory runs out by step {step:,}"
         evidence["runs_out_at_step"] = step
     return Finding(
         kind=cause.kind,
@@ -125,10 +125,13 @@ def _runs_out_at(history: History, cause: Cause, reported: list[Cause]) -> int |
     if cause not in unending or not device or rate <= 0 or len(ends) < 2 or len(trace.ooms):
         return None
     hardware = trace.processes[cause.process].hardware.get(device)
-    if not hardware or not hardware.capacity:
+    if hardware and hardware.capacity:
+        (level,) = timeline_of(history, cause).highest(ends[-2:])
+        room = max(hardware.capacity - int(level), 0)
+    elif device == "cpu" and (left := headroom(trace, cause.process)) is not None:
+        room = left
+    else:
         return None
-    (level,) = timeline_of(history, cause).highest(ends[-2:])
-    room = max(hardware.capacity - int(level), 0)
     done = int(trace.steps.number[trace.steps.process == cause.process][-1]) + 1
     return done + room // rate
 

@@ -15,7 +15,8 @@ from opscope.trace.sites import Frame
 
 # Shares of the peak that unread memory must reach if it does not last, or an inner loop makes it.
 _NOTABLE = 0.05
-_LARGE = 0.25  # if it also holds no graph and costs the peak nothing, or if it is read
+_LARGE = 0.25  # if it also holds no graph and costs the peak nothing
+_SIZEABLE = 0.1  # for advice on memory that is read and then released
 _NEAR_THE_PEAK = 0.9
 _STEPS_TO_ADD_UP = 1024  # of the least rate, which slower growth must equal in all
 _SCANNED_BY = 25  # live blocks, at which even a loop of one line has had its holder sought
@@ -100,7 +101,7 @@ def _why_no_advice(history: History, cause: Cause) -> str | None:
     # What is read at the end of each epoch and kept is as unending as what each step adds.
     unending = growth.across_steps or cause.purpose.reader.when == "at times"
     unending &= lasts(history, cause)
-    large = share >= _LARGE and _is_near_the_peak(history, cause)
+    large = share >= _SIZEABLE and _is_near_the_peak(history, cause)
     enough = cause.bytes >= thresholds.growth_min_bytes and share >= thresholds.growth_min_share
     if not (enough and (unending or large)):
         return f"{cause.purpose.reason}, and {_SMALL}"

@@ -143,7 +143,9 @@ class Search:
         self._start_from([(root, item) for item in unnamed_containers(self._young)])
 
     def walk_other_frames(self) -> None:
-        self._start_from([pair for _, variables in self._locals for pair in variables])
+        for _, variables in self._locals:
+            self.walk.start_from(variables)
+        self._climb()
 
     def walk_heap(self, is_wanted: Callable[[Any], bool], is_lacking: Callable[[], bool]) -> None:
         """Look among the libraries' objects, and then among those that nothing leads to."""

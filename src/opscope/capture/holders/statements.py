@@ -30,7 +30,10 @@ def add_source_facts(holder: Holder, path: Path, sources: dict[str, Source]) -> 
         holder.bounded |= bool(aliases & source.bounded)
         other_names = {name for _, name in aliases}
         other_names.update(*(source.items_named.get(name, ()) for name in container_names))
+        is_elsewhere = bool(path.root.function) and file != path.root.file
         for store in source.stores:
+            if is_elsewhere and store.names == (path.root.name,):
+                continue  # another function's variable
             score = max(_score(store, path, names, container_names, other_names), 0)
             if score or (store.how == "assign" and store.names[-1] in container_names):
                 where = store.last_line, store.function, store.loop
@@ -51,17 +54,18 @@ def _containers(path: Path) -> list[Link]:
 
 
 def _aliases(source: Source, file: str, path: Path, links: list[Link]) -> set[Symbol]:
-    symbols: set[Symbol] = set()
+    root, symbols = path.root, set[Symbol]()
     for link in links:
-        if link is path.links[0] and file == path.root.file:
-            symbols.add((path.root.function, link.name))
+        any_scope = source.symbols.get(link.name, set())
+        if link is not path.links[0]:
+            is_attribute = link.text.startswith((".", "["))
+            symbols |= {(ATTRIBUTE, link.name)} if is_attribute else any_scope
+        elif file == root.file:
             # A variable that is shared with an inner function may have been found in either.
-            if path.root.function and symbols.isdisjoint(source.symbols.get(link.name, ())):
-                symbols.update(source.symbols.get(link.name, ()))
-        elif link.text.startswith((".", "[")):
-            symbols.add((ATTRIBUTE, link.name))
-        else:
-            symbols.update(source.symbols.get(link.name, ()))
+            own = root.function, link.name
+            symbols |= any_scope if root.function and own not in any_scope else {own}
+        elif not root.function:  # a global, as another module imports it
+            symbols |= {("", link.name), (ATTRIBUTE, link.name)}
     return source.aliases(symbols)
 
 
