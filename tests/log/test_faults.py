@@ -139,3 +139,46 @@ def test_ctrl_c_inside_a_callback_reaches_the_program(tmp_path):
             print("interrupted")
     """
     assert run_program(tmp_path, source)[1].stdout == "interrupted\n"
+
+
+DAEMON = """
+    import os, sys
+    import opscope, torch
+
+    def work(steps):
+        for step in range(steps):
+            for size in range(1, 40):
+                torch.ones(step * 40 + size)  # new shapes are defined all the time
+            opscope.mark(f"step {step}")
+            opscope.step()
+
+    for engine in ("native", "python"):
+        opscope.start(engine, engine=engine, max_size="4MiB")
+        work(2)
+        os.closerange(3, 256)
+        files = [open(f"{engine}.{number}", "w") for number in range(12)]
+        assert opscope.load(engine).report().processes[0].state == "running"
+        work(150)
+        taken = {file.fileno() for file in files}
+        for number in set(range(3, 40)) - taken:  # whichever the recorder has by now
+            os.dup2(files[0].fileno(), number)
+        work(2)
+        if not (pid := os.fork()):
+            os._exit(any(os.write(number, b"") for number in range(3, 40)))
+        assert os.waitpid(pid, 0)[1] == 0
+        opscope.stop()
+        for number in range(3, 40):
+            os.fstat(number)
+        for file in files:
+            with file:
+                file.write("mine")
+"""
+
+
+def test_a_program_that_closes_our_descriptors_keeps_its_files_and_its_recording(tmp_path):
+    python(write_program(tmp_path, DAEMON), cwd=tmp_path)
+    for engine in ENGINES:
+        assert [file.read_text() for file in tmp_path.glob(f"{engine}.*")] == ["mine"] * 12
+        result = opscope.load(tmp_path / engine).report()
+        assert result.source.complete
+        assert (result.counts.steps, result.counts.ops) == (154, 154 * 39)

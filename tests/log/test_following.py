@@ -52,9 +52,9 @@ def test_it_starts_late_and_decodes_each_word_once(log, monkeypatch):
     monkeypatch.setattr("opscope.log.reader.follow._HISTORY_BYTES", 0)
     counts, original = [], words.batches
 
-    def counted(batch):
-        counts.append(len(batch))
-        return original(batch)
+    def counted(stretches):
+        counts.extend(map(len, stretches))
+        return original(stretches)
 
     monkeypatch.setattr(words, "batches", counted)
     for number in range(6000):

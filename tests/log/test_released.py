@@ -33,3 +33,19 @@ def test_figures_and_findings(name):
     assert found == findings
     assert all(f.holder == "kept[*]" for f in result.findings if f.kind == "leak")
     assert not any("damaged" in caveat for caveat in result.caveats)
+
+
+def test_modules_scopes_labels_and_marks():
+    """recordings/README.md has the program, from which these figures follow."""
+    trace = opscope.load(RELEASED / "v1")
+    result = trace.report()
+    assert result.source.complete
+    assert result.counts.steps == 8
+    assert result.devices["cpu"].by_category["parameter"] == 64 * 64 * 4
+    assert result.devices["cpu"].by_category["table"] == 500 * 4
+    leak = result.findings[0]
+    assert (leak.kind, leak.bytes_per_step) == ("leak", 1024 * 64 * 4)
+    assert "kept" in leak.holder
+    query = "SELECT line, module, scope, count(*) FROM ops WHERE name = 'aten::linear' GROUP BY ALL"
+    assert list(trace.sql(query)) == [(14, "0", "forward", 8)]
+    assert list(trace.marks["name"]) == ["ready"]

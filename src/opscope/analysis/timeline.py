@@ -125,7 +125,7 @@ def _with_dropped_peak(trace: Trace, device: str, timeline: Timeline) -> Timelin
     if peaks.max(initial=0) <= timeline.peak * _THREAD_JITTER:
         return timeline
     when = int(steps.time_ns[peaks.argmax()]) - 1
-    times = np.union1d(timeline.times, [when, when + 1])
+    times = _merged(timeline.times, np.array([when, when + 1]))
     return Timeline(times, np.where(times == when, peaks.max(), timeline.at(times)))
 
 
@@ -135,9 +135,15 @@ def envelope(trace: Trace, device: str, timeline: Timeline) -> Timeline:
     for process in np.unique(folded.process):
         own = folded.take(folded.process == process)
         highs = replay(own.begin_ns, own.end_ns, own.highest)
-        times = np.union1d(timeline.times, highs.times)
+        times = _merged(timeline.times, highs.times)
         timeline = Timeline(times, np.maximum(timeline.at(times), highs.at(times)))
     return timeline
+
+
+def _merged(first: Column, second: Column) -> Column:
+    """Of two sorted columns. On millions of times, `np.union1d` is many times slower."""
+    times = np.sort(np.concatenate([first, second]), kind="stable")
+    return times[np.append(True, times[1:] != times[:-1])]
 
 
 def in_detail(trace: Trace, process: int, times: Column) -> Column:

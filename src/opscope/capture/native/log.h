@@ -192,7 +192,7 @@ class Log {
     if (!number) return;
     if (!events_.open(path("events", number), O_RDWR | O_CREAT)) return fail(errno);
     used_ = chunks_ = 0;
-    room_ = std::min(std::max(state_->volume_bytes, 8 * list_bytes),
+    room_ = std::min(std::max(state_->volume_bytes, 4 * list_bytes),
                      share_bytes_ - std::min(list_bytes, share_bytes_ / 2));
     kept_[number] = list_bytes;
     state_->latest = number;

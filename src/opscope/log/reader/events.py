@@ -280,7 +280,7 @@ class _Tables:
         parts: dict[str, list[Columns]] = defaultdict(list)
         ends = []
         for thread, own in by_thread.items():
-            for batch in decoding.batches(np.concatenate(own)):
+            for batch in decoding.batches(own):
                 events = self._decoders[thread].decode(batch, self._next_ids["ops"])
                 self._next_ids["ops"] += len(events.tables["ops"]["name"])
                 ends += [events.earlier_end] if events.earlier_end else []

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -25,7 +26,7 @@ from opscope.log.reader.spans import Index, Span, join
 from opscope.trace.model import BEFORE, NEVER, FoldedLevels, OmittedBlocks, OmittedOps, Trace
 from opscope.trace.table import Column
 
-_FIRST_VOLUMES, _LAST_VOLUMES = 2, 3
+_LARGE_VOLUME = 2**19  # operators and blocks. A window of such a volume needs no neighbours.
 _NEW_CODE_WINDOWS = 3
 _OOM_WINDOWS = 2  # of the first failed allocations, and as many of the last
 _LEVELS_A_VOLUME = 8
@@ -88,13 +89,21 @@ def _is_first_or_last(keys: Column, times: Column) -> Column:
     """A mask of the rows that are the earliest or the latest with their key."""
     mask = np.zeros(len(keys), bool)
     if len(keys):
-        order = np.argsort(keys)
+        order = _order(keys)
         keys, times = keys[order], times[order]
         starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
         sizes = np.diff(starts, append=len(keys))
         for extreme in (np.minimum, np.maximum):
             mask[order[times == np.repeat(extreme.reduceat(times, starts), sizes)]] = True
     return mask
+
+
+def _order(keys: Column) -> Column:
+    """As `np.argsort`. Sorting keys that carry their row is several times faster, where it fits."""
+    bits = len(keys).bit_length()
+    if max(-int(keys.min()), int(keys.max())) >> 62 - bits:
+        return np.argsort(keys)
+    return np.sort(keys << bits | np.arange(len(keys))) & 2**bits - 1
 
 
 class _Windows:
@@ -104,7 +113,8 @@ class _Windows:
         self._trace, self._asked = definitions.trace, asked
         ooms = [row[0] for row in definitions.ooms]
         self._oom_times = ooms[:_OOM_WINDOWS] + ooms[-_OOM_WINDOWS:]
-        self._fixed = set(range(_FIRST_VOLUMES))
+        self._fixed: set[int] = set()
+        self._margin = 1
         self._peaks: dict[int, tuple[int, int]] = {}  # by device: the level, and its volume
         self._seen_sites: Column = np.zeros(0, bool)
         self._seen_marks: set[int] = set()
@@ -112,21 +122,25 @@ class _Windows:
 
     def add(self, number: int, span: Span, levels: dict[int, Curve]) -> set[int]:
         """Gives those that stay, as far as is known by now."""
+        if len(span.ops) + len(span.blocks) > _LARGE_VOLUME:
+            self._margin = 0
+        before, after = range(-self._margin, 0), range(self._margin + 1)
         if any(begin <= span.end_ns and span.begin_ns <= end for begin, end in self._asked):
             self._fixed.add(number)
         if any(span.begin_ns <= time <= span.end_ns for time in self._oom_times):
-            self._fixed |= {number - 1, number, number + 1}
+            self._fixed |= {number + near for near in (*before, *after)}
         for device, (_, level) in levels.items():
             if (highest := int(level.max())) > self._peaks.get(device, (0, 0))[0]:
                 self._peaks[device] = highest, number
-        if (novelty := self._count_new(span)) and number >= _FIRST_VOLUMES:
+        if (novelty := self._count_new(span)) and number not in after:
             ranked = sorted({**self._novelty, number: novelty}.items(), key=lambda item: -item[1])
             self._novelty = dict(ranked[:_NEW_CODE_WINDOWS])
         return {
+            *after,
             *self._fixed,
-            *(volume + near for _, volume in self._peaks.values() for near in (-1, 0, 1)),
-            *(volume + near for volume in self._novelty for near in (0, 1)),
-            *range(number + 1 - _LAST_VOLUMES, number + 1),
+            *(volume + near for _, volume in self._peaks.values() for near in (*before, *after)),
+            *(volume + near for volume in self._novelty for near in after),
+            *range(number - 1 - self._margin, number + 1),  # the last may have only just begun
         }
 
     def _count_new(self, span: Span) -> int:
@@ -163,7 +177,7 @@ class Fold:
         self._omitted_ops: dict[int, Column] = defaultdict(lambda: np.zeros(3, np.int64))
 
     def read(self, spans: Iterable[Span]) -> Span:
-        for number, span in enumerate(spans):
+        for number, span in enumerate(_read_ahead(iter(spans))):
             levels = dict(curves(span, self._definitions.trace))
             self._edges.append(span.end_ns)
             self._pieces.append(_Piece(span, number, [_coarse(span, *c) for c in levels.items()]))
@@ -236,6 +250,15 @@ class Fold:
         totals[2] = np.bincount(makers, blocks.size[made], names)
         for name in np.flatnonzero(totals.any(axis=0)).tolist():
             self._omitted_ops[name] += totals[:, name]
+
+
+def _read_ahead(spans: Iterator[Span]) -> Iterator[Span]:
+    """Decode the next volume on a second core, while this one is summarised."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, spans, None)
+        while span := coming.result():
+            coming = pool.submit(next, spans, None)
+            yield span
 
 
 def _coarse(span: Span, device: int, curve: Curve) -> FoldedLevels:

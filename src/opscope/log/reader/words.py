@@ -36,14 +36,22 @@ def clock_time(words: Column) -> Column:
     return (words & 2**46 - 1) << 16
 
 
-def batches(words: Column) -> Iterator[Column]:
-    """Cut between records."""
-    while len(words) > BATCH_WORDS:
-        near = kinds_of(words[BATCH_WORDS + 1 - _LONGEST_RECORD : BATCH_WORDS + 1])
-        cut = BATCH_WORDS - int(((near != Kind.MORE) & (near != Kind.DETAIL))[::-1].argmax())
-        yield words[:cut]
-        words = words[cut:]
-    yield words
+def batches(stretches: list[Column]) -> Iterator[Column]:
+    """Short stretches are joined, and long ones are cut between records."""
+    waiting, count = [], 0
+    for number, words in enumerate(stretches, 1):
+        waiting.append(words)
+        count += len(words)
+        if 2 * count < BATCH_WORDS and number < len(stretches):
+            continue
+        words = np.concatenate(waiting) if len(waiting) > 1 else words
+        while len(words) > BATCH_WORDS:
+            near = kinds_of(words[BATCH_WORDS + 1 - _LONGEST_RECORD : BATCH_WORDS + 1])
+            cut = BATCH_WORDS - int(((near != Kind.MORE) & (near != Kind.DETAIL))[::-1].argmax())
+            yield words[:cut]
+            words = words[cut:]
+        yield words
+        waiting, count = [], 0
 
 
 def by_thread(words: Column, thread: int) -> list[Stretch]:
