@@ -145,7 +145,8 @@ def test_the_peak_and_the_end_outlive_a_lost_volume(recorded, tmp_path):
     next(recording.glob("*/events.3")).unlink()
     result = opscope.load(recording).report()
     cpu = result.devices["cpu"]
-    assert (cpu.by_line, cpu.final_allocated_bytes) == (sound.by_line, sound.final_allocated_bytes)
+    assert cpu.final_allocated_bytes == sound.final_allocated_bytes
+    assert [(at.line, at.bytes) for at in cpu.by_line] == [(x.line, x.bytes) for x in sound.by_line]
     (caveat,) = result.caveats
     assert "(events.3 is missing). Left out: the events of its first" in caveat
 

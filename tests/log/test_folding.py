@@ -16,6 +16,7 @@ PROGRAMS = """
     import collections, threading
     import opscope, torch
     from opscope.log import contract
+    from torch import nn
 
     contract.VOLUME_BYTES = 2**15  # so that a short run has a hundred volumes
 
@@ -25,7 +26,7 @@ PROGRAMS = """
         return x
 
     def training(step_done, steps=600):
-        model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+        model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
         for step in range(steps):
             hidden = busy(torch.randn(128, 32))
