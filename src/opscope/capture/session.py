@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from opscope.capture import engine as engines
 from opscope.capture.faults import contained
 from opscope.capture.names import Names
 from opscope.capture.part import Part, disk_budget
-from opscope.capture.tensors import tensors_in
+from opscope.capture.tensors import sparse_parts, tensors_in
 from opscope.common.paths import Owner, owner
 from opscope.common.secrets import mask_command, mask_text
 from opscope.log import contract
@@ -189,14 +189,21 @@ class Session:
     def tag(self, value: Any, category: str, module: int = 0, earlier: bool = False) -> None:
         """Give a category to the tensors in `value`."""
         number = self.part.label(category)
-        for tensor in tensors_in(value):
-            self.engine.tag(tensor, number, module, earlier)
+        self._tag_tensors(tensors_in(value), number, module, earlier)
 
     @contained
     def label(self, value: Any, name: str) -> None:
         number = self.part.label(self._names.bounded(name), by_user=True)
-        for tensor in tensors_in(value, attributes=True):
-            self.engine.tag(tensor, number, 0, False)
+        self._tag_tensors(tensors_in(value, attributes=True), number, 0, False)
+
+    def _tag_tensors(self, tensors: Iterable[Any], label: int, module: int, earlier: bool) -> None:
+        for tensor in tensors:
+            self.engine.tag(tensor, label, module, earlier)
+            if not self.engine.block_of(tensor):
+                with self.muted():
+                    parts = sparse_parts(tensor)
+                for part in parts:
+                    self.engine.tag(part, label, module, earlier)
 
     def close(self) -> None:
         try:
