@@ -90,7 +90,8 @@ def test_names_are_decoded_and_unknowns_are_null(trace):
 def test_stacks_join_on_site_id(trace):
     text = "SELECT f.forward, depth, f.file FROM ops JOIN frames f USING (site_id) WHERE ops.id = 1"
     assert sorted(rows(trace, text)) == [
-        (False, 0, "a\\udcff\\x00.py"),
+        (False, 0, "/x/site-packages/torch/nn/linear.py"),
+        (False, 1, "a\\udcff\\x00.py"),
         (True, 0, "/x/site-packages/torch/nn/linear.py"),
         (True, 1, "train.py"),
     ]
