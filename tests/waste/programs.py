@@ -878,6 +878,35 @@ NEEDED = {
             if step == 9:
                 print(model[0].weight.grad.norm())
     """,
+    "gradients_left_over_from_accumulating": """
+        model = mlp(256, 512, 256)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+            model(torch.randn(8, 256)).sum().backward()
+            if step % 2:
+                opt.step()
+                opt.zero_grad()
+        torch.randn(2048, 256).sum()
+    """,
+    "trained_on_in_a_later_step": """
+        model = mlp(64, 512, 512, 512, 512, 4)
+        def learn(loss): loss.backward()
+        def main():
+            learn(model(torch.ones(64)).sum())
+            model.zero_grad()
+            for step in range(2):
+                loss = model(torch.randn(512, 64)).sum()
+                if step > 3:
+                    learn(loss)
+        main()
+    """,
+    "class_attribute": """
+        class Tables:
+            first = torch.randn(1024, 256)
+            first.sum()
+            torch.randn(2048, 256).sum()
+        print(Tables.first.shape)
+    """,
     "backward_in_a_later_step": """
         model = mlp(64, 512, 512, 512, 512, 4)
         for step in range(2):

@@ -156,15 +156,18 @@ def test_a_run_cut_short_may_still_have_needed_what_was_live(tmp_path):
     source = """
         import os, torch
         held_out = torch.ones(1024, 256)
-        held_out.sum()
+        raw = torch.ones(512, 256)
+        held_out.sum(), raw.sum()
         for step in range(3):
             scores = torch.ones(1024, 256)
             scores.sum()
             torch.ones(1024 * (step + 1), 256)
         os.abort()
+        held_out.sum()
     """
     recording, _ = run_program(tmp_path, source, "-q", "--engine", "python", status=None)
-    assert [(f["location"]["line"], f["bytes"]) for f in advice(recording)] == [(5, 2**20)]
+    found = [(each["location"]["line"], each["bytes"]) for each in advice(recording)]
+    assert found == [(6, 2**20), (3, 2**19)]
 
 
 @needs_shared

@@ -367,7 +367,8 @@ class Source:
 
     def __init__(self, trace: Trace) -> None:
         self.files = {note.data.file: note.data for note in notes_of(trace, SourceFile)}
-        self.complete = bool(notes_of(trace, AllSources))
+        in_notebook = any(each.cell for each in self.files.values())
+        self.complete = bool(notes_of(trace, AllSources)) and not in_notebook
         self._trace = trace
         self._modules: dict[str, Scope | None] = {}
 

@@ -22,15 +22,17 @@ from functools import lru_cache
 from itertools import accumulate
 from types import ModuleType
 
+from opscope.capture.loops import loops_in
 from opscope.capture.session import Session
 from opscope.common.paths import Owner, owner
 from opscope.log import contract
+from opscope.log.notes.program import Loops
 from opscope.log.notes.uses import AllSources, SourceFile
 
 _MAX_BYTES = 2**20
 _MAX_OTHER_BYTES = 2**17  # of modules that ran no operator, but might read an attribute
 _OPSCOPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FILE_NAME = re.compile(rb'^\["string", ?\d+, ?(".*[./<].*")\]', re.MULTILINE)
+_FILE_NAME = re.compile(rb'^\["string", ?\d+, ?(".*[./<[].*")\]', re.MULTILINE)
 _BY_NAME = ("getattr", "hasattr", "setattr")
 _FORMATTED = ("JoinedStr", "TemplateStr")
 _FIELDS = ("FormattedValue", "Interpolation")
@@ -53,6 +55,8 @@ class _Sources:
 
     def on_stop(self) -> None:
         self.note(self._files_in_stacks())
+        if self._session.settings.level != "ops":
+            return
         modules = [m for m in list(sys.modules.values()) if type(m) is ModuleType]
         files = {vars(module).get("__file__") for module in modules} - self._noted.keys()
         others = [f for f in files if isinstance(f, str) and _is_users(f) and os.path.isfile(f)]
@@ -75,18 +79,22 @@ class _Sources:
 
     def _note(self, file: str) -> bool:
         try:
-            text = "".join(linecache.getlines(file)) if _is_cell(file) else self._read(file)
+            text = self._read(file)
             if text is None or len(text) > self._bytes_left:
                 return False
-            source = SourceFile(file, outline(text), _is_cell(file))
+            self._bytes_left -= len(text)
+            if not self._session.step and (loops := loops_in(text)):  # steps may be inferred
+                self._session.write_note(Loops(file, loops), site=0)
+            if self._session.settings.level == "ops":
+                self._session.write_note(SourceFile(file, outline(text), _is_cell(file)), site=0)
         except (OSError, ValueError, SyntaxError, RecursionError):
             return False
-        self._bytes_left -= len(text)
-        self._session.write_note(source, site=0)
         return True
 
     def _read(self, file: str) -> str | None:
         """Nothing, if the file may no longer be what ran."""
+        if _is_cell(file):
+            return re.sub(r"\A%%.*", "", "".join(linecache.getlines(file)))
         status = os.stat(file)
         if status.st_mtime_ns > self._began_ns or status.st_size > self._bytes_left:
             return None
@@ -95,8 +103,6 @@ class _Sources:
 
 
 def attach(session: Session) -> None:
-    if session.settings.level != "ops":
-        return
     sources = _Sources(session)
     session.on_step.append(sources.on_step)
     if not session.forked:  # a loader forks its workers anew for each epoch

@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from opscope.analysis.flow import (
     Scope,
     Source,
@@ -23,13 +25,13 @@ from opscope.analysis.flow import (
     while_bound,
 )
 from opscope.analysis.results import Edit
-from opscope.analysis.waste.program import Stack
+from opscope.analysis.waste.program import Lines, Stack
 from opscope.analysis.waste.variables import (
     Aliases,
-    Lines,
     Unproven,
     Usage,
     Variable,
+    altered,
     data_mentions,
     is_stored_whole,
     lines_of,
@@ -41,18 +43,21 @@ from opscope.trace.sites import Frame
 
 _JUMPS = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp)
-_BACKWARD = {".backward", ".manual_backward", ".autograd"}
+_BACKWARD = {".backward", ".manual_backward", ".autograd", "grad"}
 _READS_GRADIENTS = re.compile(r"\.?(grad|clip_grad\w*|unscale_)")
 _SETS_STATE = re.compile(r"\.(set_\w+|\w*seed\w*)")  # as `torch.manual_seed` does
-_DRAWS = {"random", ".random"}
+_SHARED_STATE = (
+    ({"random", ".random"}, {"random", ".random"}),  # Python's and NumPy's generators
+    ({"open", ".load"}, {"open", ".save", ".dump"}),  # files
+)
 
 
 @dataclass
 class Plan:
     edits: list[Edit] = field(default_factory=list)
     after: Statement | None = None  # the one after which the memory is let go
-    holding: Lines | None = None  # the lines that can run before then
-    reading: Lines | None = None  # those that can use it through the variables that were found
+    holding: Lines = field(default_factory=set)  # the lines that can run before then
+    reading: Lines = field(default_factory=set)  # those that can use it through its variables
     target: Statement | None = None  # the one before which code is to go
     to_trim: str = ""  # a container of which only fixed entries are read
 
@@ -66,12 +71,19 @@ def locate(source: Source, frame: Frame | None) -> Statement:
 def _edit(action: str, first: Statement, last: Statement | None = None, code: str = "") -> Edit:
     """An edit takes whole lines, so no other statement may share them."""
     last = last or first
-    lines = range(first.span.start, last.span.stop)
-    inside = first.siblings[first.siblings.index(first) : first.siblings.index(last) + 1]
-    sharing = [s for s in first.siblings if s not in inside and set(s.span) & set(lines)]
-    if first.inline or (sharing and (action != "add" or sharing[-1].end is not last.end)):
+    before = first.siblings[: first.siblings.index(first)] if action != "add" else []
+    shared = any(first.span[0] in each.span for each in before) or not _ends_line(last)
+    if first.inline or shared:
         raise Unproven
-    return Edit(action, first.scope.file, lines.start, lines[-1], code)
+    return Edit(action, first.scope.file, first.span[0], last.span[-1], code)
+
+
+def _later_siblings(statement: Statement) -> list[Statement]:
+    return statement.siblings[statement.siblings.index(statement) + 1 :]
+
+
+def _ends_line(statement: Statement) -> bool:
+    return not any(statement.span[-1] in each.span for each in _later_siblings(statement)[:1])
 
 
 def _holders(source: Source, usage: Usage, made: Frame | None) -> list[Variable]:
@@ -101,14 +113,12 @@ def release(
         found = [Variable(name, start) for name in sorted(filter(None, paths))]
         variables = Aliases(source, usage).of(found)
     elif freed and (freeing := source.statement(freed)) and freeing.scope is last.scope:
-        names = {each.name for each in variables}
-        if not (names & freeing.bound.binds or any(map(freeing.may_read, names))):
+        if not any(v.name in freeing.bound.binds or freeing.may_read(v.name) for v in variables):
             raise Unproven  # something else held it longest
     if not variables and not (collected and isinstance(last.node, ast.Expr)):
         raise Unproven
 
-    reading = [s for each in variables for s in (each.bound_at, *each.readers)]
-    plan = Plan(reading=lines_of(locate(source, made), *reading))
+    plan = Plan(reading=lines_of(*(reader for each in variables for reader in each.readers)))
     places = list(_places_after(last, start))
     for variable in variables:
         later = readers(places[0].end if places else last, variable.name)
@@ -125,17 +135,23 @@ def release(
     for variable in variables:
         _check_private(source, variable)
     for place in places:
-        names = {v.name for v in variables if place.end in while_bound(v.bound_at.bound, v.name)}
-        if not any(readers(place.end, name) for name in names) and (names or collected):
-            ordered = list(dict.fromkeys(each.name for each in variables if each.name in names))
-            code = [_dropping(ordered, place)] * bool(names) + ["gc.collect()"] * collected
+        held = (v.name for v in variables if place.end in while_bound(v.bound_at.bound, v.name))
+        names = list(dict.fromkeys(held))
+        if (names or collected) and not any(readers(place.end, name) for name in names):
+            code = [_dropping(names, place)] if names else []
+            if collected:
+                code += [] if "gc" in place.scope.imports else ["import gc"]
+                code += ["gc.collect()"]
             plan.edits.append(_edit("add", place, code="; ".join(code)))
-            before = reachable(start.successors, lambda each: each is place.end, exceptions=False)  # noqa: B023
-            plan.after, plan.holding = place, lines_of(*before)
+            plan.after, plan.holding = place, _lines_before(start, place.end)
             break
     if not plan.edits:
         raise Unproven
     return plan
+
+
+def _lines_before(start: Statement, point: Statement) -> Lines:
+    return lines_of(*reachable(start.successors, lambda each: each is point, exceptions=False))
 
 
 def _places_after(last: Statement, start: Statement) -> Iterator[Statement]:
@@ -151,14 +167,9 @@ def _places_after(last: Statement, start: Statement) -> Iterator[Statement]:
                 any(block is own for own in start.branches) or block[0].parent is start
                 for block in each.branches
             )
-            ends_line = not any(each.span[-1] in s.span for s in _later_siblings(each))
-            if unconditional and ends_line and not each.inline:
+            if unconditional and _ends_line(each) and not each.inline:
                 yield each
         statement = statement.parent
-
-
-def _later_siblings(statement: Statement) -> list[Statement]:
-    return statement.siblings[statement.siblings.index(statement) + 1 :]
 
 
 def _dropping(names: list[str], place: Statement) -> str:
@@ -305,25 +316,23 @@ def clear_gradients(source: Source, last_use: Frame | None, freed: Frame | None)
 def without_graph(source: Source, calls: Stack) -> Plan:
     """`calls` lead to the line that builds the graph. No backward pass may be waiting for it."""
     statement = locate(source, calls[-1])
-    everything = (each for scope in source.scopes() for each in scope.statements)
-    dormant = any(each.reads & _BACKWARD and not source.ran(each) for each in everything)
-    for frame in calls:
-        if not (call := source.statement(frame)):
-            continue
+    backward = [s for scope in source.scopes() for s in scope.statements if s.reads & _BACKWARD]
+    dormant = not all(map(source.ran, backward))
+    for call in filter(None, map(source.statement, calls)):
         derived = stores(call)
         for variable in derived:
             for reader in variable.readers:
-                if reader.reads & _BACKWARD or (dormant and not source.ran(reader)):
+                if reader in backward or (backward and not source.ran(reader)):
                     raise Unproven
                 derived += [each for each in stores(reader) if each not in derived]
         if dormant and not all(each.is_local for each in derived):
             raise Unproven
-    if dormant and statement.scope.parent:  # training that did not run may call it too
-        callers = _callers(source, statement.scope)
-        if not callers or not all(source.ran(caller) for caller, _, _ in callers):
+    if backward and statement.scope.parent:  # training that did not run may call it too
+        callers = [caller for caller, _, _ in _callers(source, statement.scope)]
+        if (dormant and not callers) or not all(map(source.ran, callers)):
             raise Unproven
-    if statement.span != statement.lines:
-        raise Unproven
+    if statement.span != statement.lines or "torch" not in statement.scope.imports:
+        return Plan()
     return Plan([_edit("wrap", statement, code="with torch.no_grad():")])
 
 
@@ -347,64 +356,28 @@ def move(
     if not moved or not passed or any(each.span != each.lines for each in moved):
         raise Unproven
 
-    made = [variable for each in moved for variable in stores(each)]
-    reads, passed_reads = (set().union(*(s.reads for s in part)) for part in (moved, passed))
-    waiting = reachable(last.successors, lambda each: each is target)
-    if (
-        not all(each.is_local for each in made)
-        or any(s.may_read(each.name) for each in made for s in waiting if s not in (target, *moved))
-        or {key(each.name) for each in made} & _changed(passed)
-        or reads & _changed(passed)
-        or passed_reads & _changed(moved)
-        or (reads & _DRAWS and passed_reads & _DRAWS)
-        or any(map(_SETS_STATE.fullmatch, reads | passed_reads))
-        or reads & {"print", "input"}
-        or (reads & {"open", ".load"} and passed_reads & {"open", ".save", ".dump"})
-    ):
+    waiting = set(reachable(last.successors, lambda each: each is target)) - {target, *moved}
+    for variable in (variable for each in moved for variable in stores(each)):
+        if not variable.is_local or any(each.may_read(variable.name) for each in waiting):
+            raise Unproven
+    if _interfere(moved, passed):
         raise Unproven
     return Plan([_moved(first, last, target)], target=target)
 
 
+def _interfere(moved: list[Statement], passed: list[Statement]) -> bool:
+    """Whether the order of two runs of statements may matter."""
+    reads, other_reads = ({name for s in part for name in s.reads} for part in (moved, passed))
+    changes = altered(moved)
+    if (reads | changes) & altered(passed) or other_reads & changes:
+        return True
+    if any(reads & mine and other_reads & theirs for mine, theirs in _SHARED_STATE):
+        return True
+    return "print" in reads or any(map(_SETS_STATE.fullmatch, reads | other_reads))
+
+
 def _moved(first: Statement, last: Statement, target: Statement) -> Edit:
-    edit = _edit("move", first, last)
-    _edit("move", target)
-    return Edit("move", edit.file, edit.first_line, edit.last_line, before_line=target.span.start)
-
-
-def _changed(statements: list[Statement]) -> set[str]:
-    """The variables that these, or the functions that they call, may rebind or alter."""
-    scope = statements[0].scope
-    called = set().union(*(each.reads for each in statements))
-    outermost = scope
-    while outermost.parent:
-        outermost = outermost.parent
-    functions = {each.name: each for each in outermost.walk() if each.parent}
-    inner = [
-        s
-        for name in called & functions.keys()
-        for f in functions[name].walk()
-        for s in f.statements
-    ]
-    changed = set()
-    for statement in (*statements, *inner):
-        names = {each.name for each in stores(statement)}
-        for read in statement.mentions:
-            match parent := parent_of(read.node):
-                case ast.Call(ast.Name("next")) | ast.For() | ast.comprehension():
-                    names.add(read.key)
-                case ast.Call(function) if function is read.node and read.key not in functions:
-                    names.add(read.key)  # a model, or any other object with a state
-                case ast.Attribute() if getattr(parent_of(parent), "func", None) is parent:
-                    names.add(read.key)
-        own = statement.scope.locals if statement.scope is not scope else set()
-        changed |= {key(name) for name in names - own}
-    outer: Scope | None = scope
-    variables = set()
-    while outer:
-        variables |= outer.locals
-        outer = outer.parent
-    methods = {read.key for s in (*statements, *inner) for read in s.mentions if read.key[0] == "."}
-    return (changed & variables) - scope.imports | {n for n in changed - methods if n[0] == "."}
+    return replace(_edit("move", first, last), before_line=_edit("move", target).first_line)
 
 
 def set_aside(source: Source, usage: Usage, made: Frame | None) -> Plan:
@@ -439,7 +412,7 @@ def allocate_when_needed(
         or start in later
         or any(each.lines.start not in inside for each in using)
         or any(is_stored_whole(node) for each in using for node in data_mentions(each, name))
-        or start.reads & _changed(later)
+        or start.reads & altered(later)
         or isinstance(last.node, _JUMPS)
     ):
         raise Unproven

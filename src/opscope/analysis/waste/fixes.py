@@ -14,8 +14,8 @@ from opscope.analysis.waste import edits
 from opscope.analysis.waste.edits import Plan
 from opscope.analysis.waste.holders import IDLE_STEPS, Contents
 from opscope.analysis.waste.lifetimes import Lifetimes
-from opscope.analysis.waste.program import Program, Stack
-from opscope.analysis.waste.variables import Lines, Unproven, Usage
+from opscope.analysis.waste.program import Program, lines_in, on
+from opscope.analysis.waste.variables import Unproven
 from opscope.log.codes import Role
 from opscope.trace.model import NEVER
 from opscope.trace.sites import Frame
@@ -68,34 +68,6 @@ class Fix:
     waited_ops: int = 0
 
 
-def _lines(program: Program, sites: Column) -> Lines:
-    stacks = (program.sites.stack(site) for site in np.unique(sites))
-    return {(frame.file, frame.line) for stack in stacks for frame in stack}
-
-
-def _on(lines: Lines, stack: Stack) -> bool:
-    return any((frame.file, frame.line) in lines for frame in stack)
-
-
-def _usage(life: Lifetimes, chosen: Column) -> Usage:
-    """That of the larger of the chosen blocks, and of their like in other steps."""
-    program, trace = life.program, life.program.trace
-    major = life.major(chosen)
-    used_at = program.sites.stack_of[program.site(life.own_last_use)]
-    alike = np.isin(life.site, life.site[major]) & np.isin(used_at, used_at[major])
-    alike = life.major(np.flatnonzero(alike))
-    accesses = life.accesses.take(np.isin(life.accesses.block, life.rows[alike]))
-    site = program.site(accesses.position)
-    reads = accesses.role < Role.VIEW
-    # A graph keeps its inputs until backward has run.
-    run_backward = {each.forward for each in trace.sites}
-    building = np.unique(site[reads & trace.ops.builds_graph[program.rows(accesses.position)]])
-    lasting = np.array([s for s in building if trace.sites[s].stack not in run_backward], int)
-    saved = _lines(program, np.array([site for _, _, site in life.saves], int))
-    read = _lines(program, site[reads]) - _lines(program, lasting)
-    return Usage(_lines(program, site) | saved, read | saved)
-
-
 def _has_source(source: Source, frame: Frame | None) -> bool:
     return bool(frame and source.module(frame.file))
 
@@ -108,6 +80,8 @@ def free_sooner(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     program, holder = life.program, life.holder
     if life.is_trained_model():
         return None
+    if holder.contents == Contents.GRADIENT:
+        return _clear_gradients(life, source, peak_ns)
     if life.in_unused_graph(peak_ns) and (fix := _drop_graph(life, source, peak_ns)):
         return fix
     last = program.statements(life.last_use, holder.depth)[1].copy()
@@ -115,33 +89,66 @@ def free_sooner(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     if holder.contents == Contents.TENSOR:
         superseded, turn_ends = life.superseded()
         last[superseded] = np.minimum(last[superseded], turn_ends)
-    fix = _free_after(life, last, peak_ns)
-    if not fix or holder.depth < 0 or not _has_source(source, holder.line or fix.last_use):
+    checked = holder.depth >= 0 and _has_source(source, holder.line)
+    fix = _free_after(life, last, peak_ns, trust_source=checked)
+    if not fix or not checked:
         return fix
-    one = _latest(life, fix.spans, peak_ns)
-    if holder.contents == Contents.GRADIENT:
-        fix.plan = edits.clear_gradients(source, fix.last_use, fix.freed)
-        after_same_line = program.sites.where(lambda stack: fix.last_use in stack)
-        return _only(fix, after_same_line[program.site(life.last_use)], peak_ns)
 
-    usage = _usage(life, fix.chosen if len(fix.chosen) else np.array([one]))
+    one = _latest(life, fix.spans, peak_ns)
+    usage = life.usage(fix.chosen if len(fix.chosen) else np.array([one]))
+    made = program.sites.stack(life.site[one])[holder.depth :]
     if fix.ending == "never":
-        made = program.sites.stack(life.site[one])
-        edits.check_not_cached(source, usage, made[made.index(holder.line) + 1 :])
-    freeing = program.sites.stack(life.free_site[one])[holder.depth :]
-    freed, collected = next(iter(freeing), None), fix.ending == "collector"
+        edits.check_not_cached(source, usage, made[1:])
+    freed = next(iter(program.sites.stack(life.free_site[one])[holder.depth :]), None)
+    collected = fix.ending == "collector"
     fix.plan = plan = edits.release(source, usage, holder.line, fix.last_use, freed, collected)
-    if holding := plan.holding:  # the memory goes once the program is past those lines
-        past = program.next_statement(last, holder.depth, lambda at: not _on(holding, at[-1:]))
-        if not _on(holding, program.sites.stack(life.site[one])[holder.depth :][:1]):
+    spans = fix.spans
+    if plan.after:  # the memory goes once the program is past the lines that hold it
+        past = program.next_statement(last, holder.depth, lambda at: not on(plan.holding, at[-1:]))
+        if not on(plan.holding, made[:1]):
             past[superseded] = last[superseded] + 1
-        fix.spans.begin_ns = np.maximum(fix.spans.begin_ns, program.end_ns(past - 1))
+        spans.begin_ns = np.maximum(spans.begin_ns, program.end_ns(past - 1))
+        if program.cut_short:
+            spans.begin_ns[past == len(program)] = NEVER
+    if not plan.after or plan.reading & program.opaque_lines:
+        spans.end_ns = _without_doubt(life, spans.begin_ns)
+    elif (plan.reading | lines_in([made])) & program.lines_with_compiled_backward:
+        spans.begin_ns = np.maximum(spans.begin_ns, program.compiled_backward_end(life.free_ns))
+
     # A block that some other line uses has a reference that the source does not show.
-    elsewhere = ~program.sites.where(lambda stack: _on(plan.reading or set(), stack))
-    elsewhere &= ~program.sites.backward
-    reached = np.ones(len(life.rows), bool)
+    known = lines_in([(holder.line,)] if holder.line else []) | plan.reading
+    elsewhere = ~program.sites.where(lambda stack: on(known, stack)) & ~program.sites.backward
+    reached = ~np.isin(program.rows(life.maker), program.opaque_ops)  # not a wrapper's part
     reached[life.use_of[elsewhere[program.site(life.uses.position)]]] = False
     return _only(fix, reached, peak_ns)
+
+
+def _clear_gradients(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
+    program, sites = life.program, life.program.sites
+    last = program.statements(life.last_use, life.holder.depth)[1]
+    if not (fix := _free_after(life, last, peak_ns)):
+        return None
+    on_line = sites.where(lambda stack: fix.last_use in stack)
+    cleared = sites.where(lambda stack: not fix.freed or fix.freed in stack)[life.free_site]
+    goes_on = on_line[program.site(life.uses.position)] & (life.use_last < last[life.use_of])
+    if (goes_on & cleared[life.use_of]).any():
+        return None  # they accumulate across that line
+    if _has_source(source, fix.last_use):
+        fix.plan = edits.clear_gradients(source, fix.last_use, fix.freed)
+    cleared |= life.free_ns == NEVER
+    return _only(fix, cleared & on_line[program.site(life.last_use)], peak_ns)
+
+
+def _without_doubt(life: Lifetimes, begin_ns: Column) -> Column:
+    """When each block was freed, or else `begin_ns` if it may have had a use that is not seen."""
+    program = life.program
+    end_ns = program.if_observed(begin_ns, life.free_ns)
+    if not program.cut_short:
+        return end_ns
+    # A live block is done with only if others ended after the same use.
+    way = life.site.astype(np.int64) << 32 | program.site(life.last_use)
+    live = life.free_ns == NEVER
+    return np.where(live & ~np.isin(way, way[~live]), begin_ns, end_ns)
 
 
 def _only(fix: Fix, kept: Column, peak_ns: int) -> Fix:
@@ -157,18 +164,17 @@ def _latest(life: Lifetimes, spans: Spans, peak_ns: int) -> int:
     return int(shown[spans.begin_ns[shown].argmax()])
 
 
-def _free_after(life: Lifetimes, last: Column, peak_ns: int) -> Fix | None:
+def _free_after(
+    life: Lifetimes, last: Column, peak_ns: int, trust_source: bool = False
+) -> Fix | None:
+    """With `trust_source`, the caller rules out the uses that the recording could have missed."""
     program, sites, holder = life.program, life.program.sites, life.holder
     begin = np.maximum(program.end_ns(last), life.alloc_ns + 1)
     saved_at: dict[int, int] = {}
     for block, time_ns, site in life.saves:
         if time_ns >= begin[block]:
             begin[block], saved_at[block] = time_ns, site
-    end = program.if_observed(begin, life.free_ns)
-    if program.cut_short:  # a live block is done with only if others ended after the same use
-        way = life.site.astype(np.int64) << 32 | program.site(life.last_use)
-        live = life.free_ns == NEVER
-        end = np.where(live & ~np.isin(way, way[~live]), begin, end)
+    end = life.free_ns if trust_source else _without_doubt(life, begin)
     if not (end > begin).any():
         return None
 
@@ -245,7 +251,7 @@ def allocate_later(
         plan = edits.move(source, lines[0], lines[1], next_use)
         assert plan.target
         target = {(plan.target.scope.file, line) for line in plan.target.span}
-        reached = program.next_statement(life.ready, depth, lambda at: _on(target, at[-1:]))
+        reached = program.next_statement(life.ready, depth, lambda at: on(target, at[-1:]))
         start = np.minimum(start, reached)
 
     end = np.where(used, program.begin_ns[start], life.alloc_ns)
@@ -322,7 +328,7 @@ def set_aside(life: Lifetimes, source: Source, peak_ns: int, idle_ops: int) -> F
     """Memory is idle only as a whole: a data set is not, though each of its batches is."""
     program, holder = life.program, life.holder
     if holder.contents == Contents.GRADIENT:
-        return _zeroed_gradients(life, peak_ns)
+        return _zeroed_gradients(life, source, peak_ns)
     if not len(life.use_first) or life.is_trained_model():
         return None
     # Gap i follows the i-th statement that makes or uses any of the blocks.
@@ -367,7 +373,7 @@ def set_aside(life: Lifetimes, source: Source, peak_ns: int, idle_ops: int) -> F
     fix.next_use = program.line(fix.next_op, holder.depth)
     fix.waited_ops = int(waited[shown])
     if holder.depth >= 0 and _has_source(source, holder.line):
-        usage = _usage(life, live)
+        usage = life.usage(live)
         fix.plan = edits.set_aside(source, usage, holder.line)
         if overwritten[shown]:
             fix.cause = "unused"
@@ -395,7 +401,7 @@ def _overwrites(life: Lifetimes, use: Column, size: Column) -> Column:
     return (life.uses.role[use] == Role.WRITE) & (covered[layout] >= size)
 
 
-def _zeroed_gradients(life: Lifetimes, peak_ns: int) -> Fix | None:
+def _zeroed_gradients(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     """Gradients that are kept as zeros until backward adds to them."""
     program = life.program
     zeroing = np.array([name.endswith("zero_") for name in program.trace.strings])
@@ -417,6 +423,8 @@ def _zeroed_gradients(life: Lifetimes, peak_ns: int) -> Fix | None:
         return None
     fix = Fix("idle", "zeros", life, spans, block[now], last_op=int(position[now[0]]))
     fix.last_use = next(reversed(program.stack(fix.last_op)), None)
+    if _has_source(source, fix.last_use):
+        edits.clear_gradients(source, fix.last_use, None)  # only to check that none is read
     return fix
 
 

@@ -151,7 +151,7 @@ def members(program: Program, candidate: Candidate, device: int) -> Column:
         rows = rows[at_rows(trace.ops.name, blocks.op[rows]) == name]
     rows = _on_record(program, rows[blocks.device[rows] == device])
     rows = rows[_contents(trace, rows) == holder.contents]
-    if holder.contents == Contents.MODEL or holder.depth < 0:
+    if holder.contents != Contents.TENSOR or holder.depth < 0:
         return rows
 
     # What one line makes can end up in several places. The line that frees it tells them apart.
@@ -159,7 +159,7 @@ def members(program: Program, candidate: Candidate, device: int) -> Column:
         lambda at: bool(at) and (at[-1] in candidate.free_lines or len(at) <= holder.depth)
     )
     freed = same_end[blocks.free_site[rows]]
-    alike = np.full(len(trace.sites), holder.contents == Contents.GRADIENT)
+    alike = np.zeros(len(trace.sites), bool)
     alike[blocks.site[rows[freed]]] = alike[blocks.site[unused]] = True
     kept = (blocks.free_ns[rows] == NEVER) | sites.collector[blocks.free_site[rows]]
     return rows[freed | (kept & alike[blocks.site[rows]])]

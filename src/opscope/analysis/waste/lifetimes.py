@@ -9,6 +9,7 @@ import numpy as np
 from opscope.analysis.escapes import escaped_blocks
 from opscope.analysis.waste.holders import Contents, Holder
 from opscope.analysis.waste.program import Program, Sites, Uses
+from opscope.analysis.waste.variables import Usage
 from opscope.log.codes import Origin, Role
 from opscope.log.notes.uses import OftenSaved, Saved
 from opscope.trace.model import NEVER, Trace
@@ -60,8 +61,8 @@ def _seem_exported(program: Program, blocks: Column, accesses: Uses) -> Column:
     unfilled = (first_role != Role.WRITE) & (first_role != Role.OUTPUT)
     left_empty[which[accesses.role == Role.EMPTY]] = known[which] = True
     lifted[which[views[name == trace.strings.find("aten::lift_fresh")]]] = True  # `torch.tensor`
-    loaded = program.sites.loading[trace.blocks.site[blocks]]
-    return exported | (unfilled & (left_empty | ~known) & ~lifted & ~loaded)
+    filled_unseen = (program.sites.loading | program.sites.compiled)[trace.blocks.site[blocks]]
+    return exported | (unfilled & (left_empty | ~known) & ~lifted & ~filled_unseen)
 
 
 class Lifetimes:
@@ -200,6 +201,23 @@ class Lifetimes:
         block_of = dict(zip(serials[saved].tolist(), saved.tolist(), strict=True))
         notes = [note for note in notes if note.data.serial in block_of]
         return [(block_of[note.data.serial], note.time_ns, note.site) for note in notes]
+
+    def usage(self, chosen: Column) -> Usage:
+        """That of the larger of the chosen blocks, and of their like in other steps."""
+        program, trace = self.program, self.program.trace
+        major = self.major(chosen)
+        used_at = program.sites.stack_of[program.site(self.own_last_use)]
+        alike = np.isin(self.site, self.site[major]) & np.isin(used_at, used_at[major])
+        rows = self.rows[self.major(np.flatnonzero(alike))]
+        accesses = self.accesses.take(np.isin(self.accesses.block, rows))
+        site, reads = program.site(accesses.position), accesses.role < Role.VIEW
+        # A graph keeps its inputs until backward has run.
+        run_backward = {each.forward for each in trace.sites}
+        building = np.unique(site[reads & trace.ops.builds_graph[program.rows(accesses.position)]])
+        lasting = [each for each in building if trace.sites[each].stack not in run_backward]
+        lines = program.sites.lines
+        unseen = lines([site for _, _, site in self.saves]) | program.compiled_lines
+        return Usage(lines(site) | unseen, (lines(site[reads]) - lines(lasting)) | unseen)
 
     def in_unused_graph(self, time_ns: int) -> bool:
         """Whether what is live then lies in an autograd graph that no backward pass ever runs."""

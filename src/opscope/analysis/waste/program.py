@@ -6,7 +6,7 @@ an operator's number in order of time, and a *depth* counts the user's calls fro
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -23,9 +23,18 @@ from opscope.trace.sites import Frame
 from opscope.trace.table import Column, Pool
 
 Stack = tuple[Frame, ...]  # only the user's frames, outermost first
+Lines = set[tuple[str, int]]  # by file and number
 
 _SAMPLE = 100_000
 _SLICE = 1 << 20
+
+
+def lines_in(stacks: Iterable[Stack]) -> Lines:
+    return {(frame.file, frame.line) for stack in stacks for frame in stack}
+
+
+def on(lines: Lines, stack: Stack) -> bool:
+    return any((frame.file, frame.line) in lines for frame in stack)
 
 
 class Sites:
@@ -48,6 +57,9 @@ class Sites:
 
     def stack(self, site: int) -> Stack:
         return self.stacks[self.stack_of[site]]
+
+    def lines(self, sites: Column | list[int]) -> Lines:
+        return lines_in(map(self.stack, np.unique(sites)))
 
     def where(self, test: Callable[[Stack], bool]) -> Column:
         return np.array([test(stack) for stack in self.stacks])[self.stack_of]
@@ -256,16 +268,49 @@ class Program:
                     break
         return previous, following
 
+    # Uses that leave no record: by compiled kernels, and by operators on sparse or wrapper tensors
+
+    @cached_property
+    def opaque_ops(self) -> Column:
+        rows = opaque_ops(self.trace)
+        return rows[self.trace.ops.process[rows] == self.process]
+
+    @cached_property
+    def opaque_lines(self) -> Lines:
+        site = self.trace.ops.site[self.opaque_ops]
+        return self.sites.lines(site[~self.sites.backward[site]])
+
+    @cached_property
+    def compiled_lines(self) -> Lines:
+        return self.sites.lines(np.flatnonzero(self.sites.compiled & ~self.sites.backward))
+
+    @cached_property
+    def lines_with_compiled_backward(self) -> Lines:
+        """What they save is used, unseen, until that pass has run."""
+        sites = np.flatnonzero(self.sites.compiled & self.sites.backward)
+        return lines_in(self.trace.sites[site].forward for site in sites) | self.compiled_lines
+
+    def _times(self, sites: Column) -> Column:
+        """Those of the operators and the allocations at a mask of sites, in order."""
+        if not sites.any():
+            return np.zeros(0, np.int64)
+        ops, blocks = self.trace.ops, self.trace.blocks
+        operators = ops.begin_ns[sites[ops.site] & (ops.process == self.process)]
+        allocations = blocks.alloc_ns[sites[blocks.site] & (blocks.process == self.process)]
+        return np.sort(np.concatenate([operators, allocations]))
+
+    def compiled_backward_end(self, time_ns: Column) -> Column:
+        """The last sign of a compiled backward pass before each time, or 0."""
+        times = np.append(0, self._times(self.sites.compiled & self.sites.backward))
+        latest = times[np.searchsorted(times, time_ns) - 1]
+        # Its last kernel runs later still, and the next operator marks that.
+        following = np.minimum(self.before(latest) + 1, len(self) - 1)
+        return np.where(latest > 0, np.maximum(latest, self.begin_ns[following]), 0)
+
     @cached_property
     def _unobserved_ns(self) -> Column:
-        """When compiled code or an opaque operator ran. Either may have used any block."""
-        ops, blocks, compiled = self.trace.ops, self.trace.blocks, self.sites.compiled
-        opaque = opaque_ops(self.trace)
-        times = [ops.begin_ns[opaque[ops.process[opaque] == self.process]]]
-        if compiled.any():
-            times.append(ops.begin_ns[compiled[ops.site] & (ops.process == self.process)])
-            times.append(blocks.alloc_ns[compiled[blocks.site] & (blocks.process == self.process)])
-        return np.sort(np.concatenate(times))
+        opaque = self.trace.ops.begin_ns[self.opaque_ops]
+        return np.sort(np.concatenate([opaque, self._times(self.sites.compiled)]))
 
     def if_observed(self, begin_ns: Column, end_ns: Column) -> Column:
         """The ends of these spans, with those made empty during which a use could be missed."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,8 +19,7 @@ from opscope.analysis.flow import (
     readers,
     targets,
 )
-
-Lines = set[tuple[str, int]]
+from opscope.analysis.waste.program import Lines
 
 # Of torch's and Python's own names, those that decide what an expression does with a tensor.
 _METADATA = {
@@ -55,6 +55,8 @@ class Variable(NamedTuple):
     @property
     def is_local(self) -> bool:
         scope = self.bound_at.scope
+        if isinstance(scope.node, ast.ClassDef):
+            return False
         return self.name in scope.locals and not scope.is_captured(self.name)
 
 
@@ -99,6 +101,40 @@ def mentioning(source: Source, variable: Variable) -> Iterator[Statement]:
         scopes, keys = (each for each in own.walk() if each is own or name in each.free), {name}
     for scope in scopes:
         yield from (s for s in scope.statements if any(read.key in keys for read in s.mentions))
+
+
+def altered(statements: list[Statement]) -> set[str]:
+    """The keys of what these, or the functions that they call, may rebind or change in place."""
+    scope = module = statements[0].scope
+    while module.parent:
+        module = module.parent
+    functions = {each.name: each for each in module.walk()}
+    called = {name for each in statements for name in each.reads} & functions.keys()
+    inner = [s for name in called for each in functions[name].walk() for s in each.statements]
+    found = set()
+    for statement in (*statements, *inner):
+        constant = statement.scope.imports | functions.keys() | set(dir(builtins))
+        names = {each.name for each in stores(statement)}
+        for read in statement.mentions:
+            name = path(read.node)
+            if name and _is_acted_on(read.node) and name.partition(".")[0] not in constant:
+                names.add(name)
+        if statement.scope is not scope:
+            names -= statement.scope.locals
+        found |= set(map(key, names))
+    return found
+
+
+def _is_acted_on(node: ast.AST) -> bool:
+    """Whether it is iterated over or called, or has a method called."""
+    match parent := parent_of(node):
+        case ast.Call(ast.Name("next")) | ast.For() | ast.comprehension():
+            return True
+        case ast.Call(function):
+            return function is node and isinstance(node, ast.Name)
+        case ast.Attribute():
+            return getattr(parent_of(parent), "func", None) is parent
+    return False
 
 
 def _called_name(node: ast.AST) -> str:
@@ -166,7 +202,8 @@ class Aliases:
 
     def _passed_on(self, reader: Statement, name: str) -> list[Variable]:
         mentions = data_mentions(reader, name)
-        others = [each for each in stores(reader) if not (each.container and each.name == name)]
+        known = {each.name for each in self._seen}
+        others = [each for each in stores(reader) if not (each.container and each.name in known)]
         if any(map(is_stored_whole, mentions)):
             return self.of(others)
         if not mentions or not self._usage.read.isdisjoint(lines_of(reader)):

@@ -33,7 +33,7 @@ def describe(fix: Fix, source: Source, blocks: Column, saving: int, peak: int) -
     message, remedy = getattr(_Words(fix, blocks, location), fix.kind)()
     scope = fix.plan.after.scope if fix.plan and fix.plan.after else None
     if scope and not scope.parent and source.files[scope.file].cell:
-        remedy += " Later cells must not need it."
+        remedy += " Check that no other cell needs it."
     uses = [("last used", fix.last_use), ("next used", fix.next_use)]
     if fix.kind == "early_alloc":
         uses = [("first used", fix.next_use), uses[0]]
@@ -133,7 +133,7 @@ class _Words:
                 self._remedy(f"If it needs no gradient, run {self.made} under `torch.no_grad()`."),
             )
         message = f"{self.subject} is not used after {self.last}, but is kept {until}."
-        if fix.cause == "never used" and self.last == self.made:
+        if fix.cause == "never used" and self.contents != Contents.GRADIENT:
             message = f"{self.subject} is used by no later line, but is kept {until}."
         if self.contents == Contents.GRADIENT:
             return message, self._remedy(f"Call `zero_grad()` just after {self.last}.")
