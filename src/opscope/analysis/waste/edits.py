@@ -112,8 +112,9 @@ def release(
         start = last.scope.entry
         found = [Variable(name, start) for name in sorted(filter(None, paths))]
         variables = Aliases(source, usage).of(found)
-    elif freed and (freeing := source.statement(freed)) and freeing.scope is last.scope:
-        if not any(v.name in freeing.bound.binds or freeing.may_read(v.name) for v in variables):
+    elif (freeing := source.statement(freed)) and freeing.scope is last.scope:
+        known = (v.name in freeing.bound.binds or freeing.may_read(v.name) for v in variables)
+        if not any(known):
             raise Unproven  # something else held it longest
     if not variables and not (collected and isinstance(last.node, ast.Expr)):
         raise Unproven
