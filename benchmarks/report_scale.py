@@ -1,4 +1,7 @@
-"""Time `opscope report` on a loop of tiny operators, as a ratio to the untraced loop."""
+"""Time `opscope report` on a long run, as a ratio to the untraced loop, and measure its memory.
+
+The log takes some 55 bytes an operator in the temporary folder, which TMPDIR chooses.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-PROGRAM = """
+# Tiny operators, in a loop that marks no steps: the least work for which a report has to account.
+LOOP = """
 import sys, time, torch
 torch.set_num_threads(1)
 a, b = torch.randn(64), torch.rand(64)
@@ -24,9 +29,33 @@ for _ in range(int(sys.argv[1]) // 1000):
 print(time.perf_counter() - began)
 """
 
+# Many sites and long-lived blocks, and a leak to be found.
+TRAINING = """
+import sys, time, torch
+from torch import nn
+torch.set_num_threads(1)
+model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 8) for _ in range(4)))
+optimizer, outputs = torch.optim.AdamW(model.parameters()), []
+began = time.perf_counter()
+for _ in range(int(sys.argv[1]) // 1250):
+    output = model(torch.randn(8, 8, 8))
+    output.square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    outputs.append(output.detach())
+print(time.perf_counter() - began)
+"""
+PROGRAMS = {"loop": LOOP, "training": TRAINING}
 
-def run(*arguments: object) -> tuple[str, float, int]:
-    """A Python process's output, its seconds, and its peak resident bytes."""
+
+class Run(NamedTuple):
+    output: str
+    seconds: float
+    cpu_seconds: float
+    resident_bytes: int
+
+
+def run(*arguments: object) -> Run:
     began = time.perf_counter()
     with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE) as job:
         assert job.stdout
@@ -34,31 +63,36 @@ def run(*arguments: object) -> tuple[str, float, int]:
         _, status, usage = os.wait4(job.pid, 0)
     if status:
         sys.exit(f"{arguments} failed")
-    return output, time.perf_counter() - began, usage.ru_maxrss * 1024
+    seconds = time.perf_counter() - began
+    return Run(output, seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 
 
-def measure(operators: int) -> float:
+def measure(program: str, operators: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        script, recording = Path(scratch, "loop.py"), Path(scratch, "recording")
-        script.write_text(PROGRAM)
-        untraced = float(run(script, operators)[0])
-        run("-m", "opscope", "run", "--quiet", "-o", recording, script, operators)
-        output, seconds, memory = run("-m", "opscope", "report", recording, "--json")
+        script, recording = Path(scratch, "program.py"), Path(scratch, "recording")
+        script.write_text(program)
+        untraced = float(run(script, operators).output)
+        options = ["--quiet", "--max-size", max(200 * operators, 2**30), "-o", recording]
+        run("-m", "opscope", "run", *options, script, operators)
+        report = run("-m", "opscope", "report", recording, "--json")
         log_bytes = sum(file.stat().st_size for file in recording.rglob("*"))
-    recorded = json.loads(output)["counts"]["ops"]
+    result = json.loads(report.output)
+    counts, kinds = result["counts"], [finding["kind"] for finding in result["findings"]]
     print(
-        f"{recorded:,} operators, {log_bytes / recorded:.0f} bytes each: report takes"
-        f" {seconds:.1f} s, {seconds / untraced:.2f}x the untraced loop, in {memory / 1e9:.2f} GB"
+        f"{counts['ops']:,} operators in {counts['steps']:,} steps,"
+        f" {log_bytes / counts['ops']:.0f} bytes each: report takes {report.seconds:.1f} s"
+        f" ({report.cpu_seconds:.1f} CPU s), {report.seconds / untraced:.2f}x the untraced loop,"
+        f" in {report.resident_bytes / 2**20:.0f} MiB, and finds {', '.join(kinds) or 'nothing'}"
     )
-    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--operators", type=int, default=10_000_000)
-    operators = parser.parse_args().operators
-    tenth, whole = measure(operators // 10), measure(operators)
-    print(f"ten times the operators take {whole / tenth:.1f}x the time")
+    parser.add_argument("--operators", type=int, nargs="+", default=[3_000_000, 30_000_000])
+    parser.add_argument("--program", choices=PROGRAMS, default="loop")
+    args = parser.parse_args()
+    for operators in args.operators:
+        measure(PROGRAMS[args.program], operators)
 
 
 if __name__ == "__main__":

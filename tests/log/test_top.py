@@ -92,6 +92,12 @@ def test_it_follows_a_live_job_to_its_death(tmp_path, engine):
         figures = row(frame, f"pid {pid}", "cpu")
         assert figures[1:4] == ["~40", "cpu", format_bytes(2**22 + 40 * 2048)]
         assert figures[5] == "+2.0 KiB"
+        if engine == "native":
+            with open(f"/proc/{pid}/statm") as file:
+                resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            assert float(row(frame, " host ")[1].removesuffix(" MiB")) * 2**20 == pytest.approx(
+                resident, rel=0.35
+            )
         assert row(frame, GROWS, "cpu")[:2] == ["80.0 KiB", "+2.0 KiB a step"]
 
         followed, statuses = JobFollower(path), {}

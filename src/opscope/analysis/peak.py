@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from opscope.analysis.breakdown import breakdown_at
 from opscope.analysis.outline import Outline
-from opscope.analysis.results import Device, place
-from opscope.analysis.step_ratios import step_ratios
+from opscope.analysis.results import Device, StepRatio, place
+from opscope.analysis.steps import main_steps
 from opscope.analysis.timeline import Timeline, counted_blocks, envelope, reported, reserved
 from opscope.log.codes import Origin
 from opscope.trace.hosts import hardware_of
-from opscope.trace.model import Hardware, Trace
+from opscope.trace.model import Hardware, Steps, Trace
+
+_SLICE = 1 << 16
 
 
 def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
@@ -55,3 +59,29 @@ def step_at(trace: Trace, time_ns: int, process: int) -> int | None:
     steps = trace.steps
     during = (steps.process == process) & (steps.begin_ns <= time_ns) & (time_ns < steps.end_ns)
     return int(steps.number[during][0]) if during.any() else None
+
+
+def step_ratios(trace: Trace, timeline: Timeline) -> list[StepRatio]:
+    """The steps whose lowest level is the least and the greatest share of their highest.
+
+    A leak drives that share up, step after step. The first step is a warm-up, and is left out.
+    """
+    steps = main_steps(trace)
+    known = np.arange(len(steps)) > 0
+    for process in trace.processes:
+        for begin_ns, end_ns in [(0, process.detail_from_ns), *process.folded]:
+            known &= (steps.end_ns < begin_ns) | (end_ns <= steps.begin_ns)
+    steps = steps.take(known)
+    parts = (steps.take(slice(at, at + _SLICE)) for at in range(0, len(steps), _SLICE))
+    found = [each for part in parts for each in _extremes(part, timeline)]
+    return [pick(found, key=lambda each: each.ratio) for pick in (min, max) if found]
+
+
+def _extremes(steps: Steps, timeline: Timeline) -> Iterator[StepRatio]:
+    edges = np.maximum.accumulate(np.stack([steps.begin_ns, steps.end_ns], axis=1).ravel())
+    lows, highs = timeline.lowest(edges)[::2], timeline.highest(edges)[::2]
+    rows = np.flatnonzero(highs > 0)
+    ratios = lows[rows] / highs[rows]
+    for row in rows[[ratios.argmin(), ratios.argmax()]] if len(rows) else ():
+        low, high = int(lows[row]), int(highs[row])
+        yield StepRatio(int(steps.number[row]), low, high, low / high)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from opscope.analysis.host.usage import curve as host_curve
 from opscope.analysis.results import Place, place
 from opscope.analysis.sharing import mark_inherited
 from opscope.analysis.steps import infer_steps
-from opscope.analysis.timeline import allocated, counted_blocks, device_names, reserved
+from opscope.analysis.timeline import Timeline, allocated, counted_blocks, device_names, reserved
 from opscope.log.codes import Origin
 from opscope.trace.hosts import DeviceUser, job_device_names
 from opscope.trace.model import BEFORE, NEVER, Process, Trace
@@ -57,6 +58,7 @@ class ProcessStatus:
     process: Process
     step: int | None  # how many are done; None if those of a loop were not all seen
     devices: dict[str, Memory]
+    host: Memory | None  # all that the process has resident
     lines: list[Line]
     activities: list[Activity]
     caveats: list[str]
@@ -86,6 +88,7 @@ def process_status(trace: Trace) -> ProcessStatus:
         process,
         None if inferred and process.detail_from_ns else step,
         {device: _memory(trace, device, numbers, moments) for device in devices},
+        _host_memory(trace),
         [line for device in devices for line in _lines(trace, device, numbers, moments)],
         _activities(trace),
         trace.caveats,
@@ -104,11 +107,8 @@ def _memory(trace: Trace, device: str, numbers: Column, moments: Column) -> Memo
     growth = int(_slopes(numbers, levels)) if len(numbers) >= _FEWEST_STEPS else None
     rate = None
     if growth is None:
-        begin = max(since, process.begin_ns, process.end_ns - _RATE_NS[1])
-        span = np.linspace(0, process.end_ns + 1 - begin, _HISTORY_POINTS + 1).astype(np.int64)
-        levels = timeline.highest(begin + span)
-        if not process.step_source and span[-1] >= _RATE_NS[0]:
-            rate = int(_slopes(span[1:], levels * 1e9))
+        levels, rate = _over_time(timeline, max(since, process.begin_ns), process.end_ns)
+        rate = None if process.step_source else rate
     held = reserved(trace, device)
     return Memory(
         int(timeline.levels[-1]),
@@ -118,6 +118,25 @@ def _memory(trace: Trace, device: str, numbers: Column, moments: Column) -> Memo
         rate,
         levels[-_HISTORY_POINTS:].tolist(),
     )
+
+
+def _host_memory(trace: Trace) -> Memory | None:
+    """It is sampled too seldom for a growth a step, so it gets a rate."""
+    times, by_kind = host_curve(trace)
+    if not len(times):
+        return None
+    resident = np.sum(list(by_kind.values()), axis=0)
+    timeline = Timeline(np.append(BEFORE, times), np.append(0, resident))
+    levels, rate = _over_time(timeline, int(times[0]), int(times[-1]))
+    return Memory(int(resident[-1]), None, int(levels.max()), None, rate, levels.tolist())
+
+
+def _over_time(timeline: Timeline, begin_ns: int, end_ns: int) -> tuple[Column, int | None]:
+    """The levels in the latest part of that time, and their bytes a second if it is long enough."""
+    begin_ns = max(begin_ns, end_ns - _RATE_NS[1])
+    span = np.linspace(0, end_ns + 1 - begin_ns, _HISTORY_POINTS + 1).astype(np.int64)
+    levels = timeline.highest(begin_ns + span)
+    return levels, int(_slopes(span[1:], levels * 1e9)) if span[-1] >= _RATE_NS[0] else None
 
 
 def _slopes(numbers: Column, levels: Column) -> Column:

@@ -44,7 +44,7 @@ def render_frame(
 
 
 def _height(status: ProcessStatus) -> int:
-    return len(status.devices) + len(status.activities[:_THREADS])
+    return len(status.devices) + bool(status.host) + len(status.activities[:_THREADS])
 
 
 def _fitting(statuses: list[ProcessStatus], room: int) -> Iterator[ProcessStatus]:
@@ -89,7 +89,8 @@ def _memory(statuses: list[ProcessStatus], encoding: str, width: int) -> Rendera
     rows: list[list[Text]] = [[*(text(title, "dim") for title in titles), text("")]]
     for status in statuses:
         first = [_name(status), text(_steps(status))]
-        for name, memory in sorted(status.devices.items(), key=lambda item: item[0] == "cpu"):
+        memories = sorted(status.devices.items(), key=lambda item: item[0] == "cpu")
+        for name, memory in memories + ([("host", status.host)] if status.host else []):
             history = cut(sparkline(memory.history[-sparks:], encoding), "cyan")
             rows.append([*first, text(name), *_figures(memory), history])
             first = [text(""), text("")]

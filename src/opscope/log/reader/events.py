@@ -80,15 +80,17 @@ class LogReader:
         """When an operator, or with None an allocation, was at a site. It is cheaper than spans."""
         self.read_definitions()
         trace, translate = self.definitions.trace, self.definitions.translate
-        times = [np.zeros(0, np.int64)]
+
+        def is_wanted(sites: Column, payloads: Column) -> Column:
+            rows = np.flatnonzero(translate("site", sites) == trace.sites.find(site))
+            if op is None:
+                return rows
+            return rows[translate("op", payloads[rows] >> 24) == trace.strings.find(op)]
+
+        kind, times = Kind.ALLOC if op is None else Kind.BEGIN, [np.zeros(0, np.int64)]
         for _, stretches, _ in self._read_volumes(0):
-            for words in (own.words for own in stretches if thread in (None, own.thread)):
-                found = decoding.occurrences(words, Kind.ALLOC if op is None else Kind.BEGIN)
-                rows = np.flatnonzero(translate("site", found["site"]) == trace.sites.find(site))
-                if op is not None:
-                    names = translate("op", found["payload"][rows] >> 24)
-                    rows = rows[names == trace.strings.find(op)]
-                times.append(found["time_ns"][rows])
+            own = (each.words for each in stretches if thread in (None, each.thread))
+            times += [decoding.times_of(words, kind, is_wanted) for words in own]
         return np.sort(np.concatenate(times))
 
     def _read_volumes(

@@ -89,21 +89,13 @@ def _is_first_or_last(keys: Column, times: Column) -> Column:
     """A mask of the rows that are the earliest or the latest with their key."""
     mask = np.zeros(len(keys), bool)
     if len(keys):
-        order = _order(keys)
+        order = np.argsort(keys)
         keys, times = keys[order], times[order]
         starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
         sizes = np.diff(starts, append=len(keys))
         for extreme in (np.minimum, np.maximum):
             mask[order[times == np.repeat(extreme.reduceat(times, starts), sizes)]] = True
     return mask
-
-
-def _order(keys: Column) -> Column:
-    """As `np.argsort`. Sorting keys that carry their row is several times faster, where it fits."""
-    bits = len(keys).bit_length()
-    if max(-int(keys.min()), int(keys.max())) >> 62 - bits:
-        return np.argsort(keys)
-    return np.sort(keys << bits | np.arange(len(keys))) & 2**bits - 1
 
 
 class _Windows:
@@ -237,8 +229,10 @@ class Fold:
         blocks, names = span.blocks, len(self._definitions.trace.strings)
         counts = np.bincount(blocks.site[omitted])
         sites = np.flatnonzero(counts)
-        when = span.begin_ns, span.end_ns
-        self._omitted_blocks.append(OmittedBlocks(*when, sites, counts[sites]))  # type: ignore[arg-type]
+        begin_ns, end_ns = (
+            np.full(len(sites), time_ns) for time_ns in (span.begin_ns, span.end_ns)
+        )
+        self._omitted_blocks.append(OmittedBlocks(begin_ns, end_ns, sites, counts[sites]))
 
         totals = np.zeros((3, names), np.int64)
         for sign, ops in ((1, span.ops), (-1, summary.ops)):

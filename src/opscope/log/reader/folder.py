@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from opscope.common.errors import OpscopeError
+from opscope.common.secrets import mask_command
 from opscope.log import contract
 from opscope.trace.model import NEVER, Process
 
@@ -115,7 +116,7 @@ class ProcessFiles:
             pid=meta.pid,
             host=meta.host,
             parent_pid=meta.parent_pid,
-            command=meta.command,
+            command=mask_command(meta.command),  # format 1 has it as it was typed
             state="finished" if closed else "running" if locked and status is None else "died",
             exit_status=status if isinstance(status, int) else None,
             begin_ns=meta.begin_ns,

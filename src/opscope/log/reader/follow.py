@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opscope.common.errors import OpscopeError
-from opscope.log import contract
+from opscope.log import contract, host
 from opscope.log.notes.process import Rank
 from opscope.log.reader.events import LogReader
 from opscope.log.reader.folder import process_folders
@@ -101,7 +101,8 @@ class Follower:
         for span in reader.spans(self._first_volume()):
             self._hold(span, limit)
             changed = True
-        seen = files.process.state, files.process.dropped, steps
+        samples = files.size(host.OWN_SAMPLES), files.size(host.TIMER_SAMPLES)
+        seen = files.process.state, files.process.dropped, steps, samples
         if not changed and seen == self._seen:
             return None
         self._seen = seen

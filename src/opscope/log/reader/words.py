@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -62,21 +62,19 @@ def by_thread(words: Column, thread: int) -> list[Stretch]:
     return [Stretch(owner, words[start:end]) for owner, (start, end) in bounds if start < end]
 
 
-def occurrences(words: Column, kind: Kind) -> Columns:
-    """The time, site and payload of each record of one kind, in a stretch that begins a chunk."""
+def times_of(words: Column, kind: Kind, is_wanted: Callable[[Column, Column], Column]) -> Column:
+    """Of the records whose site and payload are wanted, in a stretch that begins a chunk."""
     kinds = kinds_of(words)
-    at = np.flatnonzero(kinds == kind)
-    selected = words[at]
 
-    def latest(setters: Column) -> Column:
+    def latest(setters: Column, at: Column) -> Column:
         positions = np.flatnonzero(setters)
         return _latest(positions, np.append(0, words[positions]), at)
 
-    return {
-        "time_ns": clock_time(latest(kinds == Kind.CLOCK)) | selected >> 40 & 0xFFFF,
-        "site": (selected if kind == Kind.BEGIN else latest(_sets_site(kinds))) & LOW_24,
-        "payload": selected & LOW_40,
-    }
+    at = np.flatnonzero(kinds == kind)
+    selected = words[at]
+    sites = (selected if kind == Kind.BEGIN else latest(_sets_site(kinds), at)) & LOW_24
+    at = at[is_wanted(sites, selected & LOW_40)]
+    return clock_time(latest(kinds == Kind.CLOCK, at)) | words[at] >> 40 & 0xFFFF
 
 
 @dataclass
