@@ -19,6 +19,11 @@ def _train(loss_of, weights, *batches):
         print(loss.item())
 
 
+def a_healthy_model():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
+    _train(lambda x: model(x).square().mean(), model.parameters(), *torch.randn(2, 4, 8))
+
+
 def a_nan_is_made_in_forward():
     model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.1), nn.BatchNorm1d(2))
 

@@ -81,6 +81,42 @@ def a_chain_moves_its_weights_in_place_and_goes_back():
         print(weight.sum().item())
 
 
+def _accepts(change):
+    return math.log(random.random()) < change
+
+
+def a_helper_rejects_one_of_two_results():
+    def score(x):
+        return _energy(x).item(), _force(x)
+
+    x = torch.ones(1)
+    energy, _ = score(x)
+    for jump in (0.5, -4):
+        proposed, _ = score(x + jump)
+        if _accepts(energy - proposed):
+            x, energy = x + jump, proposed
+    print(energy)
+
+
+def chains_move_in_place():
+    x = torch.ones(16, 2)
+    for _ in range(3):
+        moved = x.clone().requires_grad_()
+        for _ in range(2):
+            (gradient,) = torch.autograd.grad(_energy(moved).sum(), moved)
+            with torch.no_grad():
+                moved += 2 * torch.randn_like(x) - gradient
+        x = torch.where((_energy(moved) < _energy(x) + 1)[:, None], moved.detach(), x)
+    print(x.mean().item())
+
+
+def a_bare_leaf_is_spoiled():
+    weight = torch.zeros(2, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    weight.sqrt().sum().backward()  # fault: nonfinite
+    optimizer.step()
+
+
 def a_line_search_backs_off():
     x = torch.full((2,), 5.0)
     for size in (64, 16, 1):

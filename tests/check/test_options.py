@@ -13,6 +13,7 @@ from torch import nn
 import opscope
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
+from opscope.api.loading import load_trace
 from opscope.log.settings import CHECK_RULES
 
 
@@ -118,10 +119,55 @@ def test_checking_changes_no_result_random_state_or_lifetime(tmp_path):
     assert outlives.resize_(2000)[:1000].sum() == 499500  # its red zones go with it
 
 
+def train_compiled():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout())
+    loss_of = torch.compile(lambda x: model(x.mul_(2)).sqrt().sum(), backend="aot_eager")
+    x = torch.randn(4, 3)
+    loss = loss_of(x)
+    loss.backward()
+    state = (x, loss, *model.state_dict().values(), model[0].bias.grad, torch.get_rng_state())
+    return repr([tensor.tolist() for tensor in state])
+
+
+def test_running_a_compiled_graph_again_changes_no_result_or_random_state(tmp_path):
+    with opscope.record(tmp_path, check=True):
+        checked = train_compiled()
+    assert checked == train_compiled()
+    (finding,) = [f for f in opscope.load(tmp_path).report().findings if f.kind == "nonfinite"]
+    assert finding.op == "aten::sqrt"
+
+
+def test_a_nan_that_a_test_finds_is_reported_only_if_the_program_dies_of_it(tmp_path):
+    def run(name, check):
+        with opscope.record(tmp_path / name, check=True):
+            check(torch.tensor([-1.0]).log().isnan().any())
+
+    def refuse(found):
+        assert not found
+
+    run("goes on", bool)
+    with pytest.raises(AssertionError):
+        run("dies", refuse)
+    assert "nonfinite" not in kinds(tmp_path / "goes on")
+    assert "nonfinite" in kinds(tmp_path / "dies")
+
+
+def test_what_cannot_be_seen_on_a_device_is_listed(tmp_path):
+    with opscope.record(tmp_path, check=True):
+        torch.ones(1)
+    trace = load_trace(tmp_path)
+    unseen = {"races between streams", "writes past a device's blocks"}
+    assert unseen.isdisjoint(summarise(trace, Options()).not_analysed)
+    trace.blocks = replace(trace.blocks, device=[trace.strings.add("cuda:0")] * len(trace.blocks))
+    assert unseen <= summarise(trace, Options()).not_analysed.keys()
+
+
 def test_damaged_notes_never_break_the_report(tmp_path):
     with opscope.record(tmp_path, check=True):
         two_faults(), two_faults()
-    trace = opscope.load(tmp_path)
+    trace = load_trace(tmp_path)
     sound = list(trace.notes)
     junk = [None, -1, 2**70, 1.5, "x", [], [[None]], {}, {"site": 3}, [{"file": 1, "line": "x"}]]
     generator, kept = random.Random(0), 0
@@ -134,7 +180,7 @@ def test_damaged_notes_never_break_the_report(tmp_path):
         return [damage(item) for item in value] if isinstance(value, list) else value
 
     for _ in range(40):
-        trace.notes[:] = [replace(note, data=damage(note.data)) for note in sound]
+        trace.notes[:] = [note._replace(data=damage(note.data)) for note in sound]
         result = summarise(trace, Options())
         kept += len(result.findings)
         assert repr(result)

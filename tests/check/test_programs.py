@@ -14,17 +14,19 @@ import opscope
 from opscope.capture.native.build import torch_flags
 
 HERE = Path(__file__).parent
-MODULES = {
-    "native": ("faulty.py", "healthy.py", "nans.py", "loaders.py", "graphs.py", "compiled.py"),
-    "python": ("faulty.py", "healthy.py"),
-}
-# These need red zones, or operators that a dispatch mode does not see.
+MODULES = ("faulty.py", "healthy.py", "nans.py", "loaders.py", "graphs.py", "compiled.py")
+PORTABLE = MODULES[:4]  # for the Python engine too
+# These need red zones, the following of lines, or operators that a dispatch mode does not see.
 NATIVE_ONLY = {
     *("a_fresh_output_is_overrun", "a_copy_overruns_both_blocks", "a_negative_bin_is_counted"),
     *("a_workspace_is_overrun_and_freed", "plain_code_overruns_a_tensor"),
     "a_kernel_leaves_its_tail",
     *("unwritten_results_become_a_list", "jit_tracing"),
     "a_custom_operator_marks_missing_values",
+    "a_spoiled_checkpoint_is_assigned",
+    *("numpy_adds_noise_in_the_first_epoch", "a_lazy_cache_is_augmented"),
+    *("a_patch_is_erased_with_noise", "an_augmented_sample_is_stored_back"),
+    "a_stream_scales_what_it_keeps",
 }
 
 
@@ -52,53 +54,79 @@ def build_planted(folder):
     return str(library)
 
 
-@pytest.fixture(scope="module")
-def alarms(tmp_path_factory):
-    @cache
-    def record(engine):
-        """One process for all, as importing torch takes longer than most programs."""
-        folder = tmp_path_factory.mktemp("programs")
-        library = {"PLANTED_LIBRARY": build_planted(folder)} if engine == "native" else {}
-        chosen = [
-            f"{module}:{name}"
-            for module in MODULES[engine]
-            for name in programs(module)
-            if engine == "native" or name not in NATIVE_ONLY  # an overrun would corrupt the heap
-        ]
-        done = python(
-            HERE / "programs.py", folder, engine, *chosen, env=os.environ | library, timeout=900
-        )
-        assert "Traceback" not in done.stderr, done.stderr
-        return folder
-
-    def find(module, name, engine="native"):
-        result = opscope.load(record(engine) / module / name).report()
-        assert result.counts.ops and "nonfinite" not in result.not_analysed
-        return [finding for finding in result.findings if finding.severity != "advice"]
-
-    return find
+def record(folder, engine, modules, **environment):
+    """One process for all, as importing torch takes longer than most programs."""
+    chosen = [
+        f"{module}:{name}"
+        for module in modules
+        for name in programs(module)
+        if engine == "native" or name not in NATIVE_ONLY  # an overrun would corrupt the heap
+    ]
+    env = os.environ | environment
+    done = python(HERE / "programs.py", folder, engine, *chosen, env=env, timeout=1800)
+    assert "Traceback" not in done.stderr, done.stderr
+    return folder
 
 
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [(module, name) for module in MODULES["native"] for name in programs(module)],
-)
-def test_exactly_the_planted_faults_are_found(alarms, module, name):
-    findings = alarms(module, name)
-    assert sorted((f.kind, f.location.line) for f in findings) == sorted(programs(module)[name])
+def alarms_in(recording):
+    result = opscope.load(recording).report()
+    assert result.counts.ops and "nonfinite" not in result.not_analysed
+    return [finding for finding in result.findings if finding.severity != "advice"]
+
+
+def assert_exact(findings, module, name):
+    found = sorted((f.kind, f.location.line) for f in findings)
+    assert found == sorted(programs(module)[name]), name
     assert all(f.location.file == str(HERE / module) and f.remedy and f.evidence for f in findings)
 
 
-def test_the_python_engine_finds_the_same_kinds_with_torch_operators(alarms):
+@pytest.fixture(scope="module")
+def alarms(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    record(folder, "native", MODULES, PLANTED_LIBRARY=build_planted(folder))
+    return lambda module, name: alarms_in(folder / module / name)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(module, name) for module in MODULES for name in programs(module)]
+)
+def test_exactly_the_planted_faults_are_found(alarms, module, name):
+    assert_exact(alarms(module, name), module, name)
+
+
+def test_the_python_engine_finds_the_same_kinds_with_torch_operators(tmp_path):
     """Its hashes and scans are those that accelerators use."""
-    wanted = {n: {kind for kind, _ in faults} for n, faults in programs("faulty.py").items()}
-    wanted = {name: kinds for name, kinds in wanted.items() if name not in NATIVE_ONLY}
-    assert {n: {f.kind for f in alarms("faulty.py", n, "python")} for n in wanted} == wanted
+    record(tmp_path, "python", PORTABLE)
+    wanted = {
+        (module, name): {kind for kind, _ in faults}
+        for module in PORTABLE
+        for name, faults in programs(module).items()
+        if name not in NATIVE_ONLY
+    }
+    assert {key: {f.kind for f in alarms_in(tmp_path.joinpath(*key))} for key in wanted} == wanted
 
 
-def test_the_python_engine_is_quiet_on_healthy_programs(alarms):
-    names = programs("healthy.py").keys() - NATIVE_ONLY
-    assert [(n, f.message) for n in names for f in alarms("healthy.py", n, "python")] == []
+@pytest.mark.libraries
+@pytest.mark.parametrize("module", ["models.py", "graphs.py"])
+def test_large_libraries_and_inductor(tmp_path, module):
+    record(tmp_path, "native", [module], COMPILE_BACKEND="inductor")
+    for name in programs(module):
+        assert_exact(alarms_in(tmp_path / module / name), module, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "evidence"),
+    [
+        ("a_feature_is_missing", {"index": [13, 2], "sample": 13, "step": 3}),
+        ("a_worker_loads_a_nan", {"index": [2], "sample": 13, "step": 3}),
+        ("a_worker_inherits_a_nan", {"index": [13, 2], "sample": 13, "step": 3}),
+        ("a_checkpoint_is_spoiled", {"index": [0, 1], "tensor": "float32[1, 3]"}),
+    ],
+)
+def test_a_nan_that_entered_has_its_index_and_step(alarms, name, evidence):
+    (finding,) = alarms("nans.py", name)
+    assert evidence.items() <= dict(finding.evidence).items()
+    assert ("checkpoint" in finding.remedy) == ("checkpoint" in name)
 
 
 def test_findings_show_their_evidence(alarms):
@@ -136,6 +164,7 @@ def test_findings_show_their_evidence(alarms):
     assert (pointer.evidence.saved_as, pointer.evidence.times) == ("mat1", 3)
 
 
+@pytest.mark.libraries
 def test_a_slice_of_the_opinfo_database_is_clean():
     done = python(HERE / "opinfo_sweep.py", 40)
     assert int(re.search(r'"samples": (\d+)', done.stdout)[1]) > 100

@@ -42,7 +42,8 @@ class Checker(Observer):
 
     def start(self) -> None:
         session, settings = self._session, self._session.settings
-        self._tools.journal.write(Scope(settings.check, settings.check_ops, settings.check_steps))
+        scope = Scope(list(settings.check), list(settings.check_ops), settings.check_steps)
+        self._tools.journal.write(scope)
         if settings.check_ops or settings.check_steps:
             limits = [f"operators {', '.join(settings.check_ops)}"] if settings.check_ops else []
             limits += [f"steps {settings.check_steps}"] if settings.check_steps else []

@@ -26,7 +26,7 @@ _BRANCHES = (ast.If, ast.IfExp, ast.While)
 _EXITS = (ast.Continue, ast.Break, ast.Return, ast.Raise)
 _NUMERIC_MODULES = ("math", "cmath", "numpy", "pandas", "torch")
 _TESTS = ("isnan", "isinf", "isfinite", "isna", "notna", "isnull", "notnull", "masked_invalid")
-_MOST_CALLERS = 4
+_MOST_DEPTH = 4  # of callers and callees that a value is followed into
 
 
 class _File:
@@ -112,46 +112,51 @@ class Use(IntEnum):
 _uses: dict[tuple[Any, ...], Use] = {}
 
 
-def use_of_result(frame: FrameType | None, callers: int = _MOST_CALLERS) -> Use:
-    """For the value of the call in progress. One that is returned is followed into the caller."""
+def use_of_result(
+    frame: FrameType | None, item: int | None = None, depth: int = _MOST_DEPTH
+) -> Use:
+    """For the value of the call in progress, or for one `item` of the tuple that it returns."""
     while frame and owner(frame.f_code.co_filename) == Owner.RUNTIME:
         frame = frame.f_back
-    if not frame or not callers:
+    if not frame or not depth:
         return Use.OTHER
-    key = frame.f_code.co_filename, frame.f_code, frame.f_lasti
+    key = frame.f_code.co_filename, frame.f_code, frame.f_lasti, item
     if key in _uses:
         return _uses[key]
     file = _file(frame.f_code.co_filename)
-    follower = _Follower(file, frame, callers)
-    use = max(map(follower.follow, _running_calls(file, frame)), default=Use.OTHER)
-    if not follower.returned:
+    follower = _Follower(file, frame, depth)
+    uses = (follower.follow(call, item) for call in _running_calls(file, frame))
+    use = max(uses, default=Use.OTHER)
+    if not follower.returned:  # or else it depends on the caller
         _uses[key] = use
     return use
 
 
 class _Follower:
-    """Follows one value through its function, in the order of the source."""
+    """Follows one value through a function, in the order of the source."""
 
-    def __init__(self, file: _File, frame: FrameType, callers: int) -> None:
-        self._file, self._frame, self._callers = file, frame, callers
+    def __init__(self, file: _File, frame: FrameType, depth: int, running: bool = True) -> None:
+        self._file, self._frame, self._depth = file, frame, depth
+        self._running = running  # the function is the frame's, and not one that it will call
         self._names: set[str] = set()  # those that hold the value, or one computed from it
         self._verdicts: set[str] = set()  # those that hold the result of comparing it
         self._guards: set[ast.AST] = set()  # the branches that such a result decides
         self.returned = False
 
-    def follow(self, call: ast.Call) -> Use:
-        if any(
-            _tests_finiteness(branch.test, self._frame) for branch in self._branches_around(call)
-        ):
+    def follow(self, call: ast.Call, item: int | None) -> Use:
+        tests = (branch.test for branch in self._branches_around(call))
+        if any(_tests_finiteness(test, self._frame) for test in tests):
             return Use.TESTED  # as in a message that the step is skipped
         self._names.clear()
-        first = self._climb(call)
-        if not self._names:
-            return first or Use.OTHER
-        scope, compared = self._file.scope(call), False
-        names = [n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.lineno > call.lineno]
-        for name in sorted(names, key=lambda name: (name.lineno, name.col_offset)):
-            if not isinstance(name.ctx, ast.Load) or self._file.scope(name) is not scope:
+        use = self._climb(call, item)
+        return self._follow_names(self._file.scope(call), call.lineno) if use is None else use
+
+    def _follow_names(self, scope: ast.AST, line: int) -> Use:
+        later = [node for node in ast.walk(scope) if isinstance(node, ast.Name)]
+        compared = False
+        for name in sorted(later, key=lambda name: (name.lineno, name.col_offset)):
+            is_read = name.lineno > line and isinstance(name.ctx, ast.Load)
+            if not is_read or self._file.scope(name) is not scope:
                 continue
             if name.id in self._verdicts:
                 self._guard(name)
@@ -164,42 +169,60 @@ class _Follower:
                 break
         return Use.COMPARED if compared else Use.OTHER
 
-    def _climb(self, node: ast.AST) -> Use | None:
+    def _climb(self, node: ast.AST, item: int | None = None) -> Use | None:
         """From a value to its use. None if that only gives it a name."""
+        frame = self._frame
         for parent in self._file.around(node):
-            if isinstance(parent, ast.Compare):
-                if _tests_finiteness(parent, self._frame):
+            match parent:
+                case ast.Compare() | ast.Subscript() | ast.IfExp() if _tests_finiteness(
+                    parent, frame
+                ):
                     return Use.TESTED
-                self._guard(parent)
-                return Use.COMPARED
-            if isinstance(parent, ast.Call) and node is not parent.func:
-                name = _numeric_function(parent, self._frame)
-                if name is None:
-                    return Use.OTHER
-                if name in _TESTS or name.startswith("nan"):
+                case ast.comprehension() if _tests_finiteness(self._file.parents[parent], frame):
                     return Use.TESTED
-            elif isinstance(parent, ast.Assign):
-                if not all(isinstance(target, ast.Name) for target in parent.targets):
-                    return Use.OTHER
-                self._names.update(target.id for target in parent.targets)  # type: ignore[attr-defined]
-                return None
-            elif isinstance(parent, ast.For) and isinstance(parent.target, ast.Name):
-                self._names.add(parent.target.id)
-                return None
-            elif isinstance(parent, ast.comprehension):
-                tested = _tests_finiteness(self._file.parents[parent], self._frame)
-                return Use.TESTED if tested else Use.OTHER
-            elif isinstance(parent, ast.Return):
-                self.returned = True
-                return use_of_result(self._frame.f_back, self._callers - 1)
-            elif isinstance(parent, (ast.Subscript, ast.IfExp)) and _tests_finiteness(
-                parent, self._frame
-            ):
-                return Use.TESTED
-            elif not isinstance(parent, ast.expr) or isinstance(parent, ast.JoinedStr):
-                return Use.OTHER
+                case ast.Compare():
+                    self._guard(parent)
+                    return Use.COMPARED
+                case ast.Call() if node is not parent.func:
+                    if (name := _numeric_function(parent, frame)) is None:
+                        return self._enter(parent, node)
+                    if name in _TESTS or name.startswith("nan"):
+                        return Use.TESTED
+                case ast.Tuple(elts=items):
+                    item = items.index(node)  # type: ignore[arg-type]
+                case (
+                    ast.Assign(targets=[target])
+                    | ast.AugAssign(target=target)
+                    | ast.For(target=target)
+                ):
+                    if isinstance(target, ast.Tuple) and item is not None:
+                        target = target.elts[min(item, len(target.elts) - 1)]
+                    if not isinstance(target, ast.Name):
+                        return Use.OTHER
+                    self._names.add(target.id)
+                    return None
+                case ast.Return() if self._running:
+                    self.returned = True
+                    return use_of_result(frame.f_back, item, self._depth - 1)
+                case _ if not isinstance(parent, ast.expr) or isinstance(parent, ast.JoinedStr):
+                    break
             node = parent
         return Use.OTHER
+
+    def _enter(self, call: ast.Call, argument: Any) -> Use:
+        """Follow an argument into a function of the same file."""
+        function = _resolve(call.func, self._frame)
+        code = function.__code__ if inspect.isfunction(function) else None
+        if not code or code.co_filename != self._frame.f_code.co_filename or self._depth < 2:
+            return Use.OTHER
+        definitions = self._file.at(code.co_firstlineno, ast.FunctionDef)
+        if not definitions or (position := call.args.index(argument)) >= code.co_argcount:
+            return Use.OTHER
+        inner = _Follower(self._file, self._frame, self._depth - 1, running=False)
+        inner._names.add(code.co_varnames[position])
+        if use := inner._follow_names(definitions[-1], code.co_firstlineno):
+            self._guard(call)
+        return use
 
     def _guard(self, verdict: ast.AST) -> None:
         for outer in self._file.around(verdict):

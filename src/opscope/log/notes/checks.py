@@ -60,7 +60,8 @@ RULES = {
             " lower the learning rate or clip the gradients.",
             "data": "Drop or impute such values before they are used. Multiplying by a mask"
             " leaves a NaN, and masking a result does not protect its gradient.",
-            "checkpoint": "Load an earlier checkpoint: this one was saved with the fault in it.",
+            "checkpoint": "The weights were spoiled before they were loaded: use an earlier"
+            " checkpoint.",
             "compiled": "Run with TORCH_COMPILE_DISABLE=1 to find the statement. If the NaN is"
             " then gone, the compiler's kernels made it.",
             "unchecked": "Run again with `opscope run --check` to find the line that made it.",

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from opscope.capture import patches
 from opscope.capture.faults import contained
 from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
+from opscope.capture.hooks.delivery import describe_call
 from opscope.capture.hooks.stack import calling_frame, user_line
 from opscope.capture.tensors import tensors_in
 from opscope.check.contents import is_finite
@@ -49,7 +52,7 @@ _RANKINGS = names("max min topk sort kthvalue median mode")  # values, with thei
 _DIVISORS = {"div": 1, "true_divide": 1, "rsqrt": 0, "reciprocal": 0}  # the argument's position
 _NEGLIGIBLE = 1e-6
 _MOST_WEIGHTS_KEPT = 8
-_MOST_SENT = 256
+_MOST_BATCHES = 256  # that one worker logs
 _MOST_SKIPPED = 4  # losses in a row; with more, training has in effect stopped
 
 
@@ -75,14 +78,16 @@ class Nonfinite(Rule):
         self._unmasked: dict[Source, _Harm] = {}  # NaNs that got out of sight, as in a file
         self._stops: dict[tuple[int, Operator], _Harm] = {}  # tests that have not passed since
         self._spoiled: dict[Source, list[Region]] = {}  # weights, while that is its only harm
-        self._sent = 0
+        self._batches = 0
         self._earlier_error = getattr(sys, "last_value", None)
-        tools.around_fetch(self._send)
+        tools.around_fetch(self._fetch)
         _observe_saving()
+        for method in () if tools.source.native else ("tolist", "numpy"):
+            patches.after(tools.session, torch.Tensor, method, self._note_export)
 
     def activate(self, on: bool) -> None:
         self._graphs.activate(on)
-        _saving[:] = [self] if on else []
+        _active[:] = [self] if on else []
 
     def stages(self, operator: Operator) -> Stages:
         computes = operator.custom or operator.namespace == "aten"
@@ -130,6 +135,14 @@ class Nonfinite(Rule):
             if call.operator.writes:
                 self._overwrite(call, results)
 
+    def _note_export(self, tensor: torch.Tensor, **_: Any) -> None:
+        """A dispatch mode does not see the operator with which an export ends."""
+        if _active and self._carried and not self.tools.session.engine.thread.muted:  # type: ignore[attr-defined]
+            call = describe_call(torch.ops.aten.resolve_neg.default, (tensor,), {})
+            call.site = self.tools.session.engine.site()
+            with self.contents.quietly():
+                self._end(call)
+
     def _overwrite(self, call: Call, results: list[Operand]) -> None:
         for operand in results:
             if operand.whole and operand.storage in self._carried:
@@ -154,7 +167,11 @@ class Nonfinite(Rule):
         source = carried.source
         if source.reported and source not in self._spoiled and not self._strict:
             return
-        written = [o for o, _ in bad if o.role in WRITES and self._is_weight(call, o)]
+        leaves = [o for o, _ in bad if o.role in WRITES and self._is_weight(call, o)]
+        written = [o for o in leaves if self._is_weight(call, o, torch.nn.Parameter)]
+        if leaves and not written and carried.nan and carried.spread:  # maybe a sampler's position
+            harm = _Harm(source, "it reached a parameter", at_call("reached", call))
+            self._unmasked.setdefault(source, harm)
         # A write through `.data`, or a checkpoint's own tensor, shows only when it is used.
         if not written and (source.backward or source.birth is Birth.ENTERED):
             given = (o for o in call.after if o.storage and o.layout.floating)
@@ -177,6 +194,9 @@ class Nonfinite(Rule):
         if not weights or is_mask or is_placeholder or source.recovered:
             return
         if not source.reported or self._strict:
+            as_it_entered = not carried.spread or weights[0].storage not in self._carried
+            if source.birth is Birth.ENTERED and as_it_entered:
+                source.problem = "nonfinite.checkpoint"
             self._report(source, "it reached a parameter", place)
             self._spoiled[source] = []
         if (kept := self._spoiled.get(source)) is not None:
@@ -273,8 +293,9 @@ class Nonfinite(Rule):
     def _go_on(self, call: Call) -> None:
         if harm := self._stops.pop((call.site, call.operator), None):
             harm.source.recovered |= harm.source not in self._spoiled
-        for source in [source for source in self._spoiled if call.site in source.tested_at]:
-            self._withdraw_if_restored(source, freed_too=True)
+        for source in list(self._spoiled):
+            if any(call.site in each.tested_at for each in source.successors()):
+                self._withdraw_if_restored(source, freed_too=True)
 
     def _withdraw_if_restored(self, source: Source, freed_too: bool) -> None:
         """As when a sampler that works in place goes back to its last position."""
@@ -334,27 +355,27 @@ class Nonfinite(Rule):
             batch=source.batch,
         )
 
-    def _send(self, fetcher: Any, index: Any, fetch: Any) -> Any:
+    def _fetch(self, fetcher: Any, index: Any, fetch: Callable[[], Any]) -> Any:
         batch = fetch()
-        if torch.utils.data.get_worker_info() and self._sent < _MOST_SENT:
-            self._note_sent(batch, index)
+        if _active and self._batches < _MOST_BATCHES:
+            self._note_batch(batch, index)
         return batch
 
     @contained
-    def _note_sent(self, batch: Any, samples: Any) -> None:
+    def _note_batch(self, batch: Any, samples: Any) -> None:
+        """Learn the number of the sample, and in a worker log what the receiver cannot know."""
         for operand, found in self._flow.scan(tensors_in(batch, attributes=True)).values():
             if not (carried := self._flow.carried_by(operand, found, None)):
                 continue
-            source, evidence = carried.source, dict(carried.source.evidence)
-            index = self.contents.first_not_finite(operand, carried.nan)
+            source, index = carried.source, self.contents.first_not_finite(operand, carried.nan)
             stacked = isinstance(samples, list) and operand.layout.shape[:1] == (len(samples),)
             if index and stacked and isinstance(samples[index[0]], int):
-                evidence["sample"] = samples[index[0]]
-            name, places = self._flow.batch_name(operand), list(filter(None, source.places))
-            self._sent += 1
-            self.journal.write(
-                Sent(name, source.problem, source.op, source.origin, places, evidence)
-            )
+                source.evidence["sample"] = samples[index[0]]
+            if torch.utils.data.get_worker_info():
+                self._batches += 1
+                name, places = self._flow.batch_name(operand), list(filter(None, source.places))
+                facts = source.problem, source.op, source.origin, places, source.evidence
+                self.journal.write(Sent(name, *facts))
 
     def note_saved(self, storage: Any) -> None:
         carried = self._carried.get(getattr(storage, "_untyped_storage", storage)._cdata)
@@ -372,7 +393,7 @@ def _was_removed(source: Source, nan: bool) -> bool:
     return any(nan in each.removed for each in source.successors())
 
 
-_saving: list[Nonfinite] = []
+_active: list[Nonfinite] = []
 
 
 @cache
@@ -381,7 +402,7 @@ def _observe_saving() -> None:
 
     @contained
     def tag(storage: Any) -> None:
-        for rule in _saving:
+        for rule in _active:
             rule.note_saved(storage)
 
     torch.serialization.register_package(1 - sys.maxsize, tag, lambda storage, location: None)

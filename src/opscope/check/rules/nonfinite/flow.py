@@ -143,19 +143,28 @@ class Flow:
     def note_entry(self, call: Call) -> None:
         """`lift_fresh` ends `from_numpy` and `tensor`, and `set_` ends loading and unpickling."""
         operand = (call.outputs or call.after)[0]
-        if not (operand.storage and operand.layout.floating) or operand.storage in self.carried:
+        if not operand.storage or operand.storage in self.carried:
+            return
+        if (
+            not operand.layout.floating and operand.layout.dtype != "uint8"
+        ):  # bytes get a type later
+            return
+        earlier = _entries.values.get(operand.storage)
+        if earlier and (earlier.way == _FILE or call.operator.short_name == "set_"):
             return
         storage, batch = self._contents.storage(operand), ""
         if call.operator.short_name == "set_":
-            if operand.storage in _entries.values:
-                return
             way = _PROCESS if operand.layout.on_cpu and storage.is_shared() else _FILE
             small = way == _PROCESS and operand.layout.extent <= _MOST_BATCH_BYTES
-            if small and not is_finite(self._contents.extremes(operand)):
+            if (
+                small
+                and operand.layout.floating
+                and not is_finite(self._contents.extremes(operand))
+            ):
                 batch = self.batch_name(operand)
         elif operand.exposed:  # NumPy may yet write to it, so it is read only when it is used
             way = _NUMPY
-        elif is_finite(found := self._contents.extremes(operand)):
+        elif not operand.layout.floating or is_finite(found := self._contents.extremes(operand)):
             return
         elif not math.isnan(found[0]):
             self.mark(operand, None)
@@ -299,8 +308,7 @@ class Flow:
         else:
             line, origin = user_line(), f"{what} came from outside the checked operators"
             places = [self._tools.allocated(operand), used]
-        problem = "nonfinite.checkpoint" if entry and entry.way == _FILE else "nonfinite.data"
-        new = Source(Birth.ENTERED, value, origin, problem, None, line, places, {})
+        new = Source(Birth.ENTERED, value, origin, "nonfinite.data", None, line, places, {})
         source = self._sources.setdefault((origin, line), new)
         if not source.reported:  # the latest is the likeliest to do the harm
             whole = self._tools.revisit(entry.region) if entry else None
@@ -311,7 +319,7 @@ class Flow:
     def _locate(self, used: Operand, whole: Operand | None, nan: bool) -> dict[str, Any]:
         """The index is in the tensor that entered, of which `used` may be one row."""
         index = self._contents.first_not_finite(used, nan)
-        if whole and whole.storage == used.storage and index is not None:
+        if whole and whole.storage == used.storage and whole.layout.floating and index is not None:
             steps = zip(index, used.layout.strides, strict=True)
             address = used.address + used.layout.itemsize * sum(i * step for i, step in steps)
             if (within := _index_at(address, whole)) is not None:
