@@ -6,7 +6,7 @@ kinds that it cannot look for, each with the reason. One that can be tuned has `
 
 from msgspec.structs import fields
 
-from opscope.analysis import checks, fragmentation, leaks, postmortem, waste, workspaces
+from opscope.analysis import checks, fragmentation, leaks, postmortem, waste, what_if, workspaces
 
 # With the worst severity that each gives.
 PASSES = {
@@ -19,5 +19,5 @@ PASSES = {
 }
 
 KINDS = {kind: worst for each, worst in PASSES.items() for kind in each.KINDS}
-DECLARED = tuple(each.Thresholds for each in PASSES if hasattr(each, "Thresholds"))
+DECLARED = tuple(each.Thresholds for each in (*PASSES, what_if) if hasattr(each, "Thresholds"))
 THRESHOLDS = {field.name: field for declared in DECLARED for field in fields(declared)}

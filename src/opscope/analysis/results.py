@@ -151,6 +151,21 @@ class Host(Struct, kw_only=True):
     timeline: list[int] = []  # the highest level in equal shares of the time
 
 
+class WhatIf(Struct, kw_only=True):
+    """A change to the program, or several joined by "+", and the peak that it would give."""
+
+    change: str
+    device: str
+    peak_allocated_bytes: int
+    saved_bytes: int
+    cost: str
+    how: str
+    cheapest_that_fits: bool = False  # the budget, or after an OOM the memory that there was
+    begin_ns: int = 0
+    end_ns: int = 0
+    timeline: list[int] = []  # the highest level in equal shares of the time between those two
+
+
 class KernelCost(Struct):
     name: str
     calls: int
@@ -228,6 +243,7 @@ class Report(Struct, kw_only=True):
     ranks: list[RankSummary] = []
     findings: list[Finding] = []
     explained_growth: list[ExplainedGrowth] = []
+    what_if: list[WhatIf] = []
     suppressed: int = 0
     operators: list[OpCost] = []
     device_time: dict[str, DeviceTime] = {}

@@ -13,6 +13,7 @@ from opscope.analysis.results import SEVERITIES, Counts, Finding, ProcessSummary
 from opscope.analysis.steps import main_steps
 from opscope.analysis.study import Study
 from opscope.analysis.suppressions import unsuppressed
+from opscope.analysis.what_if import what_if
 from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
 
@@ -46,6 +47,7 @@ def summarise(trace: Trace, options: Options) -> Report:
         operators=operator_costs(trace),
         device_time=device_time(trace),
         explained_growth=explained_growth(study),
+        what_if=what_if(study, kept),
         not_analysed=not_analysed,
         caveats=list(trace.caveats),
     )

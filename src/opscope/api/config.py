@@ -40,7 +40,7 @@ def _read_table(file: Path) -> dict[str, Any]:
 
 
 def _convert(values: dict[str, Any], source: str) -> Options:
-    values = {key: parse_bytes(v) if key.endswith("_bytes") else v for key, v in values.items()}
+    values = {key: parse_bytes(v) if _is_size(key) else v for key, v in values.items()}
     suppress = values.pop("suppress", ())
     if unknown := sorted(values.keys() - THRESHOLDS.keys()):
         known = ", ".join([*THRESHOLDS, "suppress"])
@@ -56,3 +56,7 @@ def _convert(values: dict[str, Any], source: str) -> Options:
             kinds = ", ".join(KINDS)
             raise OpscopeError(f"in {source}: unknown kind {rule.kind!r}; choose from {kinds}")
     return options
+
+
+def _is_size(key: str) -> bool:
+    return key in THRESHOLDS and THRESHOLDS[key].type.__metadata__[0].title == "SIZE"

@@ -29,6 +29,7 @@ from opscope.report.findings import (
 )
 from opscope.report.ranks import render_ranks
 from opscope.report.source import library_place, short_place, source_line
+from opscope.report.what_if import render_what_if
 
 _ROWS = 5
 _FINDINGS = 3
@@ -43,6 +44,7 @@ def print_report(
     full: bool = False,
     page: str | None = None,
     source: bool = True,
+    what_if: bool = False,
 ) -> None:
     """`full` shows every finding and row, and the library lines inside the user's."""
     rows = None if full else _ROWS
@@ -62,6 +64,7 @@ def print_report(
             sections.append(list(_peak(name, device, rows, console, source_ns)))
         else:
             sections[-1].append(_peak_heading(name, device))
+    sections.append(list(render_what_if(report, what_if, full)))
     if report.host:
         sections.append(list(_host(report.host, rows, console)))
     timed = list(report.device_time.items()) if report.source.duration_ns is not None else []

@@ -12,7 +12,15 @@ from opscope.analysis.ranks.deaths import order_deaths
 from opscope.analysis.ranks.devices import JobDevices
 from opscope.analysis.ranks.findings import job_findings
 from opscope.analysis.ranks.table import describe_ranks, rank_table
-from opscope.analysis.results import Counts, DeviceTime, ExplainedGrowth, OpCost, Report, Source
+from opscope.analysis.results import (
+    Counts,
+    DeviceTime,
+    ExplainedGrowth,
+    OpCost,
+    Report,
+    Source,
+    WhatIf,
+)
 from opscope.trace.table import Column
 
 _MOST_CAVEATS = 8
@@ -63,6 +71,7 @@ def _add_up(results: Results, devices: JobDevices) -> Report:
             source.duration_ns = None
         counts.update(asdict(report.counts))
         total.suppressed += report.suppressed
+        total.what_if = max(total.what_if, report.what_if, key=_peak_before)
         for process in report.processes:
             if total.processes and process.features == total.processes[-1].features:
                 process.features = total.processes[-1].features  # one copy for all ranks
@@ -133,3 +142,8 @@ def _job_caveats(
         ]
         why = endings[0] if endings else ""
         yield f"The job was started {restarts + 1} times: the table of ranks shows the last.{why}"
+
+
+def _peak_before(changes: list[WhatIf]) -> int:
+    """The fullest rank's changes stand for the job."""
+    return max((each.peak_allocated_bytes + each.saved_bytes for each in changes), default=0)

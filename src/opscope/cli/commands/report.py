@@ -10,7 +10,7 @@ from opscope.cli.outputs import check_output, open_output
 from opscope.cli.progress import progress
 from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
-from opscope.common.units import format_bytes
+from opscope.common.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
     from opscope.analysis.results import Report
@@ -30,11 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KIND,...",
         help="exit 1 on a finding of these kinds, or of a severity such as `warning` or worse",
     )
+    add("--what-if", action="store_true", help="show the changes that would lower the peak most")
     add("--scheduler", metavar="ADDRESS", help="analyse the ranks on this Dask cluster")
     group = parser.add_argument_group("thresholds, also keys of [tool.opscope] in pyproject.toml")
     for name, field in THRESHOLDS.items():
         (about,) = field.type.__metadata__
-        default = format_bytes(field.default) if about.title == "SIZE" else field.default
+        default = (
+            format_bytes(field.default)
+            if about.title == "SIZE" and field.default
+            else field.default
+        )
         group.add_argument(
             f"--{name.replace('_', '-')}",
             metavar=about.title,
@@ -58,6 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
             with open_output(args.html) as stream:
                 stream.write(render_page(report, analysis.overviews(), args.source))
+    if args.budget:
+        report.caveats += _unmet_budget(report, parse_bytes(args.budget))
     if args.json:
         from opscope.report.json import to_json
 
@@ -66,8 +73,16 @@ def run(args: argparse.Namespace) -> int:
         from opscope.report.console import open_console
         from opscope.report.terminal import print_report
 
-        print_report(report, open_console(), args.full, args.html, args.source)
+        what_if = args.what_if or bool(args.budget)
+        print_report(report, open_console(), args.full, args.html, args.source, what_if)
     return _gate(report, failing)
+
+
+def _unmet_budget(report: Report, budget: int) -> list[str]:
+    peaks = [device.peak_allocated_bytes for device in report.devices.values()]
+    if max(peaks, default=0) <= budget or any(c.cheapest_that_fits for c in report.what_if):
+        return []
+    return [f"No set of the changes that opscope can replay fits in {format_bytes(budget)}."]
 
 
 def _gate(report: Report, failing: set[str]) -> int:
