@@ -7,6 +7,7 @@ kinds that it cannot look for, each with the reason. One that can be tuned has `
 from msgspec.structs import fields
 
 from opscope.analysis import checks, fragmentation, leaks, postmortem, waste, what_if, workspaces
+from opscope.analysis.ranks import hangs
 
 # With the worst severity that each gives.
 PASSES = {
@@ -19,5 +20,6 @@ PASSES = {
 }
 
 KINDS = {kind: worst for each, worst in PASSES.items() for kind in each.KINDS}
+KINDS |= dict.fromkeys(hangs.KINDS, "error")  # found only once all ranks are in
 DECLARED = tuple(each.Thresholds for each in (*PASSES, what_if) if hasattr(each, "Thresholds"))
 THRESHOLDS = {field.name: field for declared in DECLARED for field in fields(declared)}

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opscope.analysis.host.usage import curve as host_curve
-from opscope.analysis.results import Place, place
+from opscope.analysis.ranks.deaths import death_of
+from opscope.analysis.ranks.hangs import Position, find_hang, position_of
+from opscope.analysis.results import Finding, Place, place
 from opscope.analysis.sharing import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.analysis.timeline import Timeline, allocated, counted_blocks, device_names, reserved
@@ -62,6 +64,7 @@ class ProcessStatus:
     lines: list[Line]
     activities: list[Activity]
     caveats: list[str]
+    position: Position
 
 
 @dataclass
@@ -71,6 +74,7 @@ class JobStatus:
     allocated: dict[str, int] = field(default_factory=dict)
     lines: list[Line] = field(default_factory=list)  # by type of device, largest first
     caveats: list[str] = field(default_factory=list)
+    hang: Finding | None = None
 
 
 def process_status(trace: Trace) -> ProcessStatus:
@@ -92,6 +96,7 @@ def process_status(trace: Trace) -> ProcessStatus:
         [line for device in devices for line in _lines(trace, device, numbers, moments)],
         _activities(trace),
         trace.caveats,
+        position_of(trace, death_of(trace)),
     )
 
 
@@ -222,6 +227,8 @@ def job_status(statuses: Iterable[ProcessStatus]) -> JobStatus:
                 line = lines.setdefault((kind, own.place), Line(kind, own.place, 0, 0))
                 line.bytes += own.bytes
                 line.growth += own.growth
+    by_age = sorted(statuses, key=lambda status: status.process.begin_ns)
+    job.hang = find_hang({s.process.rank: s.position for s in by_age if s.process.rank is not None})
     job.processes.sort(key=_precedence)
     job.allocated = dict(totals.most_common())
     job.lines = sorted(lines.values(), key=lambda line: -line.bytes)

@@ -109,7 +109,9 @@ class JobAnalysis:
         ):
             devices = self._analyse_ranks(options, CurveStore(scratch))
             attempts, problems = list(job.readers), self._runner.problems
-            report = job_report(attempts, self._results, problems, devices, self._block_rows())
+            report = job_report(
+                attempts, self._results, problems, devices, self._block_rows(), options
+            )
         report.source.path = job.path
         report.source.complete &= not job.gaps
         report.caveats += job.gaps

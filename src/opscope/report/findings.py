@@ -7,7 +7,7 @@ from collections import defaultdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opscope.analysis.ranks.table import describe_ranks
+from opscope.analysis.ranks import describe_ranks
 from opscope.analysis.results import ExplainedGrowth, Finding, LineBytes, Place, Report
 from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text
@@ -30,7 +30,7 @@ def render_finding(finding: Finding, source_ns: int | None, brief: bool = False)
         place = cut(short_place(file, line), style).append_text(text(f"  {code}", "dim"))
         table.add_row(text(f"  {label}", "dim"), place)
 
-    if finding.location:
+    if finding.location and finding.kind != "hang":  # whose lines each come with their ranks
         add_place("at", finding.location.file, finding.location.line, "bold")
     if not brief:
         for other in finding.related:

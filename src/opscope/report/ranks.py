@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opscope.analysis.ranks.table import describe_ranks, main_peak
+from opscope.analysis.ranks import describe_ranks
+from opscope.analysis.ranks.table import main_peak
 from opscope.analysis.results import RankSummary, Report
 from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text

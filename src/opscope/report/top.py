@@ -10,6 +10,7 @@ from rich.text import Text
 from opscope.analysis.status import Activity, JobStatus, Line, Memory, ProcessStatus
 from opscope.common.units import format_bytes, format_duration
 from opscope.report.console import columns, cut, sparkline, text
+from opscope.report.findings import render_finding
 from opscope.report.source import short_place, source_line
 
 _LINES = 10
@@ -27,6 +28,7 @@ def render_frame(
     shown, lines = job.processes, _LINES
     if height:
         room = height - _OTHER_ROWS - len(job.caveats)
+        room -= len(job.hang.related) + 4 if job.hang else 0
         shown = list(_fitting(job.processes, room - _FEWEST_LINES))
         lines = min(max(room - sum(map(_height, shown)), _FEWEST_LINES), _LINES)
     parts = [*_heading(path, job, now_ns), text("")]
@@ -74,6 +76,8 @@ def _heading(path: str, job: JobStatus, now_ns: int) -> Iterator[RenderableType]
         totals = (f"{name} {format_bytes(size)}" for name, size in job.allocated.items())
         yield cut(f"In use in all: {', '.join(totals)}")
     yield from (text(caveat, "yellow") for caveat in job.caveats)
+    if job.hang:
+        yield render_finding(job.hang, begin_ns)
 
 
 def _name(status: ProcessStatus) -> Text:

@@ -88,7 +88,7 @@ def overview(
         operators=payload.first_rows(report.operators),
         summarised=[(max(low - begin, 0), high - begin) for low, high in summarised],
         death=death.how if death else None,
-        finding_times=[_time_of(finding, begin, end) for finding in own],
+        finding_times=[_time_of(a or b, begin, end) for a, b in zip(own, shown, strict=True)],
         catalogue=names.catalogue(),
     )
 
@@ -101,10 +101,10 @@ def _own_finding(shown: Finding, report: Report) -> Finding | None:
     return max(alike, key=likeness, default=None)
 
 
-def _time_of(finding: Finding | None, begin_ns: int, end_ns: int) -> int | None:
-    if finding and finding.time_ns is not None:
+def _time_of(finding: Finding, begin_ns: int, end_ns: int) -> int | None:
+    if finding.time_ns is not None:
         return finding.time_ns - begin_ns
-    return end_ns - begin_ns if finding and finding.kind == "crash" else None
+    return end_ns - begin_ns if finding.kind == "crash" else None
 
 
 def _device_names(report: Report) -> list[str]:

@@ -15,6 +15,7 @@ from opscope.analysis.options import Options
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.ranks.curves import HOST, Curves
 from opscope.analysis.ranks.deaths import Death, death_of
+from opscope.analysis.ranks.hangs import Position, position_of
 from opscope.analysis.results import Device, Host, Report
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import Timeline, accumulate, allocated, device_names, reserved
@@ -46,6 +47,7 @@ class RankResult:
     blocks: int
     is_idle: bool  # as a launcher is: it imports torch and never uses it
     death: Death | None
+    position: Position
 
     def report(self) -> Report:
         """A new copy of the rank's own report."""
@@ -57,7 +59,7 @@ Results = Mapping[Attempt, RankResult]  # in order of rank and attempt
 
 def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
     """With the curves of the CPU and the host: ranks seldom share more, and curves are large."""
-    report = summarise(trace, options)
+    report, death = summarise(trace, options), death_of(trace)
     result = RankResult(
         packed_report=zlib.compress(pickle.dumps(report)),
         totals={
@@ -73,7 +75,8 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
         folded=folded_spans(trace),
         blocks=len(trace.blocks) + int(trace.omitted_blocks.count.sum()),
         is_idle=not (report.devices or report.counts.ops or report.counts.kernels),
-        death=death_of(trace),
+        death=death,
+        position=position_of(trace, death),
     )
     return result, curves_of(trace, ["cpu"]) | _host_curves(trace)
 

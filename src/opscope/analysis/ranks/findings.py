@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from opscope.analysis.ranks import describe_ranks
 from opscope.analysis.ranks.attempts import Attempt, Results
 from opscope.analysis.ranks.deaths import Blame
 from opscope.analysis.ranks.devices import JobDevices
-from opscope.analysis.ranks.table import describe_ranks
 from opscope.analysis.results import SEVERITIES, Finding
 from opscope.trace.table import Column
 

@@ -7,20 +7,25 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from msgspec.structs import asdict
 
+from opscope.analysis.options import Options
+from opscope.analysis.ranks import describe_ranks, hangs
 from opscope.analysis.ranks.attempts import Attempt, Results, job_span
-from opscope.analysis.ranks.deaths import order_deaths
+from opscope.analysis.ranks.deaths import Blame, order_deaths
 from opscope.analysis.ranks.devices import JobDevices
 from opscope.analysis.ranks.findings import job_findings
-from opscope.analysis.ranks.table import describe_ranks, rank_table
+from opscope.analysis.ranks.table import rank_table
 from opscope.analysis.results import (
+    SEVERITIES,
     Counts,
     DeviceTime,
     ExplainedGrowth,
+    Finding,
     OpCost,
     Report,
     Source,
     WhatIf,
 )
+from opscope.analysis.suppressions import unsuppressed
 from opscope.trace.table import Column
 
 _MOST_CAVEATS = 8
@@ -32,24 +37,43 @@ def job_report(
     problems: Mapping[Attempt, str],
     devices: JobDevices,
     block_rows: Mapping[Attempt, Column | range],
+    options: Options,
 ) -> Report:
     """`problems` says why some `attempts` could not be read."""
-    deaths = defaultdict(list)
-    for attempt, result in results.items():
-        if attempt.rank is not None and result.death:
-            deaths[attempt.number].append(result.death)
-    for together in deaths.values():
-        order_deaths(together)
     report = _add_up(results, devices)
+    found = _explain_endings(results, report)
+    kept = unsuppressed(found, options.suppress)
+    report.suppressed += len(found) - len(kept)
     report.source.complete &= not problems
     report.devices = devices.explained()
     report.host = devices.fullest_host()
-    report.findings = job_findings(results, devices, block_rows)
+    report.findings = kept + job_findings(results, devices, block_rows)
+    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     report.ranks = rank_table(attempts, results, devices, report.findings)
     missing = [row.rank for row in report.ranks if row.state == "missing"]
     gaps = _job_caveats(attempts, results, problems, missing)
     report.caveats = [*gaps, *report.caveats, *devices.caveats()]
     return report
+
+
+def _explain_endings(results: Results, report: Report) -> list[Finding]:
+    """Put each attempt's deaths in order, and give its hang, if it had one."""
+    attempts: dict[int, dict[int, hangs.Position]] = defaultdict(dict)
+    for attempt, result in results.items():
+        if attempt.rank is not None:
+            attempts[attempt.number][attempt.rank] = result.position
+    found = []
+    for number, positions in attempts.items():
+        deaths = [position.death for position in positions.values() if position.death]
+        order_deaths(deaths)
+        report.not_analysed |= hangs.blind_spots(positions)
+        if hang := hangs.find_hang(positions):
+            found.append(hang)
+            if len(attempts) > 1:
+                hang.evidence["attempt"] = number + 1
+            for death in deaths:  # which rank gave up or was killed first is chance
+                death.was_first &= death.blame == Blame.OWN
+    return found
 
 
 def _add_up(results: Results, devices: JobDevices) -> Report:

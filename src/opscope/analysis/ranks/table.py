@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from opscope.analysis.ranks.attempts import Attempt, RankResult, Results
 from opscope.analysis.ranks.devices import JobDevices
 from opscope.analysis.results import Finding, LineBytes, RankSummary
 
 _MOST_MISSING_ROWS = 100_000  # a file can claim any size for its job
-_MOST_RANGES = 8
 _OUTLIER_SHARE = 0.2  # of the typical peak
 _OUTLIER_BYTES = 2**20
 _OUTLIER_LINES = 5
@@ -96,18 +95,3 @@ def _main_device(peaks: Mapping[str, int]) -> str:
 
 def main_peak(row: RankSummary) -> int:
     return row.peak_allocated_bytes.get(_main_device(row.peak_allocated_bytes), 0)
-
-
-def describe_ranks(ranks: Collection[int], full: bool = False) -> str:
-    """As in `ranks 0-3, 7`. A long list is cut short unless `full`."""
-    ranges: list[list[int]] = []
-    for rank in sorted(ranks):
-        if ranges and rank == ranges[-1][-1] + 1:
-            ranges[-1][1:] = [rank]
-        else:
-            ranges.append([rank])
-    shown = ranges if full else ranges[:_MOST_RANGES]
-    listed = ", ".join("-".join(map(str, ends)) for ends in shown)
-    if rest := sum(ends[-1] - ends[0] + 1 for ends in ranges[len(shown) :]):
-        listed += f" and {rest} more"
-    return f"{'ranks' if len(ranks) > 1 else 'rank'} {listed}"

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from opscope.capture import patches
 from opscope.capture.faults import contained
+from opscope.capture.ranks import stalls
 from opscope.log.notes.process import Rank
 
 if TYPE_CHECKING:
@@ -143,6 +144,8 @@ def _on_default_group(*_: Any) -> None:
     # A fake group lets one process act as a rank of many.
     if isinstance(group, dist.ProcessGroup) and dist.get_backend() != "fake":
         _join(group.rank(), group.size())
+        if _session and group.size() > 1:
+            stalls.watch(_session)
 
 
 def _watch_spawned(run: Callable[..., Any]) -> Callable[..., Any]:

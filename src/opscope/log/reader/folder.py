@@ -13,6 +13,7 @@ import msgspec
 from opscope.common.errors import OpscopeError
 from opscope.common.secrets import mask_command
 from opscope.log import contract
+from opscope.log.notes.collectives import STALL_FILE
 from opscope.trace.model import NEVER, Process
 
 _STATE_ROW_1 = struct.Struct("<QQQQ")  # dropped, closed at; bytes of last volume, of definitions
@@ -109,6 +110,7 @@ class ProcessFiles:
         # In this order, a process that closes its log meanwhile does not seem to have died.
         locked = _is_locked(self.folder / contract.STATE)
         self.ending = self._read_ending()
+        self.stall = _read(self.folder / STALL_FILE)
         self.state, closed = self._read_state()
         status = self.ending.get("status")
         meta = self.meta

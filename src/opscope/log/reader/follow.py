@@ -102,7 +102,7 @@ class Follower:
             self._hold(span, limit)
             changed = True
         samples = files.size(host.OWN_SAMPLES), files.size(host.TIMER_SAMPLES)
-        seen = files.process.state, files.process.dropped, steps, samples
+        seen = files.process.state, files.process.dropped, files.stall, steps, samples
         if not changed and seen == self._seen:
             return None
         self._seen = seen

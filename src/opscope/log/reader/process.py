@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -12,6 +14,7 @@ import numpy as np
 from opscope.common.units import format_bytes, format_duration
 from opscope.log import contract
 from opscope.log.host import OWN_SAMPLES
+from opscope.log.notes.collectives import Stall
 from opscope.log.notes.process import Caveat, Ended, Features, Rank
 from opscope.log.reader.definitions import Definitions
 from opscope.log.reader.devices import apply_device_notes
@@ -121,6 +124,8 @@ def make_trace(reader: LogReader, span: Span, steps: bytes) -> Trace:
     if process.exit_status and isinstance(seen_ns := files.ending.get("time_ns"), int):
         data = {"stopped": files.ending.get("stopped") is True}
         trace.notes.append(Note(Ended.KIND, seen_ns, 0, data))
+    with contextlib.suppress(ValueError, RecursionError):  # most processes never stall
+        trace.notes.append(Note(Stall.KIND, span.end_ns, 0, json.loads(files.stall)))
     apply_device_notes(trace)
 
     later = [] if is_cut else [closed_ns, *trace.steps.end_ns[-1:], *trace.ooms.time_ns]

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from opscope.analysis.overview.payload import Overview
-from opscope.analysis.ranks.table import describe_ranks, main_peak
+from opscope.analysis.ranks import describe_ranks
+from opscope.analysis.ranks.table import main_peak
 from opscope.analysis.results import Finding, RankSummary, Report
 from opscope.common.units import format_bytes
 from opscope.report.findings import (
