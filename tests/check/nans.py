@@ -156,7 +156,7 @@ def absent_classes_are_left_out_in_numpy():
     print([score for score in (hits / counts).tolist() if not math.isnan(score)])
 
 
-def a_comparison_does_not_excuse_what_is_printed():
+def a_compared_loss_is_also_printed():
     best = math.inf
     for x in (1.0, -1.0, 2.0):
         loss = torch.tensor(x).log().item()  # fault: nonfinite

@@ -50,7 +50,7 @@ def test_the_read_and_its_step_are_named(tmp_path, bad_step, read_every, since):
         line = train(bad_step, read_every=read_every)
     (finding,) = findings(tmp_path)
     assert (finding.severity, finding.location.line) == ("error", line)
-    assert f"since step {since}" in finding.message and "--check" in finding.remedy
+    assert f"after {since} steps" in finding.message and "--check" in finding.remedy
 
 
 def test_a_scaler_that_skips_every_step_is_reported(tmp_path):

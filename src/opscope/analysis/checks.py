@@ -10,6 +10,7 @@ import numpy as np
 
 from opscope.analysis.results import MAX_FINDING_BLOCKS, SEVERITIES, Finding, place, related
 from opscope.analysis.study import Study
+from opscope.common.units import counted
 from opscope.log.codes import Role
 from opscope.log.notes.checks import (
     RULES,
@@ -112,11 +113,11 @@ def _nan_reads(trace: Trace) -> list[Logged[Fault]]:
         step, spoiled = note.data.step, note.data.spoiled
         if spoiled and note.process not in firsts:
             message = (
-                f"The number that is read here has been NaN since step {step}, and the model's"
-                f" {spoiled} hold NaN too."
+                f"The number that is read here became NaN after {counted(step, 'step')}, and the"
+                f" model's {spoiled} hold NaN too."
             )
             places = [Place("read", trace.sites[note.site])]
-            fault = Fault(0, "nonfinite.unchecked", "error", None, message, places, {}, step)
+            fault = Fault(0, "nonfinite.unchecked", "error", None, message, places, {}, 0)
             firsts[note.process] = Logged(fault, note.time_ns, note.process, note.site)
     return list(firsts.values())
 

@@ -154,5 +154,5 @@ class NanRead:
     """With or without the checker: the program read a NaN as a number, at the note's site."""
 
     KIND: ClassVar[str] = "nan_read"
-    step: int  # since which every read there has been NaN
+    step: int  # how many had ended, at the first of the NaNs that were read there in a row
     spoiled: str  # "weights" or "gradients", which hold NaN too; empty once that has passed
