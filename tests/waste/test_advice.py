@@ -18,6 +18,7 @@ from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
 from opscope.api.loading import load_trace
 from opscope.trace.sites import Frame, Site
+from opscope.trace.table import Pool
 
 HERE = Path(__file__).parent
 PROGRAMS = runpy.run_path(str(HERE / "programs.py"))
@@ -212,6 +213,19 @@ def test_without_stacks_advice_names_operators(recorded, name, kind, op):
     assert (found.kind, found.location, found.op) == (kind, None, op)
     assert op in found.remedy
     assert found.bytes == pytest.approx(recorded[1][name][0]["saved"], rel=0.03)
+
+
+@pytest.mark.parametrize(("code", "findings"), [("", 1), ("side = torch.cuda.Stream()", 0)])
+def test_no_advice_on_a_device_whose_streams_the_program_chooses(recorded, code, findings):
+    trace = load_trace(recorded[0] / "kept_logits.opscope")
+    trace.strings[trace.strings.find("cpu")] = "cuda:0"
+    trace.strings = Pool(*trace.strings)
+    for note in trace.notes:
+        if note.kind == "source":
+            note.data["text"] += f"\n{code}"
+    result = summarise(trace, Options())
+    assert len(result.findings) == findings
+    assert ("late_free" in result.not_analysed) == (not findings)
 
 
 def test_nothing_is_said_of_what_compiled_kernels_may_have_used(recorded):

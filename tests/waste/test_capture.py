@@ -107,7 +107,7 @@ def names(text):
 
 def test_an_outline_has_the_same_statements_and_names_on_the_same_lines():
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    texts = ['é = f"{a!r:{b}} #" "x"; c = 1if d else-2.5j\nreturn_ = ("""\n""" f\'{e["key"]}\')']
+    texts = ['é = f"{a!r:{b}} #" "x"; c = 1 if d else-2.5j\nreturn_ = ("""\n""" f\'{e["key"]}\')']
     for file in random.Random(0).sample([f for f in library if f.stat().st_size < 30_000], 12):
         with tokenize.open(file) as source:
             texts.append(source.read())

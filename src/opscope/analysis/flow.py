@@ -187,8 +187,13 @@ class Scope:
 
     def _try(self, statement: Statement, exits: _Exits) -> Statement:
         node = vars(statement.node)
-        final = self._block(node["finalbody"], statement, statement.end, exits, optional=False)
-        if node["finalbody"]:
+        final = statement.end
+        if node["finalbody"]:  # after it, an exception or a jump goes on its way
+            onward = Statement(self, successors=[final], handlers=list(exits.handlers))
+            inside = ast.walk(statement.node) if statement.node else ()
+            if exits.loop and any(isinstance(n, ast.Break | ast.Continue) for n in inside):
+                onward.successors += [exits.loop, exits.loop.end]
+            final = self._block(node["finalbody"], statement, onward, exits, optional=False)
             exits = exits._replace(handlers=(final, *exits.handlers))
         handlers = [self._block(each.body, statement, final, exits) for each in node["handlers"]]
         otherwise = self._block(node["orelse"], statement, final, exits, optional=False)

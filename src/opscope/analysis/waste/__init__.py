@@ -32,6 +32,7 @@ from opscope.analysis.waste.variables import Unproven
 from opscope.analysis.waste.wording import describe
 
 KINDS = ("late_free", "early_alloc", "idle")  # from the least trouble to fix to the most
+_IN_DOUBT = (Unproven, RecursionError)  # the latter for source that is too deep to follow
 _MIN_BYTES = 16 * 1024
 _WORTH_THE_TROUBLE = 2.5  # times the saving of an easier fix
 
@@ -54,6 +55,8 @@ def blind_spots(study: Study) -> dict[str, str]:
             why = "needs run --level ops, without --steps"
     elif (sites := Sites(trace)).graphed.any():
         why = "what a replayed device graph uses cannot be seen"
+    elif _beside_own_streams(study, Source(trace)):
+        why = "a stream that the program chose may still be using what its lines are done with"
     elif sites.compiled.any():
         why = "what torch.compile's kernels use cannot be seen, so only the rest was examined"
     elif len(opaque_ops(trace)):
@@ -70,9 +73,16 @@ def find(study: Study) -> list[Finding]:
     search = _Search(study)
     if search.sites.graphed.any():  # a replay uses its tensors with no event at all
         return []
-    found = [finding for device in study.timelines for finding in search.findings(device)]
+    devices = sorted(set(study.timelines) - _beside_own_streams(study, search.source))
+    found = [finding for device in devices for finding in search.findings(device)]
     found.sort(key=lambda finding: -finding.bytes)
     return fold(found, lambda finding: (finding.kind, finding.location or finding.message))
+
+
+def _beside_own_streams(study: Study, source: Source) -> set[str]:
+    """The accelerators, if the user's code makes streams: then a variable may be a guard."""
+    makes_streams = any("Stream(" in each.text for each in source.files.values())
+    return set(study.timelines) - {"cpu"} if makes_streams else set()
 
 
 class _Search:
@@ -140,10 +150,10 @@ class _Search:
             if not len(life.rows):
                 continue
             late = None
-            with suppress(Unproven):
+            with suppress(*_IN_DOUBT):
                 fixes.append(late := free_sooner(life, source, peak_ns))
-            with suppress(Unproven):
+            with suppress(*_IN_DOUBT):
                 fixes.append(allocate_later(life, source, timeline, late))
-            with suppress(Unproven):
+            with suppress(*_IN_DOUBT):
                 fixes.append(set_aside(life, source, peak_ns, self.thresholds.idle_ops))
         return [fix for fix in fixes if fix]

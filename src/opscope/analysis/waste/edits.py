@@ -122,6 +122,7 @@ def release(
     plan = Plan(reading=lines_of(*(reader for each in variables for reader in each.readers)))
     places = list(_places_after(last, start))
     for variable in variables:
+        _check_private(source, variable)
         later = readers(places[0].end if places else last, variable.name)
         if any(may_read_data(each, variable.name) and not source.ran(each) for each in later):
             raise Unproven  # the memory is kept for code that this run did not reach
@@ -130,11 +131,9 @@ def release(
     plan.edits = [_edit("remove", each.bound_at) for each in stored_for_nothing]
     variables = [each for each in variables if each not in stored_for_nothing]
     for each in variables:
-        if each.container and each.is_local and _is_read_at_fixed_places(source, each):
+        if each.container and "." not in each.name and _is_read_at_fixed_places(source, each):
             plan.to_trim = each.name
             return plan
-    for variable in variables:
-        _check_private(source, variable)
     for place in places:
         held = (v.name for v in variables if place.end in while_bound(v.bound_at.bound, v.name))
         names = list(dict.fromkeys(held))
@@ -196,8 +195,8 @@ def _is_never_read(source: Source, variable: Variable, start: Statement) -> bool
     if any(getattr(call.func, "attr", "") not in ("append", "detach") for call in calls):
         return False
     if variable.container:
-        return variable.is_local and _is_fresh(variable) and not _entries_read(source, variable)
-    return _is_own_attribute(source, variable) and not any(mentioning(source, variable))
+        return "." not in variable.name and not _entries_read(source, variable)
+    return "." in variable.name and not any(mentioning(source, variable))
 
 
 def _entries_read(source: Source, container: Variable) -> list[ast.AST]:
@@ -226,16 +225,11 @@ def _check_private(source: Source, variable: Variable) -> None:
     scope, name = variable.bound_at.scope, variable.name
     if "." in name:
         elsewhere = [s for s in mentioning(source, variable) if s.scope is not scope]
-        private = (
-            _is_own_attribute(source, variable)
-            and key(name) not in scope.captured
-            and all(s.scope.name == "__init__" != scope.name for s in elsewhere)
-            and (
-                scope.name == "__init__"
-                or not readers(scope.entry, name)
-                or _runs_once(source, scope)
-            )
-        )
+        constructor = scope.name == "__init__"
+        private = _is_own_attribute(source, variable) and key(name) not in scope.captured
+        private &= all(each.scope.name == "__init__" and not constructor for each in elsewhere)
+        if readers(scope.entry, name) and not constructor:  # a second call would need it
+            private &= _runs_once(source, scope)
     else:
         private = variable.is_local and (not variable.container or _is_fresh(variable))
         if not scope.parent and scope.file in source.imported:
@@ -264,11 +258,11 @@ def _callers(source: Source, scope: Scope) -> list[tuple[Statement, ast.AST, boo
     return [(s, r.node, r.deferred) for s in statements for r in s.mentions if r.key in names]
 
 
-def _runs_once(source: Source, scope: Scope, depth: int = 0) -> bool:
+def _runs_once(source: Source, scope: Scope) -> bool:
     if not scope.parent:
         return True
     callers = _callers(source, scope)
-    if len(callers) != 1 or depth > len(source.files) + 20:
+    if len(callers) != 1 or callers[0][0].scope is scope:
         return False
     statement, node, deferred = callers[0]
     if deferred or getattr(parent_of(node), "func", None) is not node:
@@ -276,7 +270,7 @@ def _runs_once(source: Source, scope: Scope, depth: int = 0) -> bool:
     while node is not statement.scope.node:
         if isinstance(node := parent_of(node), _LOOPS):
             return False
-    return _runs_once(source, statement.scope, depth + 1)
+    return _runs_once(source, statement.scope)
 
 
 def check_not_cached(source: Source, usage: Usage, calls: Stack) -> None:
@@ -305,13 +299,18 @@ def clear_gradients(source: Source, last_use: Frame | None, freed: Frame | None)
         if needs and not source.ran(statement):
             raise Unproven
     for call in filter(None, (clearing, last)):
-        match call.node if call.scope is last.scope else None:
-            case ast.Expr(
-                ast.Call(ast.Attribute(owner, "zero_grad" | "step" as method), arguments)
-            ):
-                if path(owner) and (method == "zero_grad" or not arguments):
-                    return Plan([_edit("add", last, code=f"{path(owner)}.zero_grad()")], last)
+        if call.scope is last.scope and (optimizer := _optimizer(call.node)):
+            return Plan([_edit("add", last, code=f"{optimizer}.zero_grad()")], last)
     return Plan()
+
+
+def _optimizer(node: ast.stmt | None) -> str | None:
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(owner, "zero_grad"))):
+            return path(owner)
+        case ast.Expr(ast.Call(ast.Attribute(owner, "step"), [])):
+            return path(owner)
+    return None
 
 
 def without_graph(source: Source, calls: Stack) -> Plan:
@@ -403,6 +402,8 @@ def allocate_when_needed(
         raise Unproven
     name, using = variables[0].name, variables[0].readers
     _check_private(source, variables[0])
+    if target not in using:
+        raise Unproven
     following = [target, *_later_siblings(target)]
     last = max(using, key=lambda each: each.span.stop)
     last = next((each for each in following if last.lines.start in each.span), start)

@@ -31,8 +31,8 @@ def describe(fix: Fix, source: Source, blocks: Column, saving: int, peak: int) -
     elif not fix.plan and place(fix.freed) != place(location):
         fix.freed = None  # it may have been the collector's doing, which the source would tell
     message, remedy = getattr(_Words(fix, blocks, location), fix.kind)()
-    scope = fix.plan.after.scope if fix.plan and fix.plan.after else None
-    if scope and not scope.parent and source.files[scope.file].cell:
+    edits = fix.plan.edits if fix.plan else []
+    if edits and source.files[edits[0].file].cell:
         remedy += " Check that no other cell needs it."
     uses = [("last used", fix.last_use), ("next used", fix.next_use)]
     if fix.kind == "early_alloc":
@@ -51,7 +51,7 @@ def describe(fix: Fix, source: Source, blocks: Column, saving: int, peak: int) -
         op=trace.strings[program.name(op)] if op >= 0 else None,
         bytes=saving,
         remedy=remedy,
-        edits=fix.plan.edits if fix.plan else [],
+        edits=edits,
         device=trace.strings[trace.blocks.device[blocks[0]]],
         blocks=blocks[:MAX_FINDING_BLOCKS].tolist(),
     )
