@@ -285,6 +285,30 @@ LATE_FREE = {
         #+del rows, data
         torch.randn(2048, 256).sum()
     """,
+    "given_to_a_meter": """
+        class Meter:
+            def update(self, scores): self.best = scores.max().item()
+        model, meter = nn.Linear(16, 2000), Meter()
+        for step in range(4):
+            logits = model(torch.randn(256, 16))  # at
+            loss = F.cross_entropy(logits, torch.randint(0, 2000, (256,)))
+            meter.update(logits)  # use
+            #+del logits
+            loss.backward()
+    """,
+    "attribute_that_one_method_needed": """
+        class Trainer:
+            def resume(self):
+                self.saved = {"weights": torch.randn(1024, 256), "step": 2}  # at
+                self.scale = self.saved["weights"].std()  # use
+                self.start = self.saved["step"]
+                #+del self.saved
+            def fit(self):
+                torch.randn(self.start * 1024, 256).sum()
+        trainer = Trainer()
+        trainer.resume()
+        trainer.fit()
+    """,
     "in_a_cycle": """
         gc.disable()
         node = {"value": torch.randn(1024, 256)}  # at

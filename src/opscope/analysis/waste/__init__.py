@@ -134,7 +134,7 @@ class _Search:
         peak_ns = timeline.peak_ns
         live = live_blocks(trace, device, peak_ns)
         live = live[~self.explained[live]]
-        candidates = find_candidates(program, live, peak_ns, enough) if len(program) else []
+        candidates = find_candidates(program, source, live, peak_ns, enough) if len(program) else []
         groups = {c.holder: members(program, c, trace.strings.find(device)) for c in candidates}
         # Dropping a variable frees all that it holds, so one escaped pointer rules it out.
         groups = {h: rows for h, rows in groups.items() if not self.unobserved[rows].any()}

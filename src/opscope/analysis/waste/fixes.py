@@ -99,7 +99,8 @@ def free_sooner(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     made = program.sites.stack(life.site[one])[holder.depth :]
     if fix.ending == "never":
         edits.check_not_cached(source, usage, made[1:])
-    freed = next(iter(program.sites.stack(life.free_site[one])[holder.depth :]), None)
+    freeing = program.sites.stack(life.free_site[life.ended_like(one)])[holder.depth :]
+    freed = freeing[0] if freeing else None
     collected = fix.ending == "collector"
     fix.plan = plan = edits.release(source, usage, holder.line, fix.last_use, freed, collected)
     spans = fix.spans
@@ -188,6 +189,7 @@ def _free_after(
         fix.last_use = program.line(fix.last_op, holder.depth)
         if fix.last_op <= life.made_last[one]:
             fix.cause = "never used"
+    one = life.ended_like(one)
     freeing = sites.stack(life.free_site[one])
     if life.free_ns[one] == NEVER:
         fix.ending = "never"

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache
 
 import numpy as np
 
-from opscope.analysis.waste.program import Program, shared_depth
+from opscope.analysis.flow import Source
+from opscope.analysis.waste.program import Program, Stack, shared_depth
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Origin
 from opscope.trace.lookup import at_rows
@@ -72,7 +74,9 @@ def _on_record(program: Program, rows: Column) -> Column:
     return rows[own & (blocks.alloc_ns[rows] >= since)]
 
 
-def find_candidates(program: Program, live: Column, peak_ns: int, enough: float) -> list[Candidate]:
+def find_candidates(
+    program: Program, source: Source, live: Column, peak_ns: int, enough: float
+) -> list[Candidate]:
     """The largest holders of at least `enough` bytes that are unused at the peak."""
     trace, blocks, sites = program.trace, program.trace.blocks, program.sites
     rows = _on_record(program, live)
@@ -94,7 +98,7 @@ def find_candidates(program: Program, live: Column, peak_ns: int, enough: float)
     groups = np.split(chosen[order], np.flatnonzero(np.diff(pattern[order])) + 1)
     groups.sort(key=lambda group: -blocks.size[rows[group]].sum())
 
-    search = _HolderSearch(program, peak_ns, rows, previous)
+    search = _HolderSearch(program, source, peak_ns, rows, previous)
     candidates: dict[Holder, Candidate] = {}
     by_line: Counter[object] = Counter()
     for group in groups[: _MAX_PATTERNS if len(chosen) else 0]:
@@ -168,8 +172,11 @@ def members(program: Program, candidate: Candidate, device: int) -> Column:
 class _HolderSearch:
     """Tells from the stacks of a block's life which call has a variable for it."""
 
-    def __init__(self, program: Program, peak_ns: int, live: Column, previous: Column) -> None:
+    def __init__(
+        self, program: Program, source: Source, peak_ns: int, live: Column, previous: Column
+    ) -> None:
         self.program, self.peak_ns = program, peak_ns
+        self._statement = cache(source.statement)
         self.blocks, self.sites = blocks, sites = program.trace.blocks, program.sites
         pairs = np.unique(np.stack([blocks.site[live], program.site(previous)], axis=1), axis=0)
         # The statements with a result that the user's own code has used, and still holds.
@@ -201,12 +208,20 @@ class _HolderSearch:
             depth = program.running_depth(made, self.blocks.alloc_ns[row], self.peak_ns)
         elif sites.stack(self.free_site(row)):
             depth = self._freeing_depth(self._freed_like(row))
-            inner = [n for n in range(depth + 1, len(made)) if made[n].function == "__init__"]
-            if depth >= 0 and inner and used[: inner[-1]] == made[: inner[-1]]:
-                depth = inner[-1]  # an attribute that only the constructor needed
+            inner = self._attribute_depth(made)
+            if 0 <= depth < inner and used[:inner] == made[:inner]:
+                depth = inner  # an attribute that only the method which set it needed
         else:
             return self._kept_for_good(row, previous, following)
         return Holder(contents, made[depth], depth) if depth >= 0 else None
+
+    def _attribute_depth(self, made: Stack) -> int:
+        """That of the innermost constructor, or statement that sets an attribute, or -1."""
+        for depth, frame in reversed(list(enumerate(made))):
+            statement = self._statement(frame)
+            if frame.function == "__init__" or (statement and "." in "".join(statement.binds)):
+                return depth
+        return -1
 
     def _without_stacks(self, row: int) -> Holder | None:
         trace = self.program.trace
@@ -245,10 +260,8 @@ class _HolderSearch:
         returned = following == NEVER and used[: len(made)] == made and made in self._returning
         if not returned and all(self.sites.in_library(int(each)) for each in seen_at):
             return None
-        constructors = [n for n, frame in enumerate(made) if frame.function == "__init__"]
-        if constructors:  # an attribute, which any method can drop
+        if (own := self._attribute_depth(made)) >= 0:  # any method can drop it
             stack = program.stack(following) if following != NEVER else used
-            own = constructors[-1]
             unassigned = stack[: own + 1] == made[: own + 1]  # its statement was still running
             return Holder(Contents.TENSOR, made[own], own if unassigned else max(len(stack), 1) - 1)
         depth = program.running_depth(made, self.blocks.alloc_ns[row], self.peak_ns)

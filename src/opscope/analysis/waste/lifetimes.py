@@ -100,6 +100,12 @@ class Lifetimes:
     def live_at(self, time_ns: int) -> Column:
         return (self.alloc_ns <= time_ns) & (time_ns < self.free_ns)
 
+    def ended_like(self, one: int) -> int:
+        """For a tensor of the last step, the one before it, which shows how they are freed."""
+        earlier = np.flatnonzero(self.rebound & (self.size == self.size[one]))
+        in_last_step = self.free_ns[one] == NEVER and self.holder.contents == Contents.TENSOR
+        return int(earlier[-1]) if in_last_step and len(earlier) else one
+
     def major(self, chosen: Column) -> Column:
         return chosen[self.size[chosen] * _MINOR >= self.size[chosen].max()]
 
@@ -213,11 +219,24 @@ class Lifetimes:
         site, reads = program.site(accesses.position), accesses.role < Role.VIEW
         # A graph keeps its inputs until backward has run.
         run_backward = {each.forward for each in trace.sites}
-        building = np.unique(site[reads & trace.ops.builds_graph[program.rows(accesses.position)]])
-        lasting = [each for each in building if trace.sites[each].stack not in run_backward]
+        building = reads & trace.ops.builds_graph[program.rows(accesses.position)]
+        sites, first = np.unique(site[building], return_index=True)
+        lasting = [
+            each
+            for each, position in zip(sites, accesses.position[building][first], strict=True)
+            if trace.sites[each].stack not in run_backward and self._leaves_a_block(position)
+        ]
         lines = program.sites.lines
         unseen = lines([site for _, _, site in self.saves]) | program.compiled_lines
         return Usage(lines(site) | unseen, (lines(site[reads]) - lines(lasting)) | unseen)
+
+    def _leaves_a_block(self, position: int) -> bool:
+        """Whether anything that the statement makes from that operator on outlives it."""
+        program, blocks = self.program, self.program.trace.blocks
+        last = int(program.statements(position, self.holder.depth)[1])
+        next_ns = program.begin_ns[last + 1] if last + 1 < len(program) else NEVER - 1
+        made = (program.begin_ns[position] <= blocks.alloc_ns) & (blocks.alloc_ns < next_ns)
+        return bool((made & (blocks.free_ns > next_ns)).any())
 
     def in_unused_graph(self, time_ns: int) -> bool:
         """Whether what is live then lies in an autograd graph that no backward pass ever runs."""

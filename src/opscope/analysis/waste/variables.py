@@ -27,7 +27,7 @@ _METADATA = {
     *("dtype", "device", "is_cuda", "requires_grad", "is_contiguous", "len", "isinstance", "type"),
 }
 _VALUE_ONLY = {"item", "tolist", "argmax", "argmin", "backward", "float", "int", "bool"}
-_ADDS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
+_ADDS = {"append", "appendleft", "extend", "insert", "setdefault"}
 _COLLECTS = (ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Starred, ast.IfExp, ast.BoolOp)
 
 
