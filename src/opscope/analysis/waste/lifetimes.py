@@ -102,7 +102,8 @@ class Lifetimes:
 
     def ended_like(self, one: int) -> int:
         """For a tensor of the last step, the one before it, which shows how they are freed."""
-        earlier = np.flatnonzero(self.rebound & (self.size == self.size[one]))
+        outlived_line = self.program.before(self.free_ns) > self.made_last
+        earlier = np.flatnonzero(self.rebound & outlived_line & (self.size == self.size[one]))
         in_last_step = self.free_ns[one] == NEVER and self.holder.contents == Contents.TENSOR
         return int(earlier[-1]) if in_last_step and len(earlier) else one
 
