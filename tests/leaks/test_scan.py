@@ -1,10 +1,12 @@
 """A scan changes nothing in the program, and its cost is bounded."""
 
 import pytest
+import torch
 from support import line_of, python, write_program
 
 import opscope
 from opscope.api.loading import load_trace
+from opscope.capture.holders import search
 
 PROGRAM = """
     import collections, gc, sys, weakref
@@ -123,3 +125,19 @@ def test_a_long_leak_in_a_trimmed_log(folder):
     (finding,) = leaks(folder / "trimmed")
     assert (finding.holder, finding.bytes_per_step) == ("kept[*]", 2048)
     assert len(scans(folder / "trimmed")) <= 10
+
+
+@pytest.mark.parametrize("limited", [False, True])
+def test_a_scan_that_ran_out_says_so(tmp_path, monkeypatch, limited):
+    if limited:
+        monkeypatch.setattr(search, "WORK", 10)
+        monkeypatch.setattr(search, "HEAP_WORK", 10)
+    kept = {"deep": [[[[]]]]}
+    with opscope.record(tmp_path / "run"):
+        for _ in range(8):
+            kept["deep"][0][0][0].append(torch.ones(4096))
+            opscope.step()
+    report = opscope.load(tmp_path / "run").report()
+    (finding,) = report.findings
+    assert (finding.kind, finding.holder is None) == ("leak", limited)
+    assert any("stopped at its limit" in caveat for caveat in report.caveats) == limited

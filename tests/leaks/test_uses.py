@@ -209,3 +209,10 @@ def test_a_variable_of_the_same_name_in_another_file_is_another_variable(tmp_pat
     code = compile(runner.read_text(), runner, "exec")
     (finding,) = leaks(tmp_path, lambda: exec(code, {"program": program}))
     assert (finding.holder, finding.location.file) == ("results[*]", __file__)
+
+
+def test_a_sparse_tensor_has_a_category(tmp_path):
+    with opscope.record(tmp_path / "run"):
+        adjacency = torch.ones(1000).to_sparse()
+        opscope.label(adjacency, "graph")
+    assert opscope.load(tmp_path / "run").report().devices["cpu"].by_category["graph"] == 12_000

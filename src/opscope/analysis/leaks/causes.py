@@ -40,7 +40,7 @@ class Purpose(NamedTuple):
     """Why the program keeps memory."""
 
     reason: str
-    reader: Reader = Reader(None, "afterwards")
+    reader: Reader = Reader(None, "unknown")
 
 
 @dataclass(eq=False)
@@ -227,7 +227,7 @@ def _purpose(history: History, uses: Uses, growth: Growth, holder: Holder | None
         hidden = uses.escapes(growth) or (history.steps_are_guessed and uses.are_wrapped(growth))
         return Purpose("no operator shows its use") if hidden else None
     frames = (Frame(read.file, read.line) for read in holder.reads)
-    reader = Reader(next(frames, None), "afterwards")
+    reader = Reader(next(frames, None), "unknown")
     if holder.exported:
         return Purpose("the source saves it, samples it or waits for it to fill", reader)
     # No operator shows what NumPy or a sparse kernel reads, or what a program has yet to do.

@@ -24,6 +24,7 @@ _BY_WAY_HELD = {
     "cycle": "break the cycle with `del` or a weakref: only the garbage collector frees it",
     "traceback": "keep str(error) or the formatted traceback: an exception holds its frames",
     "task": "cancel the task once it is no longer needed: while it waits, it holds its variables",
+    "thread": "let each thread end once it is no longer needed: until then it holds its variables",
     "pack_hook": "return tensor.detach() from the pack hook: an output that it returns as it is"
     " forms a cycle with its own node, which only backward through that node can break",
     "uncoalesced": "call .coalesce() on the sum: adding sparse tensors keeps the rows of both",
@@ -192,7 +193,8 @@ def _growth_remedy(history: History, cause: Cause) -> str:
             return _RESET
         return "the metric keeps every prediction: give it thresholds=N, or compute_on_cpu=True"
     if holder and holder.via == "uncoalesced":
-        return _BY_WAY_HELD[holder.via]
+        is_gradient = holder.path.endswith(".grad")
+        return "set .grad to None after each step" if is_gradient else _BY_WAY_HELD[holder.via]
     if cause.purpose.reason == BOUNDED:
         return "check that it fits in memory at its bound, or lower the bound"
     if when == "at times":
@@ -200,6 +202,8 @@ def _growth_remedy(history: History, cause: Cause) -> str:
         return f"if each epoch should start afresh, clear it after {reading}; otherwise bound it"
     if when == "always":
         return "bound it, as with deque(maxlen=...) or a limit on its length, if it may run longer"
+    if when == "unknown" and cause.growths[0].across_steps:
+        return "clear it once it has been read, bound it, or reduce each batch before keeping it"
     return "reduce each batch to what is needed before keeping it, or write it out as you go"
 
 

@@ -25,7 +25,7 @@ _FEWEST_READ = 3  # additions: a look at the first and the last is no use of the
 
 class Reader(NamedTuple):
     frame: Frame | None
-    when: str  # "always", "at times" as at the end of each epoch, or "afterwards"
+    when: str  # "always", "at times" as at the end of each epoch, "afterwards" or "unknown"
 
 
 class PinnedView(NamedTuple):

@@ -21,7 +21,6 @@ _NEAR_THE_PEAK = 0.9
 _STEPS_TO_ADD_UP = 1024  # of the least rate, which slower growth must equal in all
 _SCANNED_BY = 25  # live blocks, at which even a loop of one line has had its holder sought
 _LOADERS = {"load_state_dict", "from_pretrained", "_load"}  # functions of libraries
-_SMALL = "it is a small share of the peak"
 
 
 class Verdict(NamedTuple):
@@ -86,7 +85,7 @@ def _why_no_warning(history: History, cause: Cause) -> str | None:
     stays = lasts(history, cause) or growth.remade
     unending = _is_carried_graph(history, cause) or (stays and growth.across_steps)
     if not (unending or _is_notable(history, cause)):
-        return _SMALL
+        return "it is freed later, and it adds little to the peak"
     if cause.pinned:
         return None
     return _why_harmless(history, cause) if cause.holder or stays else "it is freed later"
@@ -103,8 +102,10 @@ def _why_no_advice(history: History, cause: Cause) -> str | None:
     unending &= lasts(history, cause)
     large = share >= _SIZEABLE and _is_near_the_peak(history, cause)
     enough = cause.bytes >= thresholds.growth_min_bytes and share >= thresholds.growth_min_share
-    if not (enough and (unending or large)):
-        return f"{cause.purpose.reason}, and {_SMALL}"
+    if not enough:
+        return f"{cause.purpose.reason}, and it is small"
+    if not (unending or large):
+        return f"{cause.purpose.reason}, and it adds little to the peak"
     if growth.across_steps and growth.repeats > 1 + history.steps_are_guessed:
         return "it is emptied again and again"
     filled, released = np.searchsorted(history.step_ends, [growth.peak_ns, growth.released_ns])

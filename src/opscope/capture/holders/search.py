@@ -23,7 +23,7 @@ from opscope.log.notes.holders import Holder
 # In references followed: from the program's names, and through the whole heap.
 WORK, HEAP_WORK = 2_000_000, 40_000_000
 RAN_OUT = (
-    "A search for what holds memory stopped at its limit, so a leak may lack its holder,"
+    "A scan for what holds memory stopped at its limit, so a leak may lack its holder,"
     " and one inside a step may be missed."
 )
 _MAX_FILES = 12
@@ -88,10 +88,14 @@ class Search:
     ) -> None:
         self._sources = sources
         self.walk = Walk(types, on_match)
-        self.walk.allow(WORK)
         self._cycles: dict[int, list[Any]] = {}  # by their first object
         self._stacks = roots.running_frames()
-        self._locals = [found for stack in self._stacks for found in roots.frame_variables(stack)]
+        self._locals: list[tuple[bool, roots.Variables]] = []
+        self._threads: dict[int, int] = {}  # by the address of a local's value
+        self._in_many_threads: set[Root | None] = set()
+        for thread, stack in enumerate(self._stacks):
+            self._locals += (own := roots.frame_variables(stack))
+            self._threads |= {id(value): thread for _, names in own for _, value in names}
         self.in_comprehension = any(map(roots.is_gathering, self._stacks[0]))
         self.in_generator = any(frame.f_code.co_name == "<genexpr>" for frame in self._stacks[0])
         self._young = gc.get_objects(0) + gc.get_objects(1) if self.in_comprehension else []
@@ -118,12 +122,14 @@ class Search:
         spaces = {id(f.f_globals): (f.f_globals, f.f_code.co_filename) for f in outermost_first}
         if (main := sys.modules.get("__main__")) and not spaces:  # the program has ended
             spaces[id(vars(main))] = vars(main), getattr(main.__loader__, "path", "")
-        groups = [roots.global_variables(*space) for space in spaces.values()]
-        groups += [variables for is_users, variables in self._locals if is_users]
-        for variables in groups:
-            walk.start_from(variables)
-            for root, value in variables:
-                self._variables.setdefault(id(value), root)
+        global_groups = [roots.global_variables(*space) for space in spaces.values()]
+        local_groups = [variables for is_users, variables in self._locals if is_users]
+        for groups in (global_groups, local_groups):
+            walk.allow(WORK // 2)  # so that a large data set among the globals leaves some
+            for variables in groups:
+                walk.start_from(variables)
+                for root, value in variables:
+                    self._variables.setdefault(id(value), root)
         done = set(spaces)
         while fresh := [space for key, space in walk.namespaces.items() if key not in done]:
             done.update(walk.namespaces)
@@ -143,6 +149,7 @@ class Search:
         self._start_from([(root, item) for item in unnamed_containers(self._young)])
 
     def walk_other_frames(self) -> None:
+        self.walk.allow(WORK // 2)
         for _, variables in self._locals:
             self.walk.start_from(variables)
         self._climb()
@@ -153,7 +160,7 @@ class Search:
         walk.allow(HEAP_WORK)
         everything = gc.get_objects()
         heap = Heap(walk)
-        walk.allow(WORK)
+        walk.allow(WORK)  # even if the heap took all
         walk.spread(heap.lead_walk_to(lambda value: is_wanted(value) or self._has_graph(value)))
         self._climb()
         if not is_lacking() or not heap.complete:
@@ -176,6 +183,7 @@ class Search:
     def _climb(self) -> None:
         """Many variables lead to one graph. Those that outlast an iteration take it first."""
         walk = self.walk
+        walk.allow(WORK // 2)
         while heads := [head for head in walk.heads if head not in walk.under]:
             walk.heads = []
             walk.climb([head for head in heads if not self._is_passing(walk.chain(head))])
@@ -190,13 +198,25 @@ class Search:
 
     def compare(self, keys: list[int]) -> None:
         """Take these objects for like ones, so that their paths show what collects them."""
-        self._describer.find_forks([self.walk.chain(key) for key in keys])
+        chains = [self.walk.chain(key) for key in keys]
+        self._describer.find_forks(chains)
+        threads: dict[Root | None, set[int]] = defaultdict(set)
+        for start in {id(chain[0]) for chain in chains} & self._threads.keys():
+            threads[self.walk.roots.get(start)].add(self._threads[start])
+        self._in_many_threads.update(root for root, own in threads.items() if len(own) > 1)
 
     def path(self, key: int) -> Path:
         chain = self.walk.chain(key)
         if cycle := self._cycles.get(id(chain[0])):
             return self._describer.describe_cycle(cycle, chain)
-        return self._describer.describe(self.walk.roots.get(id(chain[0]), Root("?")), chain)
+        root = self.walk.roots.get(id(chain[0]), Root("?"))
+        if root not in self._in_many_threads:
+            return self._describer.describe(root, chain)
+        path = self._describer.describe(
+            root._replace(prefix=f"Thread -> {root.function}(): "), chain
+        )
+        path.via = "thread"
+        return path
 
     def note(self, path: Path) -> Holder:
         root = path.root
@@ -204,7 +224,7 @@ class Search:
         running = (frame.f_code.co_filename for frame in self._frames)
         files = filter(roots.is_users, dict.fromkeys([code, *path.files, root.file, *running]))
         sources = {file: self._sources[file] for file in list(files)[:_MAX_FILES]}
-        is_variable = root.file in sources and len(path.links) <= 2
+        is_variable = root.file in sources and len(path.links) <= 2 and path.via != "thread"
         carried = sources[root.file].carried if is_variable else {}
         lasts = carried.get((root.function, root.name), not root.function)
         holder = Holder(

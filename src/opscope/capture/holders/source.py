@@ -30,6 +30,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 ATTRIBUTE = "."  # the scope of attributes, of string keys, and of what functions return
+INSTANCE = "()"  # that of a method's `self`, which goes by the name of its class
 Symbol = tuple[str, str]  # a scope, which is a function's name or "" for the module, and a name
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -101,6 +102,7 @@ class Source(ast.NodeVisitor):
 
         self._scopes: list[tuple[str, set[str]]] = []  # the open functions, with their variables
         self._function = self._cls = ""
+        self._self: Symbol | None = None
         self._loop: tuple[int, int] | None = None
         self._seen_in_loop: set[str] = set()
         self._conditions: tuple[ast.expr, ...] = ()
@@ -188,6 +190,8 @@ class Source(ast.NodeVisitor):
         if len(names) == 1 and isinstance(node, ast.Name):
             scopes = (function for function, own in reversed(self._scopes) if names[0] in own)
             scope = next(scopes, "")
+            if (scope, names[0]) == self._self:
+                return [(INSTANCE, self._cls)]
         self.symbols[names[-1]].add((scope, names[-1]))
         return [(scope, names[-1])]
 
@@ -231,6 +235,8 @@ class Source(ast.NodeVisitor):
         names = [argument.arg for argument in arguments]
         is_static = "staticmethod" in map(_last_name, node.decorator_list)
         is_method = bool(self._cls) and not is_static and not self._function
+        if is_method and names:
+            self._self = node.name, names[0]
         callee = self._cls if node.name == "__init__" else node.name
         self._parameters[callee] = [(node.name, name) for name in names[is_method:]]
         self._functions[node.name] = self._tests[node.name] = node
@@ -295,11 +301,7 @@ class Source(ast.NodeVisitor):
         self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> None:
-        sides = (node.left, *node.comparators)
-        asks_if_empty = any(getattr(side, "value", None) in (0, 1) for side in sides)
-        for side in () if asks_if_empty else sides:
-            if isinstance(side, ast.Call) and _called_name(side) == "len" and side.args:
-                self._awaited.update(self._symbols(side.args[0]))
+        self._awaited.update(self._limited_lengths(node))
         self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.AugAssign) -> None:
@@ -324,6 +326,7 @@ class Source(ast.NodeVisitor):
         self.visit(target)
         if isinstance(target, ast.Subscript) and not _is_text(target.slice):
             how = "grow"
+            self._add(target)
             if isinstance(target.slice, ast.BinOp) and isinstance(target.slice.op, ast.Mod):
                 self.bounded.add(symbol)  # a ring
         else:
@@ -373,8 +376,24 @@ class Source(ast.NodeVisitor):
             self._remove(receiver, by_key=not all(isinstance(v, ast.Constant) for v in values))
         elif not (callee == "setdefault" and values and _is_empty(values[-1])):
             how = "grow" if callee in _GROWS else "accumulate" if callee[-1] == "_" else "call"
+            if callee in _GROWS:
+                self._add(receiver)
             names = _path_names(receiver) or _mutated_names(receiver)
             self._store(node, names if values else (), how, callee, values)
+
+    def _add(self, container: ast.AST) -> None:
+        """One that is fed only while it is short enough has a bound."""
+        parts = (part for condition in self._conditions for part in ast.walk(condition))
+        limited = {symbol for part in parts for symbol in self._limited_lengths(part)}
+        self.bounded |= limited.intersection(self._symbols(container))
+
+    def _limited_lengths(self, node: ast.AST) -> list[Symbol]:
+        """The containers whose length it compares with a limit, and not just to see if empty."""
+        sides = (node.left, *node.comparators) if isinstance(node, ast.Compare) else ()
+        if any(getattr(side, "value", None) in (0, 1) for side in sides):
+            return []
+        lengths = [s for s in sides if isinstance(s, ast.Call) and _called_name(s) == "len"]
+        return [symbol for call in lengths for arg in call.args for symbol in self._symbols(arg)]
 
     def _remove(self, container: ast.AST, by_key: bool) -> None:
         for symbol in self._symbols(container):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 
 from opscope.capture.holders.paths import ANY, Link, Path
-from opscope.capture.holders.source import ATTRIBUTE, Source, Statement, Symbol
+from opscope.capture.holders.source import ATTRIBUTE, INSTANCE, Source, Statement, Symbol
 from opscope.log.notes.holders import Holder, Read, Store
 
 _MAX_LINES = 6  # of stores, and of reads
@@ -27,7 +27,8 @@ def add_source_facts(holder: Holder, path: Path, sources: dict[str, Source]) -> 
         reads += [Read(file, line, by_key) for line, by_key in sorted(lines)]
         outer_aliases = _aliases(source, file, path, containers + named[-1:])
         holder.exported |= bool(outer_aliases & source.exported)
-        holder.bounded |= bool(aliases & source.bounded)
+        instances = {(INSTANCE, name) for name in path.classes}  # of a subclass of a container
+        holder.bounded |= bool((aliases | instances) & source.bounded)
         other_names = {name for _, name in aliases}
         other_names.update(*(source.items_named.get(name, ()) for name in container_names))
         is_elsewhere = bool(path.root.function) and file != path.root.file
@@ -95,6 +96,8 @@ def _score(
         return _hook_score(store, path, names)
     if path.via == "task" and path.function and store.method == path.function.co_name:
         return 14
+    if path.via == "thread":
+        return 14 * (store.how == "call" and root.function in store.mentions)
     if store.how == "call" and store.method in names and path.via != "cycle":
         # The holder itself is called: a metric, or a library's registry such as `finalize`.
         owner = next(iter(path.library_classes), "torch.")

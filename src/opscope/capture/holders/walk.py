@@ -51,7 +51,7 @@ class Walk:
         self._kinds: dict[int, Kind] = {}
 
     def allow(self, work: int) -> None:
-        self._limit = self.work + work
+        self._limit = max(self._limit, self.work + work)
 
     def spend(self, work: int) -> bool:
         """Whether it may go on."""

@@ -70,8 +70,8 @@ class Holder:
 
     path: str  # as it is shown
     function: str = ""  # whose local variable begins the path; empty for a global
-    # Or "hook", "cache", "traceback", "task", "cycle", "pack_hook" (a cycle that one made),
-    # or "uncoalesced" (a sparse tensor with repeated indices).
+    # Or "hook", "cache", "traceback", "task", "thread", "cycle", "pack_hook" (a cycle that one
+    # made), or "uncoalesced" (a sparse tensor with repeated indices).
     via: str = "reference"
     in_graph: bool = False  # the path goes through the autograd graph
     in_array: bool = False  # a NumPy array has the memory
