@@ -10,6 +10,7 @@ import tempfile
 import time
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ import opscope
 from opscope.analysis import leaks
 from opscope.analysis.options import Options
 from opscope.analysis.study import Study
-from opscope.capture import lifecycle
+from opscope.capture.holders.scan import Scan
 from opscope.trace.model import NEVER, Accesses, Blocks, Ops, Process, Steps, Trace
 from opscope.trace.sites import Frame, Site
 
@@ -73,14 +74,24 @@ def leaking():
 
 
 def scan_share(build, level):
-    """The schedule keeps its own account, which leaves out only a first walk of the whole heap."""
-    with tempfile.TemporaryDirectory() as folder, opscope.record(Path(folder, "run"), level):
-        schedule = lifecycle.current.requests["holders"].__self__
+    spent, run = [], Scan.run
+
+    def timed(*args):
+        began = time.thread_time()
+        try:
+            return run(*args)
+        finally:
+            spent.append(time.thread_time() - began)
+
+    with (
+        mock.patch.object(Scan, "run", timed),
+        tempfile.TemporaryDirectory() as folder,
+        opscope.record(Path(folder, "run"), level),
+    ):
         began, step = time.thread_time(), build()
         while time.thread_time() - began < SECONDS:
             step()
-    spent = schedule._spent
-    return f"{1000 * spent:4.0f} ms ({spent / SECONDS:5.1%}) in {schedule._scans:2} scans"
+    return f"{1000 * sum(spent):4.0f} ms ({sum(spent) / SECONDS:5.1%}) in {len(spent):2} scans"
 
 
 def long_trace(count):

@@ -232,7 +232,8 @@ def _purpose(history: History, uses: Uses, growth: Growth, holder: Holder | None
         return Purpose("the source saves it, samples it or waits for it to fill", reader)
     # No operator shows what NumPy or a sparse kernel reads, or what a program has yet to do.
     blind = holder.in_array or history.is_running or not history.sees_uses
-    blind = blind or uses.are_wrapped(growth)
+    dropped = growth.began_ns < history.trace.processes[history.process].detail_from_ns
+    blind = blind or dropped or uses.are_wrapped(growth)
     if blind and holder.via in ("reference", "uncoalesced"):
         if holder.read:
             return Purpose("the source reads it", reader)

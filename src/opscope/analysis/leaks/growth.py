@@ -42,13 +42,14 @@ def blocks_by_site(
     """In order of allocation, for the sites that ever had `least` live blocks, and for `also`.
 
     What backward frees was there for a purpose, and is left out. So are the libraries' workspaces,
-    and the blocks of a peak whose part of the log was dropped.
+    and the blocks of a peak whose part of the log was dropped, unless they outlast the steps.
     """
     blocks = trace.blocks
     backward = backward_sites(trace)
     own = (blocks.alloc_ns != BEFORE) & (blocks.origin != Origin.INHERITED)
     own &= blocks.category != trace.strings.find(WORKSPACE)
-    own &= blocks.free_ns >= trace.processes[process].detail_from_ns
+    last_step_ns = trace.steps.end_ns[trace.steps.process == process][-1:]
+    own &= blocks.free_ns >= min([trace.processes[process].detail_from_ns, *last_step_ns])
     if len(trace.processes) > 1:
         own &= blocks.process == process
     if backward.any():

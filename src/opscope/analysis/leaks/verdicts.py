@@ -211,8 +211,9 @@ def _has_levelled_off(history: History, cause: Cause) -> bool:
     """Whether the loop that fed it went on without making it larger."""
     growth = cause.growths[0]
     visible_ns = max(growth.began_ns, history.trace.processes[history.process].detail_from_ns)
-    if visible_ns >= growth.peak_ns:
-        return True
+    if visible_ns >= growth.peak_ns:  # that part of the log was dropped
+        steps_after = (history.step_ends > growth.peak_ns).sum()
+        return not len(history.step_ends) or bool(steps_after >= history.min_steps)
     during = history.allocations_between(visible_ns, growth.peak_ns)
     after = history.allocations_between(growth.peak_ns, growth.released_ns)
     visible = (growth.peak_ns - visible_ns) / (growth.peak_ns - growth.began_ns)

@@ -94,7 +94,8 @@ def _own_peaks(trace: Trace) -> dict[str, Device]:
     blocks = trace.blocks
     new = np.isin(blocks.origin, (Origin.ALLOCATED, Origin.OBSERVED)) & (blocks.alloc_ns != BEFORE)
     new &= blocks.category != trace.strings.find(WORKSPACE)
-    own = replace(trace, blocks=blocks.take(new), levels=Levels())
+    origin = np.where(new, blocks.origin, Origin.INHERITED)  # which no peak counts
+    own = replace(trace, blocks=replace(blocks, origin=origin), levels=Levels())
     return {name: explain_peak(own, name, allocated(own, name)) for name in device_names(own)}
 
 
