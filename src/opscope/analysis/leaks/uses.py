@@ -9,13 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscope.analysis.backward import backward_sites
 from opscope.analysis.escapes import Escape, escapes
 from opscope.analysis.leaks.growth import SLICE, Growth
 from opscope.analysis.opaque import opaque_ops
 from opscope.analysis.timeline import in_detail
 from opscope.common.paths import Owner, owner
 from opscope.log.notes.holders import Sample
+from opscope.log.notes.uses import Saved
 from opscope.trace.model import NEVER, Trace
+from opscope.trace.notes import notes_of
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
@@ -77,16 +80,14 @@ class Uses:
         # An escape does not show how much of its block the tensor views.
         touched = np.array(layout_bytes, float)[accesses.layout]
         self._bytes = np.append(touched, np.zeros(len(others)))[order]
-        self._backward = np.array([bool(site.node) for site in trace.sites])
+        self._backward = backward_sites(trace)
 
     def _saves(self, wanted: Column) -> list[tuple[int, int, int]]:
         rows = np.flatnonzero(wanted)
         row_of = dict(zip(self._trace.blocks.serial[rows].tolist(), rows.tolist(), strict=True))
+        saves = notes_of(self._trace, Saved, self._process)
         return [
-            (row_of[serial], note.time_ns, note.site)
-            for note in self._trace.notes
-            if note.kind == "saved" and note.process == self._process
-            if type(serial := note.data.get("serial")) is int and serial in row_of
+            (row_of[s.data.serial], s.time_ns, s.site) for s in saves if s.data.serial in row_of
         ]
 
     def _of(self, rows: Column) -> tuple[Column, Column]:
