@@ -3,9 +3,25 @@
 import json
 
 import pytest
-from support import python, write_program
+from log.forked import run_all
 
 import opscope
+
+STEPS = {"native": 3000, "python": 300}
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    programs = {"names": [NEW_NAMES], "flat": [FLAT]}
+    for engine, steps in STEPS.items():
+        programs |= {
+            f"long {engine}": [LONG_RUN, engine, steps],
+            f"low {engine}": [LOW_DISK, engine],
+        }
+    for saves, line in {False: "pass", True: "pickle.dumps(globals()['be' + 'st'])"}.items():
+        programs[f"saves {saves}"] = [MANY_SAVES.format(last_line=line)]
+    return run_all(tmp_path_factory.mktemp("budget"), programs)
+
 
 LONG_RUN = """
     import json, os, sys, threading
@@ -34,11 +50,11 @@ LONG_RUN = """
 """
 
 
-@pytest.mark.parametrize(("engine", "steps"), [("native", 3000), ("python", 300)])
-def test_old_detail_goes_and_the_live_set_stays_exact(tmp_path, engine, steps):
-    done = python(write_program(tmp_path, LONG_RUN), engine, steps, cwd=tmp_path)
+@pytest.mark.parametrize(("engine", "steps"), STEPS.items())
+def test_old_detail_goes_and_the_live_set_stays_exact(ran, engine, steps):
+    folder, done = ran(f"long {engine}")
     assert 2**19 < int(done.stdout) <= 2**20
-    trace = opscope.load(tmp_path / "run")
+    trace = opscope.load(folder / "run")
     result = trace.report()
     assert result.source.complete
     assert result.counts.steps == steps
@@ -54,64 +70,69 @@ def test_old_detail_goes_and_the_live_set_stays_exact(tmp_path, engine, steps):
         assert allocated == 4000 + 12000 * (step < steps // 2) + 28 * (step // 10 + 1)
 
 
-def test_new_names_and_saves_in_every_step_stay_within_the_budget(tmp_path):
-    source = """
-        import pickle, opscope, torch
+NEW_NAMES = """
+    import pickle, opscope, torch
 
-        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
-        with opscope.record("run", max_size="2MiB"):
-            for step in range(6000):
-                with opscope.scope(f"request {step}"):
-                    model(torch.ones(4))
-                opscope.mark("done " + "".join(chr(97 + int(digit)) for digit in str(step)))
-                pickle.dumps(torch.ones(256))
-                opscope.step()
-    """
-    python(write_program(tmp_path, source), cwd=tmp_path)
-    (definitions,) = tmp_path.glob("run/*/definitions")
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+    with opscope.record("run", max_size="2MiB"):
+        for step in range(6000):
+            with opscope.scope(f"request {step}"):
+                model(torch.ones(4))
+            opscope.mark("done " + "".join(chr(97 + int(digit)) for digit in str(step)))
+            pickle.dumps(torch.ones(256))
+            opscope.step()
+"""
+
+
+def test_new_names_and_saves_in_every_step_stay_within_the_budget(ran):
+    folder, _ = ran("names")
+    (definitions,) = folder.glob("run/*/definitions")
     assert definitions.stat().st_size < 2 * 2**20 // 16
-    trace = opscope.load(tmp_path / "run")
+    trace = opscope.load(folder / "run")
     scopes = trace.sql("SELECT scope FROM ops WHERE scope IS NOT NULL ORDER BY begin_ns")
     assert list(scopes)[-1] == ("request #",)
     assert list(trace.marks["name"])[-1] == "(other)"
     assert any("replaced by #" in caveat for caveat in trace.report().caveats)
 
 
-@pytest.mark.parametrize(("saves", "advised"), [(False, True), (True, False)])
-def test_a_save_past_the_budget_for_notes_still_counts_as_a_use(tmp_path, saves, advised):
-    source = f"""
-        import pickle, opscope, torch
+MANY_SAVES = """
+    import pickle, opscope, torch
 
-        small = torch.ones(256)
-        with opscope.record("run", max_size="8MiB"):
-            for _ in range(2100):
-                pickle.dumps(small)
-            best = torch.ones(2**20)
-            best.sum()
-            torch.ones(2**21)
-            if {saves}:
-                pickle.dumps(best)
-    """
-    python(write_program(tmp_path, source), cwd=tmp_path)
-    kinds = [finding.kind for finding in opscope.load(tmp_path / "run").report().findings]
+    small = torch.ones(256)
+    with opscope.record("run", max_size="8MiB"):
+        for _ in range(2100):
+            pickle.dumps(small)
+        best = torch.ones(2**20)
+        best.sum()
+        torch.ones(2**21)
+        {last_line}
+"""
+
+
+@pytest.mark.parametrize(("saves", "advised"), [(False, True), (True, False)])
+def test_a_save_past_the_budget_for_notes_still_counts_as_a_use(ran, saves, advised):
+    folder, _ = ran(f"saves {saves}")
+    kinds = [finding.kind for finding in opscope.load(folder / "run").report().findings]
     assert kinds == ["late_free"] * advised
 
 
-@pytest.mark.parametrize("engine", ["native", "python"])
-def test_default_budget_stops_growing_on_a_disk_that_others_fill(tmp_path, engine):
-    source = """
-        import sys, opscope, torch
-        from opscope.capture import session
+LOW_DISK = """
+    import sys, opscope, torch
+    from opscope.capture import session
 
-        session.disk_budget = lambda *_: (2**20, 2**62)  # as if the free space had shrunk
-        x = torch.ones(1)
-        with opscope.record("run", engine=sys.argv[1]):
-            for _ in range(6000):
-                x.neg()
-    """
-    python(write_program(tmp_path, source), engine, cwd=tmp_path)
-    assert len(list(tmp_path.glob("run/*/events.*"))) == 2
-    assert opscope.load(tmp_path / "run").report().source.complete
+    session.disk_budget = lambda *_: (2**20, 2**62)  # as if the free space had shrunk
+    x = torch.ones(1)
+    with opscope.record("run", engine=sys.argv[1]):
+        for _ in range(6000):
+            x.neg()
+"""
+
+
+@pytest.mark.parametrize("engine", ["native", "python"])
+def test_default_budget_stops_growing_on_a_disk_that_others_fill(ran, engine):
+    folder, _ = ran(f"low {engine}")
+    assert len(list(folder.glob("run/*/events.*"))) == 2
+    assert opscope.load(folder / "run").report().source.complete
 
 
 FLAT = """
@@ -136,8 +157,9 @@ FLAT = """
 """
 
 
-def test_log_takes_under_100_bytes_an_operator_and_the_recorder_stays_flat(tmp_path):
-    short, long = json.loads(python(write_program(tmp_path, FLAT), cwd=tmp_path).stdout)
-    size = sum(file.stat().st_size for file in (tmp_path / "run").rglob("*"))
-    assert size / len(opscope.load(tmp_path / "run").ops) <= 100
+def test_log_takes_under_100_bytes_an_operator_and_the_recorder_stays_flat(ran):
+    folder, done = ran("flat")
+    short, long = json.loads(done.stdout)
+    size = sum(file.stat().st_size for file in (folder / "run").rglob("*"))
+    assert size / len(opscope.load(folder / "run").ops) <= 100
     assert long - short < 2 * 2**20 < size / 4

@@ -4,11 +4,24 @@ import json
 import signal
 
 import pytest
-from support import python, report, run_program, write_program
+from log.forked import run_all
+from support import run_program
 
 import opscope
 
 ENGINES = ["native", "python"]
+KILLS = {"native": 200, "python": 30}
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    programs = {"daemon": [DAEMON]}
+    for engine, kills in KILLS.items():
+        programs[f"killed {engine}"] = [KILLED, engine, kills]
+        for name, source in {"segfault": SEGFAULT, "full": FULL_DISK, "forks": FORKS}.items():
+            programs[f"{name} {engine}"] = [source, engine]
+    return run_all(tmp_path_factory.mktemp("faults"), programs)
+
 
 KILLED = """
     import json, mmap, os, random, signal, sys, time
@@ -38,12 +51,12 @@ KILLED = """
 """
 
 
-@pytest.mark.parametrize(("engine", "kills"), [("native", 200), ("python", 30)])
-def test_every_completed_operator_survives_a_kill_at_any_instant(tmp_path, engine, kills):
-    done = python(write_program(tmp_path, KILLED), engine, kills, cwd=tmp_path)
+@pytest.mark.parametrize(("engine", "kills"), KILLS.items())
+def test_every_completed_operator_survives_a_kill_at_any_instant(ran, engine, kills):
+    folder, done = ran(f"killed {engine}")
     query = """SELECT pid, count(ops.end_ns), count(*) FROM ops
                JOIN processes ON processes.id = process_id WHERE state = 'died' GROUP BY pid"""
-    trace = opscope.load(tmp_path / "run")
+    trace = opscope.load(folder / "run")
     recorded = {pid: counts for pid, *counts in trace.sql(query)}
     assert len(recorded) == kills
     for pid, completed in json.loads(done.stdout):
@@ -52,72 +65,81 @@ def test_every_completed_operator_survives_a_kill_at_any_instant(tmp_path, engin
     assert not any("damaged" in caveat for caveat in trace.report().caveats)
 
 
+SEGFAULT = """
+    import ctypes, sys, opscope, torch
+    opscope.start("run", engine=sys.argv[1])
+    library = torch.library.Library("faulty", "DEF")
+    library.define("read(Tensor x) -> Tensor")
+    library.impl("read", lambda x: ctypes.string_at(0), "CPU")
+    torch.ops.faulty.read(torch.ones(4))
+"""
+
+
 @pytest.mark.parametrize("engine", ENGINES)
-def test_segfault_leaves_its_operator_open(tmp_path, engine):
-    source = """
-        import ctypes, torch
-        library = torch.library.Library("faulty", "DEF")
-        library.define("read(Tensor x) -> Tensor")
-        library.impl("read", lambda x: ctypes.string_at(0), "CPU")
-        torch.ops.faulty.read(torch.ones(4))
-    """
-    recording, _ = run_program(tmp_path, source, "--engine", engine, status=128 + signal.SIGSEGV)
-    trace = opscope.load(recording)
+def test_segfault_leaves_its_operator_open(ran, engine):
+    folder, _ = ran(f"segfault {engine}", -signal.SIGSEGV)
+    trace = opscope.load(folder / "run")
     assert not trace.report().source.complete
     assert list(trace.sql("SELECT name, line FROM ops WHERE end_ns IS NULL")) == [
-        ("faulty::read", 5)
+        ("faulty::read", 6)
     ]
 
 
+FULL_DISK = """
+    import resource, sys, torch, opscope
+    opscope.start("run", engine=sys.argv[1])
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    x = torch.zeros(1)
+    for step in range(3000):
+        x = x + 1
+        opscope.step()
+    print(x.item())
+    opscope.stop()
+"""
+
+
 @pytest.mark.parametrize("engine", ENGINES)
-def test_full_disk_warns_once_and_the_program_goes_on(tmp_path, engine):
-    source = """
-        import resource, torch, opscope
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-        x = torch.zeros(1)
-        for step in range(3000):
-            x = x + 1
-            opscope.step()
-        print(x.item())
-    """
-    recording, done = run_program(tmp_path, source, "--engine", engine)
+def test_full_disk_warns_once_and_the_program_goes_on(ran, engine):
+    folder, done = ran(f"full {engine}")
     assert done.stdout == "3000.0\n"
     assert done.stderr.count("recording stopped") == 1
-    result = report(recording)
-    assert 0 < result["counts"]["ops"] < 3000 < result["counts"]["dropped"]
-    assert not result["source"]["complete"]
+    result = opscope.load(folder / "run").report()
+    assert 0 < result.counts.ops < 3000 < result.counts.dropped
+    assert not result.source.complete
+
+
+FORKS = """
+    import os, sys, threading
+    import numpy, opscope, torch
+
+    running = True
+    def work():
+        model = torch.nn.Sequential(torch.nn.Tanh())
+        while running:
+            model(torch.from_numpy(numpy.ones(8)))
+
+    with opscope.record("forks", engine=sys.argv[1]):
+        threads = [threading.Thread(target=work) for _ in range(3)]
+        for thread in threads:
+            thread.start()
+        for _ in range(15):
+            if not (pid := os.fork()):
+                torch.arange(5)
+                os._exit(0)
+            assert os.waitpid(pid, 0)[1] == 0
+    for number in range(5):
+        with opscope.record(f"again{number}", engine=sys.argv[1]):
+            torch.arange(5)
+    running = False
+"""
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_forks_and_restarts_with_threads_running(tmp_path, engine):
-    source = """
-        import os, sys, threading
-        import numpy, opscope, torch
-
-        running = True
-        def work():
-            model = torch.nn.Sequential(torch.nn.Tanh())
-            while running:
-                model(torch.from_numpy(numpy.ones(8)))
-
-        with opscope.record("forks", engine=sys.argv[1]):
-            threads = [threading.Thread(target=work) for _ in range(3)]
-            for thread in threads:
-                thread.start()
-            for _ in range(15):
-                if not (pid := os.fork()):
-                    torch.arange(5)
-                    os._exit(0)
-                assert os.waitpid(pid, 0)[1] == 0
-        for number in range(5):
-            with opscope.record(f"again{number}", engine=sys.argv[1]):
-                torch.arange(5)
-        running = False
-    """
-    python(write_program(tmp_path, source), engine, cwd=tmp_path, timeout=120)
+def test_forks_and_restarts_with_threads_running(ran, engine):
+    folder, _ = ran(f"forks {engine}")
     query = "SELECT count(*), count(DISTINCT process_id) FROM ops WHERE name = 'aten::arange'"
     for name, count in {"forks": 15, "again0": 1, "again4": 1}.items():
-        trace = opscope.load(tmp_path / name)
+        trace = opscope.load(folder / name)
         assert list(trace.sql(query)) == [(count, count)]
         assert trace.report().source.complete
 
@@ -175,10 +197,10 @@ DAEMON = """
 """
 
 
-def test_a_program_that_closes_our_descriptors_keeps_its_files_and_its_recording(tmp_path):
-    python(write_program(tmp_path, DAEMON), cwd=tmp_path)
+def test_a_program_that_closes_our_descriptors_keeps_its_files_and_its_recording(ran):
+    folder, _ = ran("daemon")
     for engine in ENGINES:
-        assert [file.read_text() for file in tmp_path.glob(f"{engine}.*")] == ["mine"] * 12
-        result = opscope.load(tmp_path / engine).report()
+        assert [file.read_text() for file in folder.glob(f"{engine}.*")] == ["mine"] * 12
+        result = opscope.load(folder / engine).report()
         assert result.source.complete
         assert (result.counts.steps, result.counts.ops) == (154, 154 * 39)

@@ -7,6 +7,7 @@ import pytest
 from support import line_of, python, write_program
 
 import opscope
+from opscope.log.reader import process
 
 ENGINES = {"native": 600, "python": 200}  # and the steps that fill 1 MiB
 
@@ -63,8 +64,11 @@ def recorded(tmp_path_factory):
     return folder
 
 
+@pytest.mark.parametrize("folded", [False, True])
 @pytest.mark.parametrize("engine", ENGINES)
-def test_an_early_peak_keeps_its_breakdown(recorded, engine):
+def test_an_early_peak_keeps_its_breakdown(recorded, engine, folded, monkeypatch):
+    if folded:
+        monkeypatch.setattr(process, "FOLD_FROM_BYTES", 0)
     result = opscope.load(recorded / engine).report()
     assert result.counts.ops < 50 * ENGINES[engine] * 0.8
     assert sum(file.stat().st_size for file in (recorded / engine).glob("*/*")) <= 2**20

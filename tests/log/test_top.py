@@ -8,8 +8,9 @@ import threading
 from contextlib import contextmanager
 
 import pytest
-from support import cli, line_of, report, write_program
+from support import cli_here, line_of, write_program
 
+import opscope
 from opscope.analysis.status import job_status, process_status
 from opscope.common.units import format_bytes
 from opscope.log.reader.follow import JobFollower
@@ -78,7 +79,7 @@ def row(frame, *parts):
 
 
 def level(path):
-    return report(path)["devices"]["cpu"]["final_allocated_bytes"]
+    return opscope.load(path).report().devices["cpu"].final_allocated_bytes
 
 
 @pytest.mark.parametrize("engine", ["native", "python"])
@@ -87,7 +88,7 @@ def test_it_follows_a_live_job_to_its_death(tmp_path, engine):
     options = ["--engine", engine, "--max-size", "1MiB"]
     with started("run", "-q", "-o", path, *options, program) as job:
         pid = tell(job, "loop(40)")
-        frame = cli("top", path, "--once").stdout
+        frame = cli_here("top", path, "--once").stdout
         assert "running for" in frame
         figures = row(frame, f"pid {pid}", "cpu")
         assert figures[1:4] == ["~40", "cpu", format_bytes(2**22 + 40 * 2048)]
@@ -149,7 +150,7 @@ def test_on_a_terminal_it_waits_for_the_ranks_and_ends_with_them(tmp_path):
             shown = b""
             while b"cpu 132.0 KiB" not in shown:
                 shown += os.read(screen, 2**16)
-            frame = cli("top", path, "--once").stdout
+            frame = cli_here("top", path, "--once").stdout
             assert level(path) == 11 * (4096 + 8192)
             job.stdin.close()
             while b"Next: " not in shown:
@@ -164,7 +165,8 @@ def test_on_a_terminal_it_waits_for_the_ranks_and_ends_with_them(tmp_path):
 
 def test_what_cannot_be_followed_gets_one_line(tmp_path):
     (other := tmp_path / "trace.json").write_text("{}")
-    cli("run", "-q", "-o", tmp_path / "idle", "--", "true")
+    with started("run", "-q", "-o", tmp_path / "idle", "--", "true") as job:
+        assert job.wait() == 0
     for arguments, expected in (
         ([other], "is not a recording"),
         ([tmp_path], "is not a recording"),
@@ -172,5 +174,5 @@ def test_what_cannot_be_followed_gets_one_line(tmp_path):
         ([tmp_path / "idle"], "holds no events"),
         ([tmp_path / "idle", "--interval", "0"], "--interval must be"),
     ):
-        (line,) = cli("top", *arguments, status=2).stderr.splitlines()
+        (line,) = cli_here("top", *arguments, status=2).stderr.splitlines()
         assert expected in line

@@ -8,7 +8,7 @@ from pathlib import Path
 from opscope.common.errors import OpscopeError
 from opscope.log import contract
 from opscope.log.reader.folder import check_version, process_folders, read_json
-from opscope.log.reader.process import read_process
+from opscope.log.reader.process import is_long, read_process
 from opscope.log.reader.ranks import RankLog, sort_into_ranks
 from opscope.trace.hosts import separate_hosts
 from opscope.trace.merge import merge
@@ -30,7 +30,7 @@ def read(path: Path, fold: bool = False, detail: Sequence[tuple[int, int]] = ())
     With `fold`, a long log is summarised (see fold.py), but not between the times in `detail`.
     """
     if (path / contract.META).is_file():
-        return read_process(path, fold, detail)
+        return read_process(path, fold and is_long([path]), detail)
     traces, problems = [], []
     for rank in list_ranks(path):
         read_ones, failures = _read_each(rank, fold, detail)
@@ -63,6 +63,7 @@ def _read_each(
 ) -> tuple[list[Trace], list[str]]:
     traces: list[Trace] = []
     problems = []
+    fold = fold and is_long(rank.folders)
     for folder in rank.folders:
         try:
             trace = read_process(folder, fold, detail)

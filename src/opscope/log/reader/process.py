@@ -36,17 +36,25 @@ STEP_ROW = np.dtype(
 )
 
 
+def is_long(folders: Sequence[Path]) -> bool:
+    """Whether these processes have too many events to be held whole, all at once."""
+    size = 0
+    for file in (file for folder in folders for file in folder.glob(f"{contract.EVENTS}.*")):
+        with contextlib.suppress(OSError):  # a running program may have dropped it
+            size += file.stat().st_size
+    return size > FOLD_FROM_BYTES
+
+
 def read_process(folder: Path, fold: bool = False, detail: Sequence[tuple[int, int]] = ()) -> Trace:
     reader = LogReader(folder)
     files, pools = reader.files, reader.definitions.trace
     steps = files.read(contract.STEPS)  # first, so that a running program has logged their events
-    size = sum(files.size(f"{contract.EVENTS}.{number}") for number in files.volumes)
     peaks: dict[int, tuple[int, Span]] = {}
     span, folding = None, None
     for run in _unbroken_runs(reader.spans()):
         if span:
             _note_peaks(peaks, span, pools)
-        folding = Fold(reader.definitions, detail) if fold and size > FOLD_FROM_BYTES else None
+        folding = Fold(reader.definitions, detail) if fold else None
         span = folding.read(run) if folding else join(list(run))
     span = span or reader.empty_span()
     detail_from_ns = span.begin_ns if span.after_gap else 0
