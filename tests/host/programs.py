@@ -7,6 +7,7 @@ from support import python, write_program
 _DRIVER = """
 import os, runpy, sys, traceback
 import torch, torch._dynamo, opscope
+import opscope.capture.host.sampler
 from opscope.capture import engine
 
 engine.load("native")
@@ -18,10 +19,10 @@ for script in sys.argv[2:]:
         sys.stdout = open(script + ".out", "w", buffering=1)
         with opscope.record(script + ".opscope", level=sys.argv[1]):
             names = runpy.run_path(script, run_name="__main__")
-        os._exit(0)
-    finally:
+    except BaseException:
         traceback.print_exc()
         os._exit(1)
+    os._exit(0)
 """
 
 

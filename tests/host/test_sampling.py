@@ -151,6 +151,10 @@ def test_a_process_is_sampled_in_one_long_call_up_to_its_death(tmp_path):
         import ctypes, os, pathlib, time
         import torch
 
+        os.closerange(3, 256)
+        mine = [open(f"mine-{number}", "w") for number in range(8)]
+        kept = torch.ones(2**20)
+
         libc = ctypes.CDLL(None)
         libc.malloc.restype = ctypes.c_void_p
         ctypes.memset(libc.malloc(400 * 2**20), 1, 400 * 2**20)
@@ -160,9 +164,17 @@ def test_a_process_is_sampled_in_one_long_call_up_to_its_death(tmp_path):
         while written() <= before + 200:
             ctypes.memset(libc.malloc(2**20), 1, 2**20)
             time.sleep(0.05)
+        pathlib.Path("events").write_text("oom_kill 1")
+        os.replace("events", "cgroup/memory.events")
         os.kill(os.getpid(), 9)
     """
-    recording, _ = run_program(tmp_path, source, "--level", "memory", status=137, cwd=tmp_path)
+    cgroup = mock_cgroup(tmp_path / "cgroup")
+    environment = {**os.environ, system.CGROUP_VARIABLE: str(cgroup)}
+    recording, done = run_program(
+        tmp_path, source, "--level", "memory", status=137, cwd=tmp_path, env=environment
+    )
+    assert not any(file.read_bytes() for file in tmp_path.glob("mine-*"))
+    assert "the OOM killer struck" in " ".join(done.stderr.split())
     assert 400 * MIB < host_of(recording)["by_kind"]["unknown"] < 600 * MIB
 
 
@@ -189,15 +201,3 @@ def test_the_file_stays_small_and_keeps_the_whole_run_with_its_peak(tmp_path):
     assert kept.anonymous.max() == max(sample.anonymous for sample in samples)
     assert (kept.time_ns[0], kept.time_ns[-1]) == (1, samples[-1].time_ns)
     assert len(set(kept.time_ns * 4 // 200_000)) == 4
-
-
-def test_a_descriptor_that_the_program_closed_and_reused_is_not_written_to(tmp_path):
-    file = SampleFile(tmp_path / host.OWN_SAMPLES, 2**20)
-    file.append(host.Sample(1))
-    with open(tmp_path / "theirs", "wb") as theirs:
-        number = os.dup2(theirs.fileno(), file._file)
-        file.append(host.Sample(2))
-        file.close()
-        os.close(number)
-    assert (tmp_path / "theirs").read_bytes() == b""
-    assert read_host_memory(tmp_path)[0].time_ns.tolist() == [1, 2]

@@ -44,6 +44,8 @@ class Meter:
         self._allocated: int | None = None
         self._code_loaded: tuple[int, int] | None = None
         self._counting_arrays = False
+        # Whole arenas are too coarse to follow growth by, once there is some to follow.
+        self._exact = False
         self._mappings = self._most_mapped = self._anonymous = 0
         self._inherited: int | None = None  # the anonymous bytes that it shares with its parent
         self._private_due = 0.0
@@ -82,12 +84,16 @@ class Meter:
             steps=steps,
         )
 
-    def discount_own_work(self) -> None:
-        """What has been allocated since the last sample is opscope's."""
-        anonymous = system.resident_memory().get("anonymous", 0)
-        allocated = self._measure_allocated(self.counters(), anonymous)
-        self._warm_up += allocated - (self._allocated or allocated)
-        self._allocated = allocated
+    def discount_own_work(self, last: Sample) -> Sample:
+        """What has been allocated since the last sample is opscope's. Gives it as it now stands."""
+        self._exact = True
+        counters, anonymous = self.counters(), system.resident_memory().get("anonymous", 0)
+        self._allocated = self._measure_allocated(counters, anonymous)
+        self._warm_up += self._allocated - last.allocated
+        self._code_loaded = _code_loaded()
+        return last._replace(
+            python=counters.python, allocated=self._allocated, warm_up=self._warm_up
+        )
 
     def _count_arrays(self) -> None:
         if self._counting_arrays:
@@ -107,14 +113,14 @@ class Meter:
             self._mappings += max(min(mapped - self._most_mapped, anonymous - self._anonymous), 0)
         self._most_mapped, self._anonymous = max(mapped, self._most_mapped), anonymous
         arrays_in_tensors = min(counters.borrowed, counters.numpy)
+        if self._exact:
+            heap += self._engine.small_object_bytes() - counters.arenas
         return heap + self._mappings - counters.tensors - arrays_in_tensors
 
     def _has_loaded_code(self) -> bool:
         """Whether the time since the last sample went partly to imports or to torch.compile."""
-        compiler = sys.modules.get("torch._dynamo.convert_frame")
-        compiled = sum(vars(compiler).get("FRAME_COMPILE_COUNTER", {}).values()) if compiler else 0
         before = self._code_loaded, self.loading_code
-        self._code_loaded = len(sys.modules), compiled
+        self._code_loaded = _code_loaded()
         self.loading_code = _is_loading_code()
         return self.loading_code or before != (self._code_loaded, False)
 
@@ -128,6 +134,12 @@ class Meter:
             cost = time.thread_time() - began
             self._private_due = time.process_time() + cost / _PRIVATE_SHARE
         return max(anonymous - self._inherited, 0)
+
+
+def _code_loaded() -> tuple[int, int]:
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    compiled = vars(compiler).get("FRAME_COMPILE_COUNTER", {}) if compiler else {}
+    return len(sys.modules), sum(compiled.values())
 
 
 def _is_loading_code() -> bool:

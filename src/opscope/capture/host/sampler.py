@@ -13,8 +13,12 @@ import time
 from typing import Any
 
 from opscope.capture import patches
+from opscope.capture.holders.search import collector_undisturbed
+from opscope.capture.host import system
+from opscope.capture.host.copies import Copies
 from opscope.capture.host.meter import Meter
 from opscope.capture.host.samples import SampleFile
+from opscope.capture.host.tracing import Tracing
 from opscope.capture.session import Session
 from opscope.log import contract, host
 
@@ -24,7 +28,7 @@ _MOST_STEPS = 256
 # The next check comes when progress has grown by one part in so many.
 _PARTS_WHILE_LEVEL, _PARTS_WHILE_RISING = 1, 24
 _LEAST_RISE = 2**18
-_CHECKS_AFTER_A_RISE = 4
+_CHECKS_AFTER_A_RISE, _MOST_SKIPPED = 8, 3
 # Counting malloc's free chunks is slow in a fragmented heap.
 _FREE_SECONDS, _CPU_SHARE = 0.5, 0.004
 
@@ -56,9 +60,11 @@ class Sampler:
     def __init__(self, session: Session) -> None:
         self._session = session
         engine: Any = session.engine
+        engine.host_start()
         self._engine = engine
-        self._engine.host_start()
         self._meter = Meter(session)
+        self._tracing = Tracing(session, self._meter)
+        self._copies = Copies(session)
         part = session.part
         self._file = SampleFile(part.folder / host.OWN_SAMPLES, part.volume_bytes * contract.SHARES)
         self._busy = threading.Lock()
@@ -66,6 +72,7 @@ class Sampler:
         self._due_step = self._due_allocations = self._due_ns = 0
         self._base: int | None = None  # the lowest level since the last rise
         self._checks_since_rise = _CHECKS_AFTER_A_RISE
+        self._extent = self._skipped = 0  # the most at any check, and checks since a sample
         self._began, self._spent = time.process_time(), 0.0
 
     @property
@@ -94,6 +101,7 @@ class Sampler:
     def close(self) -> None:
         global _sampler
         _sampler = None
+        self._tracing.close()
         self._engine.host_stop()
         self._file.close()
 
@@ -103,40 +111,55 @@ class Sampler:
         try:
             # If this fails, the engine must not ask again at every allocation.
             self._engine.host_schedule(self._due_allocations + _MOST_ALLOCATIONS, 2**62)
-            if last or self._spent < _FREE_SECONDS + _CPU_SHARE * (
-                time.process_time() - self._began
-            ):
+            allowed = _FREE_SECONDS + _CPU_SHARE * (time.process_time() - self._began)
+            if last or (self._spent < allowed and not (is_check and self._may_skip())):
                 self._sample(is_check, last)
+                self._due_ns = self._engine.now() + _TIMER_NS
             elif is_check:
-                self._due_allocations += _MOST_ALLOCATIONS
-            self._due_ns = self._engine.now() + _TIMER_NS
+                self._plan_next_check()
+            else:
+                self._due_ns = self._engine.now() + _TIMER_NS
             self._engine.host_schedule(self._due_allocations, self._due_ns)
         finally:
             self._busy.release()
+
+    def _may_skip(self) -> bool:
+        """A glance at the kernel's counts costs far less than a sample.
+
+        It does not show growth into the memory that malloc has kept, so some checks never skip.
+        """
+        extent = system.extent()
+        is_level = extent < self._extent + _LEAST_RISE and not self._is_rising
+        if is_level and self._skipped < _MOST_SKIPPED and not self._session.forked:
+            self._skipped += 1
+            return True
+        self._extent, self._skipped = max(self._extent, extent), 0
+        return False
 
     def _sample(self, is_check: bool, last: bool) -> None:
         began = time.thread_time()
         sample = self._meter.sample(self._steps, thorough=last and self._steps > 0)
         self._file.append(sample)
         self._spent += time.thread_time() - began
-        if is_check or self._has_risen(sample):
-            self._plan_next_check(sample)
-
-    def _has_risen(self, sample: host.Sample) -> bool:
         level = sample.allocated - sample.warm_up
-        return self._base is not None and level >= self._base + _LEAST_RISE
+        has_risen = self._base is not None and level >= self._base + _LEAST_RISE
+        if is_check or has_risen:
+            self._base = level if has_risen or self._base is None else min(self._base, level)
+            self._checks_since_rise = 0 if has_risen else self._checks_since_rise + 1
+            self._plan_next_check()
+        if is_check and not self._meter.loading_code:
+            with collector_undisturbed():
+                self._tracing.on_check(sample, last)
+                self._copies.on_check(sample, last)
 
-    def _plan_next_check(self, sample: host.Sample) -> None:
-        level = sample.allocated - sample.warm_up
-        self._checks_since_rise += 1
-        if self._has_risen(sample):
-            self._base, self._checks_since_rise = level, 0
-        self._base = level if self._base is None else min(self._base, level)
-        rising = self._checks_since_rise < _CHECKS_AFTER_A_RISE
-        parts = _PARTS_WHILE_RISING if rising else _PARTS_WHILE_LEVEL
-        self._due_step = sample.steps + min(sample.steps // parts + 1, _MOST_STEPS)
+    @property
+    def _is_rising(self) -> bool:
+        return self._checks_since_rise < _CHECKS_AFTER_A_RISE
+
+    def _plan_next_check(self) -> None:
+        steps, allocations = self._steps, self._engine.tensor_allocations()
+        parts = _PARTS_WHILE_RISING if self._is_rising else _PARTS_WHILE_LEVEL
+        self._due_step = steps + min(steps // parts + 1, _MOST_STEPS)
         # Where there are steps, checks at their ends come first and put this one off.
-        wait = sample.allocations // (_PARTS_WHILE_LEVEL if sample.steps else parts)
-        self._due_allocations = sample.allocations + min(
-            max(wait, _FIRST_ALLOCATIONS), _MOST_ALLOCATIONS
-        )
+        wait = allocations // (_PARTS_WHILE_LEVEL if steps else parts)
+        self._due_allocations = allocations + min(max(wait, _FIRST_ALLOCATIONS), _MOST_ALLOCATIONS)

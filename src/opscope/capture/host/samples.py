@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from itertools import groupby
 from pathlib import Path
 
+from opscope.capture.files import File
 from opscope.log import contract, host
 
 _MAX_ROWS = 4096
@@ -19,32 +19,20 @@ class SampleFile:
         self._path = path
         self._max_rows = min(_MAX_ROWS, max_size // contract.SHARES // 4 // host.ROW.size)
         self._rows = 0
-        self._file, self._identity = -1, (0, 0)
+        self._file: File | None = None
 
     def append(self, sample: host.Sample) -> None:
         with contextlib.suppress(OSError):
-            if not self._is_open():
-                self._open()
-            os.pwrite(self._file, host.pack(sample), self._rows * host.ROW.size)
+            self._file = self._file or File(self._path)
+            self._file.write(host.pack(sample), self._rows * host.ROW.size)
             self._rows += 1
             if self._rows >= self._max_rows:
                 self._rewrite(thin(host.unpack(self._path.read_bytes())))
 
     def close(self) -> None:
-        if self._is_open():
-            os.close(self._file)
-        self._file = -1
-
-    def _open(self) -> None:
-        self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o666)
-        self._identity = _identity(self._file)
-
-    def _is_open(self) -> bool:
-        """The program may have closed the descriptor, and given its number to a file of its own."""
-        try:
-            return _identity(self._file) == self._identity
-        except OSError:
-            return False
+        if self._file:
+            self._file.close()
+        self._file = None
 
     def _rewrite(self, samples: list[host.Sample]) -> None:
         draft = self._path.with_suffix(".new")
@@ -52,11 +40,6 @@ class SampleFile:
         self.close()
         draft.replace(self._path)
         self._rows = len(samples)
-
-
-def _identity(file: int) -> tuple[int, int]:
-    status = os.fstat(file)
-    return status.st_dev, status.st_ino
 
 
 def thin(samples: list[host.Sample]) -> list[host.Sample]:

@@ -57,6 +57,12 @@ def data_bytes() -> int:
     return int(pages[5]) * PAGE if len(pages) > 5 else 0
 
 
+def extent() -> int:
+    """A number of bytes that rises when this process maps more memory, or touches more of it."""
+    pages = _read("/proc/self/statm").split()
+    return (int(pages[1]) - int(pages[2]) + int(pages[5])) * PAGE if len(pages) > 5 else 0
+
+
 def private_bytes(shared: int) -> int:
     """The anonymous pages that only this process has. It walks the page tables, so it is slow."""
     rollup = _read("/proc/self/smaps_rollup")

@@ -110,14 +110,11 @@ class _Timer:
             with contextlib.suppress(OSError, ValueError, KeyError):  # it is still being made
                 meta = json.loads((folder / contract.META).read_bytes())
                 self._seen.add(name)
-                if _has_open(meta["pid"], folder / contract.STATE):
+                if _has_mapped(meta["pid"], folder / contract.STATE):
                     self._processes.append(_Process(folder, meta["pid"], meta["max_size"]))
 
 
-def _has_open(pid: int, file: Path) -> bool:
+def _has_mapped(pid: int, file: Path) -> bool:
     """A pid from another container may belong to a stranger here."""
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if os.readlink(descriptor).endswith(f"/{file.parent.name}/{file.name}"):
-                return True
-    return False
+    ending = os.fsencode(f"/{file.parent.name}/{file.name}\n")
+    return ending in Path(f"/proc/{pid}/maps").read_bytes()

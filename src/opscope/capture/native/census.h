@@ -11,6 +11,7 @@ namespace opscope::census {
 struct Length {
   PyObject* container;
   Py_ssize_t items;
+  PyObject* first;  // tells it from an earlier container that had its address
   auto operator<=>(const Length&) const = default;
 };
 
@@ -34,8 +35,23 @@ inline void traverse(PyObject* object, visitproc visit, void* context) {
     Py_TYPE(object)->tp_traverse(object, visit, context);
 }
 
+inline PyObject* first_item(PyObject* container) {
+  PyObject* first = PyList_Check(container) ? PyList_GET_ITEM(container, 0) : nullptr;
+  Py_ssize_t position = 0;
+  if (PyDict_Check(container)) PyDict_Next(container, &position, &first, nullptr);
+  return first;
+}
+
 inline void measure(Census& census, PyObject* object) {
-  if (Py_ssize_t items = length_of(object)) census.lengths.push_back({object, items});
+  Py_ssize_t items = length_of(object);
+  if (items > 0) census.lengths.push_back({object, items, first_item(object)});
+}
+
+// A long list or dict may be a queue or a heap, whose first item changes.
+inline bool is_longer(const Length& now, const Length& before) {
+  constexpr Py_ssize_t kLong = 256;
+  if (now.container != before.container || now.items <= before.items) return false;
+  return now.first == before.first || before.items >= kLong;
 }
 
 // The collector does not list a dict of strings and arrays, so it is found through its holder.
@@ -73,10 +89,11 @@ inline PyObject* take(Thread&, PyObject* args) {
 
   PyObject *longer = PyList_New(0), *commoner = PyList_New(0);
   auto before = g_last.lengths.begin(), end = g_last.lengths.end();
-  for (auto [container, items] : now.lengths) {
-    while (before != end && before->container < container) ++before;
-    if (longer && before != end && before->container == container && before->items < items)
-      append(longer, Py_BuildValue("Onn", container, items, items - before->items));
+  for (const Length& length : now.lengths) {
+    while (before != end && before->container < length.container) ++before;
+    if (!longer || before == end || !is_longer(length, *before)) continue;
+    Py_ssize_t added = length.items - before->items;
+    append(longer, Py_BuildValue("Onn", length.container, length.items, added));
   }
   examples.for_each([&](PyObject* example) {
     long long count = now.instances[type_of(example)];

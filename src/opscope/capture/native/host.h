@@ -32,7 +32,10 @@ inline void after_operator() {
 // Asks for a sample whenever a level is a little higher than it has ever been.
 class HighWater {
  public:
-  void reset(int64_t level) { due_.store(level + std::max(kLeast, level / 32), kRelaxed); }
+  void start(int64_t level) {
+    base_ = level;
+    reset(level);
+  }
 
   void see(int64_t level) {
     if (level < due_.load(kRelaxed)) return;
@@ -41,8 +44,10 @@ class HighWater {
   }
 
  private:
+  void reset(int64_t level) { due_ = level + std::max(kLeast, (level - base_) / 32); }
+
   static constexpr int64_t kLeast = 1 << 20;
-  Counter due_{INT64_MAX};
+  Counter base_, due_{INT64_MAX};
 };
 
 inline HighWater g_tensor_mark, g_numpy_mark, g_python_mark;
@@ -209,27 +214,34 @@ inline void release_arena(void* context, void* arena, size_t size) {
   g_arenas.free(context, arena, size);
 }
 
-// Python tells how many arenas it has only as text.
-inline int64_t existing_arena_bytes() {
-  auto print = reinterpret_cast<int (*)(FILE*)>(dlsym(RTLD_DEFAULT, "_PyObject_DebugMallocStats"));
-  char* text = nullptr;
-  size_t length = 0;
-  FILE* stream = print ? open_memstream(&text, &length) : nullptr;
-  if (!stream) return 0;
-  print(stream);
-  fclose(stream);
-  long long arenas = 0, size = 0;
-  if (const char* line = strstr(text, " arenas * ")) {
-    while (line > text && line[-1] != '\n') --line;
-    sscanf(line, "%lld arenas * %lld", &arenas, &size);
+// Python tells of its small objects only as text, for which it visits every pool of them.
+inline std::string statistics() {
+  static auto print =
+      reinterpret_cast<int (*)(FILE*)>(dlsym(RTLD_DEFAULT, "_PyObject_DebugMallocStats"));
+  std::string text(16384, '\0');
+  if (FILE* stream = print ? fmemopen(text.data(), text.size() - 1, "w") : nullptr) {
+    print(stream);
+    fclose(stream);
   }
-  free(text);
-  return arenas * size;
+  return text;
+}
+
+// The number on a line such as "LABEL   =   1,234,567".
+inline int64_t statistic(const char* label) {
+  std::string text = statistics();
+  int64_t number = 0;
+  for (size_t at = text.find('=', text.find(label)); at < text.size() && text[at] != '\n'; ++at)
+    if (isdigit(text[at])) number = 10 * number + (text[at] - '0');
+  return number;
+}
+
+inline PyObject* small_object_bytes(PyObject*, PyObject*) {
+  return PyLong_FromLongLong(statistic("# bytes in allocated blocks"));
 }
 
 inline void install(bool forked) {
   g_raw_bytes = 0;
-  g_arena_bytes = forked ? 0 : existing_arena_bytes();
+  g_arena_bytes = forked ? 0 : statistic(" bytes/arena");
   PyMemAllocatorEx raw;
   PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &raw);
   // One with a context, as under `-X dev` or tracemalloc, may not give malloc's own pointers.
@@ -275,9 +287,9 @@ inline PyObject* start(Thread& thread, PyObject*) {
     if (block.polled && !block.device && block.origin != kInherited) borrowed += block.size;
   g_borrowed = borrowed;
   python::install(thread.recording.forked);
-  g_tensor_mark.reset(thread.recording.levels[0].allocated);
-  g_numpy_mark.reset(0);
-  g_python_mark.reset(python::g_arena_bytes);
+  g_tensor_mark.start(thread.recording.levels[0].allocated);
+  g_numpy_mark.start(0);
+  g_python_mark.start(python::g_arena_bytes);
   Py_RETURN_NONE;
 }
 
@@ -344,6 +356,7 @@ inline PyMethodDef g_methods[] = {
     {"host_schedule", schedule, METH_VARARGS},
     {"host_counters", while_recording<counters>, METH_NOARGS},
     {"tensor_allocations", tensor_allocations, METH_NOARGS},
+    {"small_object_bytes", python::small_object_bytes, METH_NOARGS},
     {"count_arrays", numpy::count_arrays, METH_O},
     {"site_every_array", site_every_array, METH_O},
     {"array_sites", while_recording<array_sites>, METH_NOARGS},
