@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 
+from opscope.analysis.host.killed import last_memory
 from opscope.analysis.postmortem.scene import add_live, raised, signal_name
 from opscope.analysis.results import Finding, place, related
 from opscope.common.units import format_bytes
@@ -143,6 +144,10 @@ def _crash(trace: Trace, number: int, name: str | None, in_flight: Column) -> Fi
         when = " while Python was shutting down"
     finding.message = f"{who} {how}{when}, with {format_bytes(finding.bytes)} of tensors live."
     finding.remedy = _remedy(name, bool(len(in_flight)))
+    if name in ("SIGKILL", None) and (memory := last_memory(trace, number)):
+        finding.message += f" {memory.sentences}"
+        finding.related += memory.related
+        finding.remedy = memory.remedy or finding.remedy
     return finding
 
 
