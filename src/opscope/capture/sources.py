@@ -37,11 +37,13 @@ _BY_NAME = ("getattr", "hasattr", "setattr")
 _FORMATTED = ("JoinedStr", "TemplateStr")
 _FIELDS = ("FormattedValue", "Interpolation")
 
+loaded_by_ns = 0  # set when attaching: files that changed after this time may not be what runs
+
 
 class _Sources:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._began_ns = time.time_ns()
+        self._began_ns = loaded_by_ns or time.time_ns()
         self._bytes_left = min(_MAX_BYTES, session.part.volume_bytes // 4)
         self._noted: dict[str, bool] = {}
         self._offset = 0
@@ -57,9 +59,8 @@ class _Sources:
         self.note(self._files_in_stacks())
         if self._session.settings.level != "ops":
             return
-        modules = [m for m in list(sys.modules.values()) if type(m) is ModuleType]
-        files = {vars(module).get("__file__") for module in modules} - self._noted.keys()
-        others = [f for f in files if isinstance(f, str) and _is_users(f) and os.path.isfile(f)]
+        imported = _users_modules(len(sys.modules))
+        others = [file for file in imported if file not in self._noted and os.path.isfile(file)]
         if sum(map(os.path.getsize, others)) <= _MAX_OTHER_BYTES:
             self.note(sorted(others))
             if all(self._noted.values()):
@@ -108,6 +109,13 @@ def attach(session: Session) -> None:
     if not session.forked:  # a loader forks its workers anew for each epoch
         session.on_stop.append(sources.on_stop)
         sources.note(frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+@lru_cache(maxsize=1)
+def _users_modules(count: int) -> set[str]:
+    """Their files. There are thousands of modules, so look again only if their `count` changes."""
+    files = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is ModuleType)
+    return {f for f in files if type(f) is str and "/site-packages/" not in f and _is_users(f)}
 
 
 def _is_users(file: str) -> bool:

@@ -31,7 +31,7 @@ class Contents(IntEnum):
 
 
 _CATEGORIES = {
-    Contents.INTERNAL: {"optimizer_state", "workspace"},
+    Contents.INTERNAL: {"optimizer_state", "workspace", "gathered_parameter", "communication"},
     Contents.GRADIENT: {"gradient"},
     Contents.MODEL: {"parameter", "buffer", "weight"},
 }
