@@ -19,7 +19,7 @@ from opscope.log.notes.program import Exec
 from opscope.log.settings import VARIABLE, Settings
 
 # Each has `attach(session)`. Devices come first, so that their blocks are known to the rest.
-_OBSERVERS = (
+OBSERVERS = (
     "opscope.capture.devices",
     "opscope.capture.modules",
     "opscope.capture.optimizers",
@@ -59,7 +59,7 @@ def start(settings: Settings, automatic: bool = False, inherited: list[int] | No
     for name in ("execv", "execve"):  # the other forms call these
         patches.replace(session, os, name, _closing_before_exec)
     checked = settings.check or settings.watch
-    for name in (*_OBSERVERS, *([_CHECKER] if checked else [])):
+    for name in (*OBSERVERS, *([_CHECKER] if checked else [])):
         _attach(name, session)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import weakref
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from torch.nn import Module
 from torch.nn.modules import module as registration
 
 from opscope.capture.faults import contained
+from opscope.capture.live_objects import instances
 from opscope.capture.session import Session
 from opscope.common.paths import Owner, owner
 
@@ -50,8 +50,7 @@ class _Modules:
 
         session = self.session
         wanted = (torch.Tensor, Module, torch.optim.Optimizer)
-        # `isinstance` would ask lazy proxies for their class, and so wake them.
-        found = [item for item in gc.get_objects() if issubclass(type(item), wanted)]
+        found = instances(wanted)
         with session.muted():
             for item in found:
                 if issubclass(type(item), torch.Tensor):

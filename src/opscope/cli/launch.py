@@ -15,15 +15,17 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import opscope
 from opscope.capture.host import timer
 from opscope.common.errors import OpscopeError
 from opscope.log import contract
-from opscope.log.settings import VARIABLE, Settings
+from opscope.log.settings import STANDBY_VARIABLE, VARIABLE, Settings
 
 _BOOT = Path(opscope.__file__).parent / "capture" / "boot"
 _PR_SET_PDEATHSIG = 1
@@ -51,8 +53,7 @@ while question := os.read(0, 1):
 
 def launch(command: list[str], settings: Settings) -> int:
     """Wait for the command, and give its exit status: minus the signal if one killed it."""
-    search_path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
-    environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: settings.to_json()}
+    environment = _environment() | {VARIABLE: settings.to_json()}
     try:
         program = subprocess.Popen(
             command, env=environment, close_fds=False, preexec_fn=_die_with_parent
@@ -65,6 +66,19 @@ def launch(command: list[str], settings: Settings) -> int:
         outcome = Path(settings.path, contract.exit_file(socket.gethostname(), program.pid))
         outcome.write_text(json.dumps({"status": status}))
     return status
+
+
+def stand_by(command: list[str]) -> NoReturn:
+    """Become the command, so that its pid is the one that the user knows."""
+    prefix = os.path.join(tempfile.gettempdir(), f"opscope-{os.urandom(8).hex()}-")
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], command, _environment() | {STANDBY_VARIABLE: prefix})
+
+
+def _environment() -> dict[str, str]:
+    search_path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": search_path}
 
 
 def die_by_sigint() -> None:

@@ -14,7 +14,19 @@ import opscope
 from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
 
-_COMMANDS = ("run", "report", "diff", "fit", "sql", "export", "top", "merge", "doctor", "demo")
+_COMMANDS = (
+    "run",
+    "attach",
+    "report",
+    "diff",
+    "fit",
+    "sql",
+    "export",
+    "top",
+    "merge",
+    "doctor",
+    "demo",
+)
 _BAD_INPUT = 2
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
 VARIABLE = "OPSCOPE_SETTINGS"
+STANDBY_VARIABLE = "OPSCOPE_STANDBY"  # with a pid added, the path of the code that wakes it
 LEVELS = ("ops", "memory")
 ENGINES = ("auto", "native", "python")
 CHECK_RULES = tuple(RULES)

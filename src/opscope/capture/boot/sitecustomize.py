@@ -50,6 +50,22 @@ def _record() -> None:
         print(f"opscope: not recording, and the program goes on: {error}", file=sys.stderr)
 
 
+def _stand_by(prefix: str) -> None:
+    """`opscope attach` leaves a link to some code, and sends a signal that is otherwise ignored."""
+    import signal
+
+    def wake(number: int, frame: object) -> None:
+        link = f"{prefix}{os.getpid()}"
+        try:
+            if os.lstat(link).st_uid == os.geteuid():  # no other user may run code here
+                with open(link) as code:
+                    exec(code.read(), {})
+        except (OSError, RuntimeError):  # the signal was not ours, or no thread can be started
+            pass
+
+    signal.signal(signal.SIGURG, wake)
+
+
 def _run_the_real_sitecustomize() -> None:
     spec = machinery.PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
@@ -61,4 +77,6 @@ if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     if os.environ.get("OPSCOPE_SETTINGS"):
         sys.meta_path.insert(0, _AfterTorch())
+    if os.environ.get("OPSCOPE_STANDBY"):
+        _stand_by(os.environ["OPSCOPE_STANDBY"])
     _run_the_real_sitecustomize()

@@ -21,14 +21,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE | -- COMMAND) [ARG...]"
     parser.epilog = "Without -o, the recording goes to NAME-TIME.opscope."
     add_flags(parser)
+    parser.add_argument(
+        "--standby", action="store_true", help="record nothing until opscope attach asks"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope.cli.launch import die_by_sigint, launch
+    from opscope.cli.launch import die_by_sigint, launch, stand_by
 
     name, command = _command(args)
+    if args.standby:
+        if args.output or given_options(args):
+            raise OpscopeError("--standby records nothing: give the options to opscope attach")
+        stand_by(command)
     settings = Settings(args.output or _default_path(name, args.job), **given_options(args))
     if args.engine == "native":  # asked for by name, so its absence is an error, and up front
         from opscope.capture import engine
