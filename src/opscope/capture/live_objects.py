@@ -8,6 +8,7 @@ C, so no other thread runs while it exists.
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Callable, Sequence
 from itertools import chain, compress, repeat, starmap, tee
 from operator import is_not
@@ -19,10 +20,15 @@ def instances(classes: tuple[type, ...]) -> list[Any]:
     return _chosen([()], issubclass, classes)
 
 
-def all_but_tuples(generations: Sequence[int] = ()) -> list[Any]:
-    return _chosen([(number,) for number in generations] or [()], is_not, tuple)
+def tracked_objects(generations: Sequence[int] = ()) -> list[Any]:
+    """While there are other threads, tuples are left out."""
+    calls = [(number,) for number in generations] or [()]
+    if len(sys._current_frames()) > 1:
+        return _chosen(calls, is_not, tuple)
+    return list(chain.from_iterable(starmap(gc.get_objects, calls)))
 
 
 def _chosen(calls: list[Any], test: Callable[[type, Any], bool], argument: Any) -> list[Any]:
-    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, calls)))
-    return list(compress(objects, map(test, map(type, same), repeat(argument))))
+    # These are popped, since a variable would keep the last few objects for a moment longer.
+    copies = list(tee(chain.from_iterable(starmap(gc.get_objects, calls))))
+    return list(compress(copies.pop(), map(test, map(type, copies.pop()), repeat(argument))))
