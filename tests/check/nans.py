@@ -197,6 +197,15 @@ def a_distribution_refuses_a_nan():
         torch.distributions.Normal(mean, 1.0)
 
 
+def a_test_drops_its_result():
+    torch.zeros(3).sub(1).log()  # fault: nonfinite
+
+
+def a_value_is_needed_only_for_its_gradient():
+    x = torch.tensor([-1.0], requires_grad=True)
+    print(torch.autograd.grad(x.log().sum(), x)[0].item())
+
+
 def nans_are_saved():
     unit = torch.zeros(2, 3) / torch.zeros(2, 1)  # fault: nonfinite
     torch.save({"embeddings": unit}, io.BytesIO())

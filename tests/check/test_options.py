@@ -1,7 +1,9 @@
 """Choosing what to check, strict mode, leaving the program alone, and reading the notes."""
 
+import ctypes
 import gc
 import random
+import sys
 import weakref
 from dataclasses import replace
 
@@ -117,6 +119,42 @@ def test_checking_changes_no_result_random_state_or_lifetime(tmp_path):
         gc.enable()
     assert checked == plain and kinds(tmp_path) == []
     assert outlives.resize_(2000)[:1000].sum() == 499500  # its red zones go with it
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_torchs_own_operators_are_held_to_their_schemas(tmp_path):
+    """Native code screens these, and Python hears of them only once they have run."""
+
+    def writes(x):
+        ctypes.memset(x.data_ptr(), 0, 4)
+        return x.clone()
+
+    def overruns(x):
+        result = x.clone()
+        ctypes.memset(result.data_ptr(), 0, result.nbytes + 4)
+        return result
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name, kernel in {"i0": writes, "sinc": overruns, "erfinv": lambda x: x[:]}.items():
+            library.impl(name, kernel, "CPU")
+        with opscope.record(tmp_path, check=True):
+            torch.ones(300).i0(), torch.ones(300).sinc(), torch.ones(300).erfinv()
+    found = [(f.kind, f.op) for f in opscope.load(tmp_path).report().findings]
+    assert found == [
+        ("undeclared_write", "aten::i0"),
+        ("out_of_bounds", "aten::sinc"),
+        ("undeclared_alias", "aten::erfinv"),
+    ]
+
+
+def test_ordinary_operators_never_reach_python(tmp_path):
+    x, calls = torch.ones(8), []
+    with opscope.record(tmp_path, check=True):
+        for profile in (None, lambda frame, *_: calls.append(frame.f_code.co_filename)):
+            sys.setprofile(profile)
+            (x * x).relu()[:4].sub_(x[4:])
+        sys.setprofile(None)
+    assert calls and not [file for file in calls if "opscope/check" in file]
 
 
 def train_compiled():

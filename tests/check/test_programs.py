@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from support import python, report, run_program
+from support import line_of, python, report, run_program
 
 import opscope
 from opscope.capture.native.build import torch_flags
@@ -173,6 +173,7 @@ def test_a_slice_of_the_opinfo_database_is_clean():
 DISTRIBUTED = """
     import torch
     import torch.distributed as dist
+    import torch.distributed._functional_collectives as funcol
     from torch import nn
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -192,6 +193,20 @@ DISTRIBUTED = """
     def model():
         return nn.Sequential(nn.Linear(7, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Linear(9, 3))
 
+    def spoil(rank):
+        replica = nn.parallel.DistributedDataParallel(nn.Linear(2, 1, bias=False))
+        optimizer = torch.optim.Adam(replica.parameters())
+        for step in range(3):
+            loss = replica(torch.ones(2)).sum() / (rank + step)  # an infinity on rank 0
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            print(replica(torch.ones(2)).item())
+        score = torch.tensor([1.0 - 2 * rank]).sqrt()  # a NaN on rank 1
+        total = funcol.all_reduce(score, "sum", dist.group.WORLD).wait()
+        if rank == 0:
+            print((total * 2).item())
+
     def work(rank):
         store = dist.FileStore(__file__ + ".store", 2)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
@@ -202,6 +217,7 @@ DISTRIBUTED = """
         dist.barrier()
         if rank == 1:
             torch.empty(3).sum()
+        spoil(rank)
         dist.destroy_process_group()
 
     torch.optim.SGD([torch.zeros(1)])  # its imports are slow, so they are done once
@@ -209,10 +225,12 @@ DISTRIBUTED = """
 """
 
 
-def test_ddp_and_fsdp_are_quiet_and_a_fault_names_its_rank(tmp_path):
+def test_ddp_and_fsdp_are_quiet_and_a_fault_names_the_rank_that_made_it(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     recording, _ = run_program(tmp_path, DISTRIBUTED, "--check", env=environment)
     findings = [f for f in report(recording)["findings"] if f["severity"] != "advice"]
-    assert [(f["kind"], f["op"], f["rank"]) for f in findings] == [
-        ("uninitialized_read", "aten::sum", 1)
+    assert sorted((f["kind"], f["location"]["line"], f["ranks"]) for f in findings) == [
+        ("nonfinite", line_of(DISTRIBUTED, "an infinity on rank 0"), [0]),
+        ("nonfinite", line_of(DISTRIBUTED, "a NaN on rank 1"), [1]),
+        ("uninitialized_read", line_of(DISTRIBUTED, "torch.empty(3)"), [1]),
     ]

@@ -41,7 +41,9 @@ def find(study: Study) -> list[Finding]:
     findings: dict[tuple[Any, ...], Finding] = {}
     times: Counter[tuple[Any, ...]] = Counter()
     faults = _faults(trace)
-    if not any(note.data.problem.startswith("nonfinite") for note in faults):
+    scopes = (note.data for note in notes_of(trace, Scope))
+    checked = any("nonfinite" in each.rules and not (each.ops or each.steps) for each in scopes)
+    if not checked and not any(note.data.problem.startswith("nonfinite") for note in faults):
         faults += _nan_reads(trace)
     for note in faults:
         finding = _finding(trace, note)

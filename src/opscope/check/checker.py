@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from functools import reduce
 from importlib import import_module
+from operator import or_
 from typing import Any
 
 from opscope.capture.faults import say_once
-from opscope.capture.hooks.calls import Call, Operator
+from opscope.capture.hooks.calls import Call, Operator, Screen
 from opscope.capture.hooks.delivery import Observer
 from opscope.capture.session import Session
 from opscope.check.contents import is_capturing
@@ -72,8 +74,8 @@ class Checker(Observer):
         chosen = self._tools.chosen(call)
         plan = self._plans[chosen].get(call.operator) or self._plan(call.operator, chosen)
         call.state[self] = plan[1]
-        self._tools.writers.begin(call)
-        if plan[0]:
+        if call.screened is None:
+            self._tools.writers.begin(call)
             self._run(plan[0], call)
 
     def end(self, call: Call) -> None:
@@ -92,6 +94,11 @@ class Checker(Observer):
             self._run(self._node_stages)
         if self._errors:
             self._raise()
+
+    def screen(self, operator: Operator) -> Screen:
+        chosen = self._tools.chosen(Call(operator, (), 0, None, None))
+        rules = (rule for rule in self._rules if chosen or rule.follows_data)
+        return reduce(or_, (rule.screen(operator) for rule in rules), Screen.NOTHING)
 
     def _plan(self, operator: Operator, chosen: bool) -> _Plan:
         stages = [rule.stages(operator) for rule in self._rules if chosen or rule.follows_data]

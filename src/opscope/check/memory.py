@@ -23,12 +23,16 @@ class StorageMap(Generic[T]):
         self.values: dict[int, T] = {}
         self._references: dict[int, Any] = {}
 
-    def put(self, key: int, storage: torch.UntypedStorage, value: T) -> None:
+    def put(
+        self, key: int, storage: torch.UntypedStorage, value: T, source: Source | None = None
+    ) -> None:
+        """With `source`, every operator that uses the storage is delivered while it is here."""
         if key not in self._references:
             # A storage's Python object lasts as long as the storage. The callbacks run no Python
             # code, which `torch.compile` might try to trace.
             tables = self.values, self._references
             self._references[key] = [weakref.ref(storage, partial(t.pop, key)) for t in tables]
+            self._references[key].append(source and source.attend(key))
         self.values[key] = value
 
     def discard(self, key: int) -> None:

@@ -101,6 +101,13 @@ def passes_literal_nan(frame: FrameType) -> bool:
     return False
 
 
+def follows_call(frame: FrameType, method: str) -> bool:
+    """Whether the method in progress is called on the result of this one."""
+    calls = _running_calls(_file(frame.f_code.co_filename), frame)
+    receivers = (call.func.value for call in calls if isinstance(call.func, ast.Attribute))
+    return any(isinstance(r, ast.Call) and getattr(r.func, "attr", "") == method for r in receivers)
+
+
 class Use(IntEnum):
     """What becomes of a number that may be NaN."""
 

@@ -22,8 +22,6 @@ from opscope.check.memory import Region, StorageMap
 from opscope.check.tripwires import Tripwires
 from opscope.log.notes.checks import Place
 
-_COLLECTIVES = ("c10d", "_c10d_functional", "symm_mem")
-
 
 class Tools:
     def __init__(self, session: Session) -> None:
@@ -107,10 +105,7 @@ class OtherWriters:
         self._communicated: StorageMap[bool] = StorageMap()
 
     def begin(self, call: Call) -> None:
-        if call.operator.namespace in _COLLECTIVES:  # it may write long after it has returned
-            for operand in call.inputs:
-                if operand.storage:
-                    self._communicated.put(operand.storage, self._contents.storage(operand), True)
+        self._note_collective(call, call.inputs)
         if call.outer:
             return
         others = list(self._open) if self._open else ()
@@ -120,7 +115,14 @@ class OtherWriters:
             self._add_writes(call, other)
 
     def end(self, call: Call) -> None:
+        self._note_collective(call, call.outputs)
         self._open.pop(call, None)
+
+    def _note_collective(self, call: Call, operands: Iterable[Operand]) -> None:
+        """It may write long after it has returned."""
+        for operand in operands if call.operator.collective else ():
+            if operand.storage:
+                self._communicated.put(operand.storage, self._contents.storage(operand), True)
 
     def _add_writes(self, writer: Call, bystander: Call) -> None:
         written = {operand.storage for operand in writer.inputs if operand.role in WRITES}
@@ -134,6 +136,8 @@ class OtherWriters:
         custom = call.operator.custom
         while call.outer:
             call = call.outer
+        if call.beside_screened:
+            return True
         if operand.storage in (self._open.get(call) or ()) or self.is_communicated(operand):
             return True
         if not operand.exposed:

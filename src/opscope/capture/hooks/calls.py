@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import IntFlag
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ TORCH_NAMESPACES = (
     *("_c10d_functional_autograd", "_dtensor", "symm_mem", "fsdp", "inductor", "inductor_prims"),
     *("rngprims", "debugprims", "streams"),
 )
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "symm_mem")
 WRITES = (Role.WRITE, Role.UPDATE)
 _NO_DATA = (Role.VIEW, roles.VIEW_OR_READ)
 # torch runs these while it builds a Parameter or a subclass, and gives the result its class later.
@@ -29,6 +31,22 @@ _C10_DTYPES = {
     "ComplexFloat": "complex64", "ComplexDouble": "complex128",
 }  # fmt: skip
 _FLOATING = frozenset(("float16", "bfloat16", "float32", "float64", "complex64", "complex128"))
+
+
+class Screen(IntFlag):
+    """What native/screen.h tests of an operator, which is delivered only if a test fails.
+
+    Damage to a red zone, an exception and a storage that is attended to all count as failures.
+    """
+
+    NOTHING = 0
+    DELIVER = 1  # always
+    DELIVER_IN_FORWARD = 2
+    INPUTS_UNCHANGED = 4
+    FINITE = 8
+    NO_GRAPH = 16  # it made no autograd node
+    FRESH_OUTPUTS = 32
+    NO_OVERLAP = 64  # and, in forward, no view of it has two elements at one address
 
 
 class Layout:
@@ -84,6 +102,7 @@ class Operator:
         self.name = ".".join(filter(None, (schema.name, schema.overload_name)))
         self.namespace, _, self.short_name = self.base_name.partition("::")
         self.custom = self.namespace not in TORCH_NAMESPACES
+        self.collective = self.namespace in _COLLECTIVES
         self.arguments: list[str] = [argument.name for argument in schema.arguments]
         self.aliased_returns = [value.alias_info is not None for value in schema.returns]
         self.output_role = roles.output_role(schema)
@@ -121,7 +140,7 @@ class Call:
 
     __slots__ = (
         *("after", "error", "failed", "handle", "inputs", "observers", "operator", "outer"),
-        *("outputs", "site", "state"),
+        *("outputs", "site", "state", "screened", "beside_screened"),
     )
 
     def __init__(
@@ -140,3 +159,7 @@ class Call:
         self.observers: Sequence[Any] = ()
         self.state: dict[Any, Any] = {}  # what each observer carries from the begin to the end
         self.error: BaseException | None = None  # an observer's, to be raised after the operator
+        # Of an operator that is delivered only after it ran, for each input: its range before, if
+        # it was updated, or its digest before, if it was to be read and has changed.
+        self.screened: Sequence[Any] | None = None
+        self.beside_screened = False  # another thread is in an operator that was not delivered

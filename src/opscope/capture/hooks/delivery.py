@@ -14,7 +14,7 @@ from opscope.capture.fallback.blocks import plain_storage
 from opscope.capture.fallback.dispatch import Interceptor, flatten, schema_values
 from opscope.capture.faults import contained, say_once
 from opscope.capture.hooks import calls
-from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.capture.hooks.calls import Call, Operand, Operator, Screen
 from opscope.log.codes import Role
 
 
@@ -28,6 +28,10 @@ class Observer:
     def end(self, call: Call) -> None: ...
 
     def node_begins(self) -> None: ...
+
+    def screen(self, operator: Operator) -> Screen:
+        """Asked of a thorough observer that is the only one. See `Call.screened`."""
+        return Screen.DELIVER
 
 
 class Source:
@@ -58,9 +62,12 @@ class Source:
         site: int,
         outer: Call | None,
         handle: Any,
+        beside_screened: bool = False,
+        screened: Sequence[Any] | None = None,
     ) -> Call:
         call = Call(operator, inputs, site, outer, handle)
-        call.observers = self._thorough if outer else self._observers
+        call.beside_screened, call.screened = beside_screened, screened
+        call.observers = self._thorough if outer or screened is not None else self._observers
         for observer in call.observers:
             try:
                 observer.begin(call)
@@ -95,6 +102,10 @@ class Source:
     def _switch(self) -> None:
         raise NotImplementedError
 
+    def attend(self, storage: int = 0, writes_only: bool = False) -> object:
+        """While the result is alive, operators that use the storage are delivered. 0 is any."""
+        return self.native.attend(storage, writes_only) if self.native else True
+
     def describe(self, tensor: torch.Tensor) -> Operand:
         """The operand holds the tensor."""
         raise NotImplementedError
@@ -115,12 +126,31 @@ class _NativeSource(Source):
         self.native = native
         native.set_up_hooks(
             *(Operand, calls.Layout, _find_operator, self._begin, self._end, self._node_begins),
-            calls.TORCH_NAMESPACES,
+            *(self._find_tests, self._late, calls.TORCH_NAMESPACES),
         )
 
     def _switch(self) -> None:
         custom_ops.observe("hooks", bool(self._observers))
-        self.native.deliver(bool(self._observers), bool(self._thorough))
+        screened = len(self._observers) == len(self._thorough) == 1
+        self.native.deliver(bool(self._observers), bool(self._thorough), screened)
+
+    @contained
+    def _find_tests(self, operator: Operator | None) -> int:
+        observers = self._thorough
+        return int(observers[0].screen(operator) if operator and observers else Screen.DELIVER)
+
+    def _late(
+        self,
+        operator: Operator,
+        inputs: Sequence[Operand],
+        site: int,
+        handle: Any,
+        before: Sequence[Any],
+        outputs: Sequence[Operand],
+        failed: bool,
+    ) -> None:
+        call = self._begin(operator, inputs, site, None, handle, screened=before)
+        self._end(call, inputs, outputs, failed)
 
     def describe(self, tensor: torch.Tensor) -> Operand:
         with torch._C.DisableTorchFunction():
@@ -164,7 +194,7 @@ class _PythonSource(Source):
         if self._thorough and self._is_in_new_node():
             self._muted(self._node_begins)
         call = self._muted(
-            self._begin, prepared.operator, inputs, self._site(), None, prepared.handle
+            self._begin, prepared.operator, inputs, self._site() or 0, None, prepared.handle
         )
         result, failed = None, True
         try:
@@ -179,6 +209,7 @@ class _PythonSource(Source):
         compiling = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
         return None if compiling else describe_call(func, args, kwargs)
 
+    @contained
     def _site(self) -> int:
         session = lifecycle.current
         return self._engine.site() if session and session.engine is self._engine else 0

@@ -2,16 +2,17 @@
 #pragma once
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/ScopeExit.h>
 
 #include "lines.h"
 #include "nan_reads.h"
 #include "operands.h"
 #include "operators.h"
-#include "scans.h"
+#include "screen.h"
 
 namespace opscope::hooks {
 
-inline PyObject *g_find_operator, *g_begin, *g_end, *g_node_begins;
+inline PyObject *g_find_operator, *g_begin, *g_end, *g_node_begins, *g_find_tests, *g_late;
 inline FlatMap<PyObject*> g_operators;  // ATen's, by name; it needs the GIL
 inline std::unordered_set<std::string> g_torch_namespaces;
 inline std::atomic<bool> g_nested{false};
@@ -29,8 +30,10 @@ struct Open : at::ObserverContext {
   bool custom, opaque = false;
   uint8_t output_role;
   int exceptions = std::uncaught_exceptions();
-  std::vector<c10::IValue> arguments;
-  std::vector<Input> inputs;
+  const Operator* op;
+  c10::SmallVector<c10::IValue, 4> arguments;
+  c10::SmallVector<Input, 4> inputs;
+  screen::Call screen;
   PyObject* call = nullptr;
 };
 
@@ -113,6 +116,28 @@ inline PyObject* python_operator(const Operator& op) {
   return found;
 }
 
+// What `screen` is to test of an operator. Each thread asks Python once.
+inline uint8_t tests_of(const Operator& op) {
+  thread_local FlatMap<uint8_t> t_tests;
+  thread_local uint32_t t_epoch = 0;
+  uint32_t epoch = screen::g_epoch.load(std::memory_order_relaxed);
+  if (!epoch || !op.built_in) return screen::kDeliver;
+  if (std::exchange(t_epoch, epoch) != epoch) t_tests.clear();
+  if (uint8_t* known = t_tests.find(op.name_hash)) return *known;
+  Delivery delivery(false);
+  PyObject* described = python_operator(op);
+  PyObject* tests = described ? PyObject_CallOneArg(g_find_tests, described) : nullptr;
+  uint8_t found = tests && tests != Py_None ? PyLong_AsLong(tests) : long{screen::kDeliver};
+  Py_XDECREF(described);
+  Py_XDECREF(tests);
+  return t_tests[op.name_hash] = found;
+}
+
+inline uint32_t site_now() {
+  Thread* thread = current_thread();
+  return thread ? current_site(*thread, Context::kOperator) : 0;
+}
+
 inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& function) {
   if (!is_wanted() || !may_run_python()) return nullptr;
   const Operator* op = t_operators.find(function);
@@ -135,9 +160,18 @@ inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& f
     };
     for_each_tensor(arguments[index], add);
   }
-  Thread* thread = current_thread();
-  uint32_t site = thread ? current_site(*thread, Context::kOperator) : 0;
-  open->outer = std::exchange(t_open, open.get());
+  open->outer = t_open;
+  if (!open->outer) {
+    open->screen.enter();
+    Thread* thread = current_thread();
+    if (open->screen.begin(tests_of(*op), thread && thread->backward.node, open->inputs)) {
+      open->op = op;
+      t_open = open.get();
+      return open;
+    }
+  }
+  uint32_t site = site_now();
+  t_open = open.get();
 
   Delivery delivery(false);
   PyObject* described = python_operator(*op);
@@ -145,10 +179,30 @@ inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& f
   PyObject* outer = open->outer && open->outer->call ? open->outer->call : Py_None;
   if (inputs)
     open->call =
-        PyObject_CallFunction(g_begin, "OOIOK", described, inputs, site, outer, open.get());
+        PyObject_CallFunction(g_begin, "OOIOKO", described, inputs, site, outer, open.get(),
+                              open->screen.beside_screened ? Py_True : Py_False);
   Py_XDECREF(described);
   Py_XDECREF(inputs);
   return open;
+}
+
+// A screened operator failed a test. It is delivered whole, with what was measured before it ran.
+inline void deliver_late(Open& open, const at::RecordFunction& function, bool failed) {
+  uint32_t site = site_now();
+  Delivery delivery(!failed);
+  auto measured = [&](const screen::Elements& input) {
+    if (open.screen.is_ranged(input))
+      return Py_BuildValue("dd", input.range.first, input.range.second);
+    return input.digest ? PyLong_FromUnsignedLongLong(input.digest) : Py_NewRef(Py_None);
+  };
+  PyObject* described = python_operator(*open.op);
+  PyObject* inputs = described ? describe_inputs(open) : nullptr;
+  PyObject* outputs = inputs ? describe_outputs(open, function) : nullptr;
+  PyObject* before = outputs ? list_of(open.screen.inputs, measured) : nullptr;
+  if (before)
+    Py_XDECREF(PyObject_CallFunction(g_late, "OOIKOOO", described, inputs, site, &open, before,
+                                     outputs, failed ? Py_True : Py_False));
+  for (PyObject* made : {described, inputs, outputs, before}) Py_XDECREF(made);
 }
 
 inline void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
@@ -157,6 +211,13 @@ inline void on_end(const at::RecordFunction& function, at::ObserverContext* cont
   t_open = open->outer;
   if (!Py_IsInitialized()) return;
   bool failed = std::uncaught_exceptions() > open->exceptions;
+  auto leave = c10::make_scope_exit([&] {
+    if (!open->outer) open->screen.leave();
+  });
+  if (open->screen.screened) {
+    if (failed || !open->screen.passes(function.outputs())) deliver_late(*open, function, failed);
+    return;
+  }
   Delivery delivery(!failed);
   if (!open->call) return;
   PyObject* inputs = describe_inputs(*open);
@@ -182,9 +243,9 @@ inline GlobalCallback g_backward_callback(on_node, nullptr, at::RecordScope::BAC
 
 inline PyObject* set_up(PyObject*, PyObject* args) {
   PyObject* namespaces;
-  if (!PyArg_ParseTuple(args, "O!OOOOOO!", &PyType_Type, &operands::g_operand_type,
+  if (!PyArg_ParseTuple(args, "O!OOOOOOOO!", &PyType_Type, &operands::g_operand_type,
                         &operands::g_make_layout, &g_find_operator, &g_begin, &g_end,
-                        &g_node_begins, &PyTuple_Type, &namespaces))
+                        &g_node_begins, &g_find_tests, &g_late, &PyTuple_Type, &namespaces))
     return nullptr;
   Py_INCREF(args);  // for good
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(namespaces); ++i)
@@ -193,8 +254,10 @@ inline PyObject* set_up(PyObject*, PyObject* args) {
 }
 
 inline PyObject* deliver(PyObject*, PyObject* args) {
-  int operators, nested;
-  if (!PyArg_ParseTuple(args, "pp", &operators, &nested)) return nullptr;
+  static uint32_t epochs = 0;
+  int operators, nested, screened;
+  if (!PyArg_ParseTuple(args, "ppp", &operators, &nested, &screened)) return nullptr;
+  screen::restart(screened ? ++epochs : 0);
   g_nested = nested;
   g_callback.enable(operators);
   g_backward_callback.enable(nested);
@@ -208,6 +271,7 @@ inline PyObject* scalars(PyObject*, PyObject* handle) {
 inline PyMethodDef g_methods[] = {
     {"set_up_hooks", set_up, METH_VARARGS},
     {"deliver", deliver, METH_VARARGS},
+    {"attend", screen::attend, METH_VARARGS},
     {"scalars", scalars, METH_O},
     {"describe", operands::describe_impl, METH_O},
     {"tensor_at", operands::tensor_at, METH_VARARGS},

@@ -79,6 +79,13 @@ inline void inspect(const void* data) {
     inspect_locked(registry, static_cast<char*>(const_cast<void*>(data)), *zones);
 }
 
+inline bool has_damage() {
+  if (!g_enabled.load(std::memory_order_acquire)) return false;
+  Registry& registry = *g_registry;
+  std::lock_guard guard(registry.lock);
+  return !registry.damage.empty();
+}
+
 // The pointer that the inner allocator gave for this block.
 inline void* release(void* data) {
   Registry* registry = g_registry.load(std::memory_order_acquire);

@@ -37,7 +37,7 @@ void for_each_piece(const c10::TensorImpl* tensor, Visit visit) {
   size_t outer = 0;
   for (; outer < dims.size() && dims[outer][0] == run; ++outer) run *= dims[outer][1];
 
-  PyThreadState* released = extent > 1 << 20 ? PyEval_SaveThread() : nullptr;
+  PyThreadState* released = extent > 1 << 20 && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
   const char* data = static_cast<const char*>(storage_address(storage)) + offset;
   char gathered[16 * kStripe];
   size_t filled = 0;
@@ -77,23 +77,29 @@ OPSCOPE_VECTORISED inline void hash_stripes(Words* state, const char* data, size
   memcpy(state, lanes, kStripe);
 }
 
-inline PyObject* digest(PyObject*, PyObject* impl) {
+inline uint64_t digest_of(const c10::TensorImpl* tensor) {
   uint64_t hash = kHashSeed, lanes[kStripe / 8];
   bool striped = false;
-  for_each_piece(static_cast<c10::TensorImpl*>(PyLong_AsVoidPtr(impl)),
-                 [&](const char* data, size_t size) {
-                   if (size >= kStripe) {
-                     if (!std::exchange(striped, true)) memset(lanes, 0x5b, kStripe);
-                     hash_stripes(reinterpret_cast<Words*>(lanes), data, size / kStripe);
-                   }
-                   for (size_t at = size - size % kStripe; at < size; at += 8) {
-                     uint64_t word = 0;
-                     memcpy(&word, data + at, std::min<size_t>(8, size - at));
-                     hash = mix(hash, word);
-                   }
-                 });
+  for_each_piece(tensor, [&](const char* data, size_t size) {
+    size_t stripes = size < 2 * kStripe ? 0 : size / kStripe;  // folding the lanes takes as long
+    if (stripes) {
+      if (!std::exchange(striped, true)) memset(lanes, 0x5b, kStripe);
+      hash_stripes(reinterpret_cast<Words*>(lanes), data, stripes);
+    }
+    size_t at = stripes * kStripe;
+    for (uint64_t word; at + sizeof word <= size; at += sizeof word) {
+      memcpy(&word, data + at, sizeof word);
+      hash = mix(hash, word);
+    }
+    for (; at < size; ++at) hash = mix(hash, uint8_t(data[at]));
+  });
   for (size_t i = 0; striped && i < std::size(lanes); ++i) hash = mix(hash, lanes[i]);
-  return PyLong_FromUnsignedLongLong(hash);
+  return hash;
+}
+
+inline PyObject* digest(PyObject*, PyObject* impl) {
+  auto* tensor = static_cast<c10::TensorImpl*>(PyLong_AsVoidPtr(impl));
+  return PyLong_FromUnsignedLongLong(digest_of(tensor));
 }
 
 // Flipping the low bits of negative floats makes them all sort as integers, with NaNs at the ends.
@@ -120,8 +126,10 @@ OPSCOPE_WIDEN(int16_t)
 OPSCOPE_WIDEN(int32_t)
 OPSCOPE_WIDEN(int64_t)
 
+using Range = std::pair<double, double>;
+
 template <class Float, class Int>
-PyObject* extremes_as(const c10::TensorImpl* tensor) {
+Range extremes_as(const c10::TensorImpl* tensor) {
   constexpr Int kMost = std::numeric_limits<Int>::max();
   Int low = kMost, high = -kMost - 1;
   for_each_piece(tensor, [&](const char* data, size_t size) { widen(data, size, low, high); });
@@ -133,12 +141,11 @@ PyObject* extremes_as(const c10::TensorImpl* tensor) {
     return double(number);
   };
   bool nan = std::isnan(value(low)) || std::isnan(value(high));
-  return Py_BuildValue("dd", nan ? NAN : value(low), nan ? NAN : value(high));
+  return {nan ? NAN : value(low), nan ? NAN : value(high)};
 }
 
 // The least and the greatest value, or two NaNs if there is one. Zeros for other types.
-inline PyObject* extremes(PyObject*, PyObject* impl) {
-  auto* tensor = static_cast<c10::TensorImpl*>(PyLong_AsVoidPtr(impl));
+inline Range range_of(const c10::TensorImpl* tensor) {
   using Type = c10::ScalarType;
   switch (c10::toRealValueType(tensor->dtype().toScalarType())) {
     case Type::Float:
@@ -150,8 +157,13 @@ inline PyObject* extremes(PyObject*, PyObject* impl) {
     case Type::BFloat16:
       return extremes_as<c10::BFloat16, int16_t>(tensor);
     default:
-      return Py_BuildValue("dd", 0.0, 0.0);
+      return {};
   }
+}
+
+inline PyObject* extremes(PyObject*, PyObject* impl) {
+  auto [low, high] = range_of(static_cast<c10::TensorImpl*>(PyLong_AsVoidPtr(impl)));
+  return Py_BuildValue("dd", low, high);
 }
 
 // How many elements hold a pattern that repeats every two bytes. Elements of one or two bytes would

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from opscope.capture.hooks.calls import Call, Operator
+from opscope.capture.hooks.calls import Call, Operator, Screen
 from opscope.check.tools import Tools
 
 Stage = Callable[[Call], None]
@@ -23,6 +23,14 @@ class Rule:
     def stages(self, operator: Operator) -> Stages:
         """What to run before this operator, and after it. It is asked once an operator."""
         raise NotImplementedError
+
+    def screen(self, operator: Operator) -> Screen:
+        """The tests after which an ATen operator needs neither of its stages.
+
+        One that fails them gets only the second. A rule also calls `source.attend` for the
+        storages that it follows.
+        """
+        return Screen.NOTHING
 
     def activate(self, on: bool) -> None:
         """Checking starts or stops, as it does between chosen steps."""

@@ -74,7 +74,8 @@ class OutOfBounds(Rule):
     def __init__(self, tools: Tools) -> None:
         super().__init__(tools)
         self._native = self.tools.source.native
-        self._suspects: set[int] = set()  # sites whose blocks were overrun outside any operator
+        # The sites whose blocks were overrun outside any operator. Their outputs must be seen.
+        self._suspects: dict[int, object] = {}
         self._wires: dict[int, Wire] = {}  # by the address of such a block
         if not self._native:
             self.journal.caveat(
@@ -95,6 +96,7 @@ class OutOfBounds(Rule):
             blocks = self.tools.session.engine.live_blocks() or ()
             for damage in self._take(*(block[1] for block in blocks)):
                 self._report_stray(damage, None)
+        self._suspects.clear()
 
     def _take(self, *bases: int) -> list[_Damage]:
         """The native engine has already inspected the blocks of the call, and those freed."""
@@ -233,11 +235,11 @@ class OutOfBounds(Rule):
             precise=line is not None,
         )
         if self.journal.is_precise(key):
-            self._suspects.discard(damage.site)
+            self._suspects.pop(damage.site, None)
             while self._wires:
                 self._wires.popitem()[1].disarm()
         elif damage.site:
-            self._suspects.add(damage.site)
+            self._suspects[damage.site] = self.tools.source.attend()
 
     def _report_view(
         self, call: Call, views: list[Operand], changed: tuple[int, int], wire: Wire | None

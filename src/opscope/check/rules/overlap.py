@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-import threading
 import weakref
 from typing import Any, NamedTuple
 
 import torch
 
-from opscope.capture.hooks.calls import WRITES, Call, Layout, Operand, Operator
-from opscope.capture.hooks.stack import called_method, user_line
+from opscope.capture.hooks.calls import WRITES, Call, Layout, Operand, Operator, Screen
+from opscope.capture.hooks.stack import called_method, calling_frame
 from opscope.check.geometry import copies, first_clash, identity, overlaps, repeats
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_site, describe
 from opscope.check.rules import Rule, Stages, cause_of
 from opscope.check.rules.undeclared_alias import fresh_outputs, promises_fresh_outputs
+from opscope.check.syntax import follows_call
 from opscope.check.tools import Tools
 from opscope.log.codes import Role
 
@@ -43,9 +43,12 @@ class Overlap(Rule):
 
     def __init__(self, tools: Tools) -> None:
         super().__init__(tools)
-        self._cut_from: dict[int, tuple[_Broadcast, weakref.ref[Any]]] = {}  # by TensorImpl
+        self._cut_from: dict[int, tuple[_Broadcast, weakref.ref[Any], object]] = {}  # by TensorImpl
         self._made_at: dict[tuple[int, int], int] = {}  # only a hint: its keys can be reused
-        self._thread = threading.local()
+
+    def screen(self, operator: Operator) -> Screen:
+        aliases = operator.short_name in _ALIASING
+        return Screen.NO_OVERLAP | (Screen.DELIVER_IN_FORWARD if aliases else Screen.NOTHING)
 
     def stages(self, operator: Operator) -> Stages:
         if operator.views:
@@ -95,7 +98,8 @@ class Overlap(Rule):
         if impl not in cut_from:
             tensor = self.tools.source.tensor(view, stand_in=False)
             if not isinstance(tensor, torch.nn.Parameter):  # swap_tensors refuses weak references
-                cut_from[impl] = root, weakref.ref(tensor, lambda _: cut_from.pop(impl, None))
+                reference = weakref.ref(tensor, lambda _: cut_from.pop(impl, None))
+                cut_from[impl] = root, reference, self.tools.source.attend(view.storage)
 
     def _remember(self, key: tuple[int, int], site: int) -> None:
         if torch._C._current_graph_task_id() == -1:
@@ -120,8 +124,6 @@ class Overlap(Rule):
         for source in read:
             if overlaps(target, source):
                 self._check_source(call, target, source)
-        if call.operator.short_name == "mul_":
-            self._thread.scaled = target.address, target.impl, user_line()
 
     def _check_source(self, call: Call, target: Operand, source: Operand) -> None:
         name = call.operator.short_name
@@ -131,11 +133,11 @@ class Overlap(Rule):
                 self._report_pair(call, target, source)
         elif not call.operator.custom and source.position >= first_mixed:
             self._report_pair(call, target, source)
-        elif name == "add_" and source.impl != target.impl:
+        elif (
+            name == "add_" and source.impl != target.impl and follows_call(calling_frame(), "mul_")
+        ):
             # `a.mul_(x).add_(b)` blends two tensors. If they are one, a `clone()` is missing.
-            scaled = getattr(self._thread, "scaled", None)
-            if scaled == (target.address, target.impl, user_line()):
-                self._report_same(call, target, source)
+            self._report_same(call, target, source)
 
     def _check_outputs(self, call: Call) -> None:
         outputs = fresh_outputs(call)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import FunctionCtx
 
-from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
+from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator, Screen
 from opscope.check.geometry import Span, overlaps
 from opscope.check.graph import may_save, nodes_since, saved_tensors
 from opscope.check.journal import at_line, at_site, describe
@@ -40,7 +40,8 @@ class _Write(NamedTuple):
 class _History:
     """Of one storage, for as long as some node has it saved."""
 
-    def __init__(self) -> None:
+    def __init__(self, attention: object) -> None:
+        self.attention = attention
         self.writes: deque[_Write] = deque(maxlen=64)
         self.saved: list[weakref.ref[_Saved]] = []
 
@@ -66,6 +67,7 @@ class _Pending(NamedTuple):
     first: int  # the sequence number of the operator's first node; -1 for a context
     site: int
     op: str
+    attention: object = None  # so that the next operator is seen
 
 
 class _Thread(threading.local):
@@ -101,11 +103,21 @@ class SavedTensorModified(Rule):
 
         FunctionCtx.save_for_backward = save_for_backward if on else original  # type: ignore[method-assign, assignment]
 
+    def finish(self) -> None:
+        self._thread.pending.clear()
+
     def _expect(self, ctx: Any) -> None:
         name = type(ctx).__name__.removesuffix("Backward")
         if isinstance(ctx, torch._C._FunctionBase) and self.tools.chosen_name(name):
             site = self.tools.session.engine.site() or 0
-            self._thread.pending.append(_Pending(weakref.ref(ctx), -1, site, name))
+            self._thread.pending.append(
+                _Pending(weakref.ref(ctx), -1, site, name, self._source.attend())
+            )
+
+    def screen(self, operator: Operator) -> Screen:
+        if operator.short_name == EXPORT:
+            return Screen.DELIVER
+        return Screen.NOTHING if operator.views else Screen.NO_GRAPH
 
     def stages(self, operator: Operator) -> Stages:
         if operator.views:
@@ -150,7 +162,7 @@ class SavedTensorModified(Rule):
         again = call and call.operator.short_name == "detach"
         thread.pending = [entry for entry in pending if again and entry.first >= 0]
         for entry in pending:
-            reference, first, site, name = entry
+            reference, first, site, name, _ = entry
             if isinstance(value := reference(), torch.Tensor):
                 self._walk(value, first, site, name)
             elif value is not None and value.to_save is not None:  # its forward is still running
@@ -179,7 +191,9 @@ class SavedTensorModified(Rule):
                 operand, self.contents.digest(operand), tensor._version, site, op
             )
             saved.engine_time = self.tools.session.engine.now() or 0
-            saved.history = self._histories.get(operand.storage) or _History()
+            saved.history = self._histories.get(operand.storage) or _History(
+                self._source.attend(operand.storage, writes_only=True)
+            )
             self._histories[operand.storage] = saved.history
             saved.history.saved = [*saved.history.saved[-7:], weakref.ref(saved)]
             if operand.exposed or site in self._suspects:
@@ -222,6 +236,8 @@ class SavedTensorModified(Rule):
                         saved.digest = digest
                 if saved.wire:
                     saved.wire.disarm()
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            records.clear()  # so that the optimizer's writes need no closer look
 
     def _report(self, node: Any, name: str, saved: _Saved, operand: Operand) -> None:
         if operand.exposed and operand.layout.on_cpu and self.contents.storage(operand).is_shared():

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import torch
 
-from opscope.capture.hooks.calls import Call, Operand, Operator
+from opscope.capture.hooks.calls import Call, Operand, Operator, Screen
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, describe
 from opscope.check.memory import Region
@@ -44,6 +44,9 @@ class UndeclaredAlias(Rule):
         # Memory that no allocator reports has no age, so earlier results in it are remembered.
         self._returned: dict[int, tuple[Region, int]] = {}  # with the time, by address
         self._purge_at = 0
+
+    def screen(self, operator: Operator) -> Screen:
+        return Screen.FRESH_OUTPUTS if promises_fresh_outputs(operator) else Screen.NOTHING
 
     def stages(self, operator: Operator) -> Stages:
         if not promises_fresh_outputs(operator):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
+from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator, Screen
 from opscope.check.geometry import overlaps
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_line, describe
@@ -15,6 +15,9 @@ _KIND = "undeclared_write"
 
 
 class UndeclaredWrite(Rule):
+    def screen(self, operator: Operator) -> Screen:
+        return Screen.INPUTS_UNCHANGED
+
     def stages(self, operator: Operator) -> Stages:
         if operator.custom:
             return self._begin_custom, self._end
@@ -46,7 +49,8 @@ class UndeclaredWrite(Rule):
         if call.failed:
             return
         digest = self.contents.digest
-        for number, before in call.state.get(self, ()):
+        digests = call.state.get(self) or enumerate(call.screened or ())
+        for number, before in (each for each in digests if isinstance(each[1], int)):
             was, now = call.inputs[number], call.after[number]
             reshaped = now.layout is not was.layout and (
                 not now.storage or now.layout.key != was.layout.key

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
+from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator, Screen
 from opscope.capture.hooks.stack import Line, called_method, calling_frame, user_line
 from opscope.check.insides import inside_of
 from opscope.check.journal import argument_name, at_call, at_caller, at_line, at_site, describe
@@ -54,6 +54,9 @@ class UninitializedRead(Rule):
         self._storages: StorageMap[_Unwritten] = StorageMap()
         self._unwritten = self._storages.values
 
+    def screen(self, operator: Operator) -> Screen:
+        return Screen.DELIVER if operator.output_role == Role.EMPTY else Screen.NOTHING
+
     def stages(self, operator: Operator) -> Stages:
         name = operator.short_name.strip("_")
         if operator.namespace != "aten":  # what a custom kernel reads of its inputs is unknown
@@ -77,10 +80,14 @@ class UninitializedRead(Rule):
                 continue
             self.contents.poison(output, start)
             unwritten = _Unwritten(call.operator.name, call.site, user_line())
-            self._storages.put(output.storage, self.contents.storage(output), unwritten)
+            self._follow(output, unwritten)
             if inside := inside_of(call.outer):
                 region, count = Region.of(output, self.contents), self.contents.unwritten(output)
                 unwritten.wire = inside.arm(partial(self._was_written, region, count))
+
+    def _follow(self, operand: Operand, unwritten: _Unwritten) -> None:
+        storage = self.contents.storage(operand)
+        self._storages.put(operand.storage, storage, unwritten, self.tools.source)
 
     def _was_written(self, region: Region, count: int) -> bool | None:
         operand = self.tools.revisit(region)
@@ -133,9 +140,7 @@ class UninitializedRead(Rule):
             if converted and self.contents.unwritten(source):
                 self.contents.poison_like(target, source)
             if target.storage not in self._unwritten and self.contents.unwritten(target):
-                self._storages.put(
-                    target.storage, self.contents.storage(target), replace(unwritten)
-                )
+                self._follow(target, replace(unwritten))
 
     def _read(self, call: Call) -> None:
         if self._unwritten:

@@ -76,6 +76,7 @@ class _Fetch:
     defined: Line | None
     writes: dict[str, Write] = field(default_factory=dict)
     wire: Wire | None = None
+    attention: object = None
 
     @property
     def repeats(self) -> bool:
@@ -112,7 +113,7 @@ class DatasetModified(Rule):
         try:
             batch = fetch()
         finally:
-            self._thread.fetch = None
+            self._thread.fetch = current.attention = None
             if current.wire:
                 current.wire.disarm()
         self._end(current)
@@ -163,7 +164,7 @@ class DatasetModified(Rule):
                 self._look_for_writes(tripwires.thread.running)
                 return False if fetch.followed else None
 
-            fetch.wire = tripwires.arm(test)
+            fetch.wire, fetch.attention = tripwires.arm(test), self.tools.source.attend()
 
     def _before_write(self, call: Call) -> None:
         self._look_for_writes(None)  # so that the operator is not blamed for NumPy's

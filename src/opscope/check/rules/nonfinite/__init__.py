@@ -17,7 +17,7 @@ import torch
 
 from opscope.capture import patches
 from opscope.capture.faults import contained
-from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator
+from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator, Screen
 from opscope.capture.hooks.delivery import describe_call
 from opscope.capture.hooks.stack import calling_frame, user_line
 from opscope.capture.tensors import tensors_in
@@ -41,6 +41,7 @@ from opscope.common.paths import Owner, owner
 from opscope.log.codes import Role
 from opscope.log.notes.checks import Place, Sent
 
+_ENTRIES = ("aten::lift_fresh", "aten::set_")
 _TO_PYTHON = names("item _local_scalar_dense")
 _LOSS_SCALING = "_amp_foreach_non_finite_check_and_unscale_"
 _TESTS = names("isnan isinf isfinite isposinf isneginf")
@@ -78,7 +79,10 @@ class Nonfinite(Rule):
         self._unmasked: dict[Source, _Harm] = {}  # NaNs that got out of sight, as in a file
         self._stops: dict[tuple[int, Operator], _Harm] = {}  # tests that have not passed since
         self._spoiled: dict[Source, list[Region]] = {}  # weights, while that is its only harm
+        self._attention: object = None  # while one of those two waits for finite values
         self._batches = 0
+        self._differentiated = False
+        self.node_begins = self._note_backward
         self._earlier_error = getattr(sys, "last_value", None)
         tools.around_fetch(self._fetch)
         _observe_saving()
@@ -89,11 +93,18 @@ class Nonfinite(Rule):
         self._graphs.activate(on)
         _active[:] = [self] if on else []
 
+    def screen(self, operator: Operator) -> Screen:
+        if operator.base_name in _ENTRIES:
+            return Screen.DELIVER
+        return Screen.NOTHING if operator.output_role == Role.EMPTY else Screen.FINITE
+
     def stages(self, operator: Operator) -> Stages:
+        if operator.collective:
+            return self._begin_collective, self._end_collective
         computes = operator.custom or operator.namespace == "aten"
         if operator.output_role == Role.EMPTY or not computes:
             return None, None
-        if operator.base_name in ("aten::lift_fresh", "aten::set_"):
+        if operator.base_name in _ENTRIES:
             return None, self._flow.note_entry
         return self._flow.begin if Role.UPDATE in operator.roles else None, self._end
 
@@ -109,13 +120,33 @@ class Nonfinite(Rule):
         for harm in self._unmasked.values():
             if not _was_removed(harm.source, nan=True):
                 self._report(harm.source, harm.text, harm.place)
-        # What was freed unseen did no harm. A worker's receiver answers for what it holds.
-        alive = [] if torch.utils.data.get_worker_info() else list(self._carried.values())
-        for source, nan, _ in filter(None, alive):
+        # A worker's receiver answers for what it holds.
+        for source, nan in [] if torch.utils.data.get_worker_info() else self._left_over():
             suspect = source.birth is Birth.MADE and source.noticeable and not source.half
             if suspect and (nan or source.value == "inf") and not _was_removed(source, nan):
                 self._report(source, "nothing removed it", None, "error" if nan else "warning")
         self._flow.close()
+        self._attention = None
+
+    def _left_over(self) -> list[tuple[Source, bool]]:
+        """Each with whether it is a NaN.
+
+        A program that rejects NaNs drops much else along with them, and so does one that computes
+        a value only for its gradient. In any other, what was dropped may have left unseen.
+        """
+        alive = [(each.source, each.nan) for each in filter(None, list(self._carried.values()))]
+        sources = self._flow.sources
+        if any(source.tested_at for source in sources):
+            return alive
+        return alive + [
+            (source, True)
+            for source in sources
+            if source.value == "NaN" or source.became_nan
+            if not (source.compiled or (source.differentiable and self._differentiated))
+        ]
+
+    def _note_backward(self) -> None:
+        self._differentiated = True
 
     def _end(self, call: Call) -> None:
         results = results_of(call)
@@ -134,6 +165,28 @@ class Nonfinite(Rule):
                 self._go_on(call)
             if call.operator.writes:
                 self._overwrite(call, results)
+        if bool(self._stops or self._spoiled) != bool(self._attention):
+            self._attention = None if self._attention else self.tools.source.attend()
+
+    def _begin_collective(self, call: Call) -> None:
+        """The ranks that receive a NaN stay quiet, so the one that sends it must not."""
+        sent = (o for o in call.inputs if o.role != Role.WRITE and self._carried.get(o.storage))
+        is_wait = call.operator.short_name == "wait_tensor"
+        bad = [] if is_wait else self._flow.not_finite(o for o in sent if o.layout.floating)
+        carried = call.state[self] = self._flow.inherited(bad)
+        if carried and _is_wrong(carried) and not carried.source.half:
+            harm = _Harm(carried.source, "it was sent to other ranks", at_call("sent", call))
+            self._unmasked.setdefault(carried.source, harm)
+
+    def _end_collective(self, call: Call) -> None:
+        """Its results cannot be scanned yet. They hold what was sent, or what others send."""
+        carried = call.state.get(self)
+        written = [o for o in call.after if o.role == Role.WRITE]
+        for operand in (*written, *(o for o in call.outputs if o.role == Role.OUTPUT)):
+            if operand.storage and carried:
+                self._flow.mark(operand, carried)
+            elif operand.storage and operand.whole:
+                self._flow.unmark(operand)
 
     def _note_export(self, tensor: torch.Tensor, **_: Any) -> None:
         """A dispatch mode does not see the operator with which an export ends."""

@@ -39,6 +39,7 @@ Scanned = list[tuple[Operand, Range]]
 class Birth(Enum):
     MADE = "an operator made it from finite values"
     ENTERED = "it came from outside torch"
+    RECEIVED = "another rank sent it, and answers for it"
     WRITTEN = "the program asked for a NaN, as for padding"
 
 
@@ -67,6 +68,8 @@ class Source:
     half: bool = False  # a float16 gradient, which loss scaling lets overflow on purpose
     overflowed_at: float = 0  # the largest value of its type, if a finite result exceeded it
     noticeable: bool = True  # it is not in an output that may be scratch space
+    differentiable: bool = False  # made in forward, from a tensor that requires grad
+    compiled: bool = False
     became_nan: list[Place | None] = field(default_factory=list)
     merged_into: set[Source] = field(default_factory=set)  # a storage carries only one source
 
@@ -74,7 +77,7 @@ class Source:
     removed: set[bool] = field(default_factory=set)  # True for its NaNs, False for its infinities
     tested_at: set[int] = field(default_factory=set)  # sites
     recovered: bool = False  # the program rejected it, and went on with finite values
-    forgiven: bool = False  # loss scaling has seen it
+    forgiven: bool = False  # it is never reported, as when loss scaling has seen it
     reported: bool = False
 
     def successors(self) -> set[Source]:
@@ -117,18 +120,23 @@ class Flow:
     def __init__(self, tools: Tools) -> None:
         self._tools, self._contents = tools, tools.contents
         self._sources: dict[tuple[Any, ...], Source] = {}
+        self._received = Source(Birth.RECEIVED, "inf", "", "", None, None, [], {}, forgiven=True)
         self.carried = _carried.values
         self.thread = _Thread()
         for carried in filter(None, list(self.carried.values())):  # its sites were the parent's
             carried.source.places = [at_line("entered", carried.source.line)]
             carried.source.became_nan = []
 
+    @property
+    def sources(self) -> list[Source]:
+        return list(self._sources.values())
+
     def close(self) -> None:
         _entries.clear()
         _carried.clear()
 
     def mark(self, operand: Operand, carried: Carried | None) -> None:
-        _carried.put(operand.storage, self._contents.storage(operand), carried)
+        _carried.put(operand.storage, self._contents.storage(operand), carried, self._tools.source)
 
     def unmark(self, operand: Operand) -> None:
         _carried.discard(operand.storage)
@@ -188,6 +196,9 @@ class Flow:
         }
 
     def range_before(self, call: Call, operand: Operand) -> Range:
+        for given, before in zip(call.inputs, call.screened or (), strict=False):
+            if given.impl == operand.impl and isinstance(before, tuple):
+                return before
         return call.state.get(self, {}).get(operand.impl) or self._contents.extremes(operand)
 
     def not_finite(self, operands: Iterable[Operand]) -> Scanned:
@@ -252,7 +263,7 @@ class Flow:
         pairs = [(c, o) for o, found in suspects if (c := self.carried_by(o, found, call))]
         if not pairs:
             return None
-        best, operand = max(pairs, key=lambda p: (p[0].source.birth is Birth.MADE, p[0].spread))
+        best, operand = max(pairs, key=lambda pair: _suspicion(pair[0]))
         for other, _ in pairs:
             other.source.merged_into.add(best.source)
         if best.spread == Spread.THROUGH_A_MODEL or not (call and result):
@@ -264,8 +275,10 @@ class Flow:
         if operand.storage in self.carried:
             return self.carried[operand.storage]
         entry, nan = _entries.values.get(operand.storage), math.isnan(found[0])
-        if self._tools.writers.is_communicated(operand) or not (nan or entry):
-            return None  # the rank that made it will say so; and an infinity is most likely a mask
+        if self._tools.writers.is_communicated(operand):
+            return Carried(self._received, nan, Spread.THROUGH_A_MODEL)
+        if not (nan or entry):
+            return None  # most likely a mask
         return Carried(
             self._entered(operand, _value_of([found]), entry, call), nan, Spread.IN_PLACE
         )
@@ -340,7 +353,7 @@ class Flow:
         problem, places = "nonfinite.compiled", [at_line("compiled", line)]
         evidence = {"made_in_step": self._tools.session.step}
         new = Source(Birth.MADE, value, origin, problem, None, line, places, evidence)
-        new.backward, new.half = backward, backward and half
+        new.backward, new.half, new.compiled = backward, backward and half, True
         source = self._sources.setdefault((origin, line), new)
         return Carried(source, value == "NaN", Spread.THROUGH_A_MODEL)
 
@@ -362,7 +375,10 @@ class Flow:
         line = replayed or user_line()
         origin = f"{op} made the first {value}"
         source = Source(Birth.MADE, value, origin, "nonfinite", op, line, places, evidence)
-        source.noticeable = first or call.operator.custom
+        source.noticeable, source.compiled = first or call.operator.custom, bool(replayed)
+        with torch._C.DisableTorchFunction():
+            graded = (self._tools.tensor(call, operand).requires_grad for operand, _ in inputs)
+            source.differentiable = node is None and any(graded)
         if node is not None:
             source.origin += f" in the backward pass ({node.name()})"
             source.backward = True
@@ -381,6 +397,11 @@ def results_of(call: Call) -> list[Operand]:
     if call.operator.writes and not call.failed:
         results += [o for o in call.after if o.role in WRITES]
     return [o for o in results if o.storage and o.layout.floating]
+
+
+def _suspicion(carried: Carried) -> tuple[bool, bool, Spread]:
+    birth = carried.source.birth
+    return birth is Birth.MADE, birth is not Birth.RECEIVED, carried.spread
 
 
 def _is_mask(carried: Carried) -> bool:
