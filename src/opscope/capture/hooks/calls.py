@@ -20,7 +20,7 @@ TORCH_NAMESPACES = (
     *("_c10d_functional_autograd", "_dtensor", "symm_mem", "fsdp", "inductor", "inductor_prims"),
     *("rngprims", "debugprims", "streams"),
 )
-_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "symm_mem")
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "symm_mem", "fsdp")
 WRITES = (Role.WRITE, Role.UPDATE)
 _NO_DATA = (Role.VIEW, roles.VIEW_OR_READ)
 # torch runs these while it builds a Parameter or a subclass, and gives the result its class later.

@@ -380,6 +380,10 @@ class Nonfinite(Rule):
             self._report(source, "it reached a gradient", None)
 
     def _is_weight(self, call: Call, operand: Operand, kind: type = torch.Tensor) -> bool:
+        if call.outer and call.outer.operator is call.operator:  # a DTensor's, on its shard
+            wholes = (o for o in call.outer.inputs if o.opaque and o.position == operand.position)
+            if any(self._is_weight(call.outer, whole, kind) for whole in wholes):
+                return True
         tensor = self.tools.tensor(call, operand)
         with torch._C.DisableTorchFunction():
             return tensor.requires_grad and tensor.is_leaf and isinstance(tensor, kind)

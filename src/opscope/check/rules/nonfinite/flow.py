@@ -275,7 +275,9 @@ class Flow:
         if operand.storage in self.carried:
             return self.carried[operand.storage]
         entry, nan = _entries.values.get(operand.storage), math.isnan(found[0])
-        if self._tools.writers.is_communicated(operand):
+        # gloo copies a reduction's result out of a buffer of its own.
+        reduced = not entry and calling_frame().f_code.co_filename.endswith("distributed_c10d.py")
+        if reduced or self._tools.writers.is_communicated(operand):
             return Carried(self._received, nan, Spread.THROUGH_A_MODEL)
         if not (nan or entry):
             return None  # most likely a mask
