@@ -25,6 +25,7 @@ _MAX_HEAP_WALKS = 3  # and one more at the end
 _NODES_BEFORE_ROUTINE_SCAN = 100_000  # made by autograd; the number doubles each time
 
 _FEW_BYTES = 2048  # less matters only for the graph that it may hold
+_MANY_BYTES = 1 << 17  # in the tensors that a library makes ever longer
 _LARGE_BLOCK = 1 << 20  # one that is worth checking for views by itself
 _FIRST_ROUTINE_STEP = 4
 _FIRST_COUNT, _OFTEN_COUNT = 4, 19
@@ -56,6 +57,8 @@ class Schedule:
         self._large: set[int] = set()  # serials, at the last check
         self._checked_for_views: set[int] = set()  # sites
         self._sought_in_heap: set[int] = set()  # sites
+        self._sought_for_size: set[int] = set()  # sites
+        self._resized_by_user: set[int] = set()  # sites
         self._found: set[int] = set()  # sites
         self._in_graphs: set[int] = set()  # sites
 
@@ -100,9 +103,13 @@ class Schedule:
         rows = self._engine.take_growth()
         if not rows or (self._steps < 2 and is_setting_up()):
             return
+        by_user = is_called_by_user()
         for site, signal, count in rows:
-            if signal == Signal.SIZE and not (self._native or is_called_by_user()):
-                continue  # the Python engine would ask for a scan for each layer of a KV cache
+            if signal == Signal.SIZE:
+                if site in self._sought_for_size or not (self._native or by_user):
+                    continue  # the Python engine would ask again for each layer of a KV cache
+                if by_user:
+                    self._resized_by_user.add(site)
             # Within a step, a graph that awaits backward need not be looked at so often.
             again = self._graph_step == self._steps and not self._follows_graph
             known = signal == Signal.DEPTH or site in self._in_graphs
@@ -175,12 +182,18 @@ class Schedule:
             if block.origin != Origin.INHERITED:
                 (by_site[block.site] if block.site in sites else large).append(block)
         targets = [] if due else self._lasting(large)
+        resized = []
         for site, blocks in by_site.items():
             target = self._older_blocks(site, blocks) if (site, Signal.COUNT) in due else None
             if target:
                 targets.append(target)
             elif (site, Signal.SIZE) in due:
-                targets.append(Target(site, blocks[:1]))
+                resized.append(site)
+        # A library's small KV cache is not worth a scan. It is signalled again as it grows.
+        size = sum(block.size for site in resized for block in by_site[site])
+        if size >= _MANY_BYTES or self._resized_by_user.intersection(resized):
+            self._sought_for_size.update(resized)
+            targets += [Target(site, by_site[site][:1]) for site in resized]
         return targets
 
     def _lasting(self, large: list[Block]) -> list[Target]:

@@ -11,9 +11,8 @@
 #define OPSCOPE_DIRECT_STACKS 1
 #if PY_VERSION_HEX >= 0x030B0000
 #define Py_BUILD_CORE
-#if PY_VERSION_HEX < 0x030E0000
 #include <internal/pycore_frame.h>
-#else
+#if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #endif
 #undef Py_BUILD_CORE
@@ -32,6 +31,23 @@ struct Frame {
 // The code of `Module._wrapped_call_impl`, whose first local is the module being called.
 inline PyCodeObject* g_module_call = nullptr;
 
+// A polynomial, so that the hash of a stack can be put together from those of two parts of it.
+struct StackHash {
+  void add(Frame frame) {
+    auto code = reinterpret_cast<uint64_t>(frame.code);
+    value += weight * mix(kHashSeed, code ^ uint64_t(frame.instruction) << 46);
+    weight *= 0xd1342543de82ef95;
+  }
+
+  uint64_t value = 0, weight = 1;
+};
+
+struct Stack {
+  uint64_t hash = 0;
+  const void* module = nullptr;  // the innermost that is being called
+  uint32_t frames_read = 0;
+};
+
 #ifdef OPSCOPE_DIRECT_STACKS
 
 constexpr bool kNeedsGil = false;
@@ -42,8 +58,13 @@ inline PyFrameObject* caller(PyFrameObject* frame) { return frame->f_back; }
 inline PyObject* first_local(PyFrameObject* frame) { return frame->f_localsplus[0]; }
 inline bool is_python(PyFrameObject*) { return true; }
 inline Frame position(PyFrameObject* frame) { return {frame->f_code, 2 * frame->f_lasti}; }
+inline PyFrameObject* call_object(PyFrameObject* frame) { return frame->f_gen ? nullptr : frame; }
+using Raw = PyFrameObject;
 #else
 using Raw = _PyInterpreterFrame;
+inline PyFrameObject* call_object(Raw* frame) {
+  return frame->owner == FRAME_OWNED_BY_THREAD ? frame->frame_obj : nullptr;
+}
 inline Raw* caller(Raw* frame) { return frame->previous; }
 #if PY_VERSION_HEX < 0x030E0000
 inline PyObject* first_local(Raw* frame) { return frame->localsplus[0]; }
@@ -83,6 +104,58 @@ const void* walk(Visit visit) {
     visit(at);
   }
   return module;
+}
+
+// While a plain function runs, its callers stand still, so they need be read only once. A frame's
+// address cannot tell one call from the next, but its object can: that is made for one call, with
+// 1 in `f_trace_lines`. Python takes any other number there for true as well, so a 2 marks an
+// object whose callers are known. A generator's callers change, and it is never marked.
+struct KnownCallers {
+  const PyFrameObject* object;
+  uint64_t hash;
+  const void* module;
+};
+
+constexpr char kUnmarked = 1, kMarked = 2;
+constexpr uint32_t kAlwaysRead = 8;  // the innermost frames seldom last
+constexpr int kMarksAtOnce = 16;
+inline thread_local KnownCallers t_known_callers[256];
+
+inline Stack read_from(Raw* frame, int marks_left);
+
+[[gnu::noinline]] inline Stack callers_of(Raw* frame, PyFrameObject* object, int marks_left) {
+  size_t slot = reinterpret_cast<uint64_t>(object) * 0x9e3779b97f4a7c15 >> 56;
+  KnownCallers& known = t_known_callers[slot];
+  if (object->f_trace_lines == kMarked && known.object == object) return {known.hash, known.module};
+  Stack callers = read_from(caller(frame), marks_left - 1);
+  known = {object, callers.hash, callers.module};
+  object->f_trace_lines = kMarked;
+  return callers;
+}
+
+inline Stack read_from(Raw* frame, int marks_left) {
+  Stack stack;
+  StackHash hash;
+  for (; frame; frame = caller(frame)) {
+    if (!is_python(frame)) continue;
+    Frame at = position(frame);
+    if (at.code == g_module_call && !stack.module) stack.module = first_local(frame);
+    hash.add(at);
+    PyFrameObject* object = ++stack.frames_read > kAlwaysRead ? call_object(frame) : nullptr;
+    if (object && object->f_trace_lines >= kUnmarked && marks_left) {
+      Stack callers = callers_of(frame, object, marks_left);
+      hash.value += hash.weight * callers.hash;
+      if (!stack.module) stack.module = callers.module;
+      break;
+    }
+  }
+  stack.hash = hash.value;
+  return stack;
+}
+
+inline Stack read() {
+  PyThreadState* state = PyGILState_GetThisThreadState();
+  return read_from(state ? top(state) : nullptr, kMarksAtOnce);
 }
 
 #else
@@ -132,7 +205,19 @@ const void* walk(Visit visit) {
   return module;
 }
 
+inline Stack read() {
+  StackHash hash;
+  const void* module = walk([&](Frame frame) { hash.add(frame); });
+  return {hash.value, module};
+}
+
 #endif
+
+// Python makes a frame's object only when it is asked for it. This needs the GIL.
+inline void make_objects() {
+  for (PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get()); frame;)
+    Py_SETREF(frame, PyFrame_GetBack(frame));
+}
 
 // These read only immutable parts of a code object, so they need no GIL.
 inline int line(Frame frame) {

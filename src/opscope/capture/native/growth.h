@@ -24,7 +24,7 @@ struct Count {
 struct Track {
   Count site;  // the latest to raise a signal: sites share a track once there are very many
   Count counts[kSignals];
-  Count scanned[kSize];  // the counts at the last scan
+  Count scanned[kLoop];  // the counts at the last scan
   Count live;
   Count run;      // the latest run of the site
   Count tallest;  // the most blocks that were live when one began
@@ -40,7 +40,8 @@ inline Count g_tracks_used, g_loop_due;
 inline std::atomic<bool> g_wanted{false};
 inline Request g_scan("holders");
 
-inline uint32_t due_after(uint32_t count) {
+inline uint32_t due_after(Signal signal, uint32_t count) {
+  if (signal == kSize) return std::max(2 * count, kLargerBlocks);
   return !count ? kFirstScan : count < 25 ? 2 * count - 1 : 4 * count;
 }
 
@@ -60,7 +61,7 @@ inline Track& track_of(uint32_t site) {
 
 inline void raise(Track& track, Signal signal) {
   uint32_t count = track.counts[signal].set(track.counts[signal].get() + 1);
-  if (count == (signal == kSize ? kLargerBlocks : due_after(track.scanned[signal].get()))) want_scan();
+  if (count == due_after(signal, track.scanned[signal].get())) want_scan();
 }
 
 inline void on_start() {
@@ -133,16 +134,12 @@ inline PyObject* take_growth(Thread&, PyObject*) {
   };
   for (uint32_t index = 0; rows && index < g_tracks_used.get(); ++index) {
     Track& track = g_tracks[index];
-    for (Signal signal : {kCount, kDepth}) {
-      uint32_t count = track.counts[signal].get(), due = due_after(track.scanned[signal].get());
+    for (Signal signal : {kCount, kDepth, kSize}) {
+      uint32_t count = track.counts[signal].get();
+      uint32_t due = due_after(signal, track.scanned[signal].get());
       if (count < due - due / 4) continue;
       add(track, signal);
       track.scanned[signal].set(std::max(count, due));
-    }
-    uint32_t count = track.counts[kSize].get();
-    if (kLargerBlocks - 1 <= count && count < 1u << 31) {
-      add(track, kSize);
-      track.counts[kSize].set(1u << 31);  // once is enough
     }
   }
   return rows;

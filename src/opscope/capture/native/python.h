@@ -74,6 +74,7 @@ class InPython {
 class Request {
  public:
   explicit constexpr Request(const char* name) : name_(name) {}
+  explicit constexpr Request(void (*action)()) : action_(action) {}
 
   void make(Context context) {
     if (t_muted) return;
@@ -100,12 +101,32 @@ class Request {
   void serve() {
     if (!g_recording) return;
     InPython in_python;
+    if (action_) return action_();
     Py_XDECREF(PyObject_CallFunction(g_serve, "s", name_));
   }
 
-  const char* name_;
+  const char* name_ = nullptr;
+  void (*action_)() = nullptr;
   std::atomic<bool> queued_{false};
 };
+
+inline Request g_make_frame_objects(frames::make_objects);
+
+// Once reading a deep stack has cost enough, its frames get the objects by which it is remembered.
+[[gnu::noinline]] inline void on_deep_stack(uint32_t frames_read, Context context) {
+  constexpr uint32_t kWorthObjects = 50'000;
+  static thread_local uint32_t total;
+  if ((total += frames_read) < kWorthObjects || context > Context::kAllocation) return;
+  total = 0;
+  g_make_frame_objects.make(context);
+}
+
+inline frames::Stack read_stack(Context context) {
+  constexpr uint32_t kDeep = 24;
+  frames::Stack stack = frames::read();
+  if (stack.frames_read > kDeep) on_deep_stack(stack.frames_read, context);
+  return stack;
+}
 
 // Makes a module function that does nothing, and gives None, between recordings.
 template <PyObject* (*Function)(Thread&, PyObject*)>
