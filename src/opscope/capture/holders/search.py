@@ -17,6 +17,7 @@ from opscope.capture.holders.roots import Root
 from opscope.capture.holders.source import Sources
 from opscope.capture.holders.statements import add_source_facts
 from opscope.capture.holders.walk import Walk
+from opscope.capture.live_objects import tracked_objects
 from opscope.capture.session import Session
 from opscope.log.notes.holders import Holder
 
@@ -98,7 +99,7 @@ class Search:
             self._threads |= {id(value): thread for _, names in own for _, value in names}
         self.in_comprehension = any(map(roots.is_gathering, self._stacks[0]))
         self.in_generator = any(frame.f_code.co_name == "<genexpr>" for frame in self._stacks[0])
-        self._young = gc.get_objects(0) + gc.get_objects(1) if self.in_comprehension else []
+        self._young = tracked_objects((0, 1)) if self.in_comprehension else []
         frames = [frame for stack in self._stacks for frame in stack]
         self._frames = [frame for frame in frames if roots.is_users(frame.f_code.co_filename)]
         self._variables: dict[int, Root] = {}
@@ -158,7 +159,7 @@ class Search:
         """Look among the libraries' objects, and then among those that nothing leads to."""
         walk = self.walk
         walk.allow(HEAP_WORK)
-        everything = gc.get_objects()
+        everything = tracked_objects()
         heap = Heap(walk)
         walk.allow(WORK)  # even if the heap took all
         walk.spread(heap.lead_walk_to(lambda value: is_wanted(value) or self._has_graph(value)))
