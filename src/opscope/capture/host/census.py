@@ -16,6 +16,7 @@ from opscope.capture.host import sizes
 from opscope.capture.host.lines import Gauge
 from opscope.capture.host.sizes import Size, Sizer
 from opscope.capture.host.uses import Uses
+from opscope.capture.live_objects import tracked_objects
 from opscope.capture.session import Session
 from opscope.log.notes.holders import Holder
 from opscope.log.notes.host import HostHolder, Line
@@ -92,7 +93,7 @@ class Census:
         if not self._session.forked:
             # The collector lists neither a running function's variables nor what was frozen.
             variables += [v for space in spaces.values() for v in roots.global_variables(space)]
-            objects = gc.get_objects()
+            objects = tracked_objects()
             objects += (value for _, value in variables)
             return objects
         # Listing every object would copy all the pages that it shares with its parent.
