@@ -19,6 +19,8 @@
 #endif
 #endif
 
+#include <utility>
+
 #include "definitions.h"
 
 namespace opscope::frames {
@@ -30,6 +32,35 @@ struct Frame {
 
 // The code of `Module._wrapped_call_impl`, whose first local is the module being called.
 inline PyCodeObject* g_module_call = nullptr;
+// The code through which an FX graph is called. `torch.compile` runs such a graph in the place of
+// the user's module, so one counts as the module being called only if there is no other.
+inline PyCodeObject* g_graph_call = nullptr;
+
+// Picks the innermost module from a stack's frames, which it is shown innermost first.
+class ModuleSearch {
+ public:
+  // Whether this is a module's call that `found` should be told of.
+  bool wants(const PyCodeObject* code) {
+    if (std::exchange(just_found_, false) && code == g_graph_call)
+      graph_ = std::exchange(module_, nullptr);
+    return code == g_module_call && !module_;
+  }
+
+  void found(const void* module) { module_ = module, just_found_ = true; }
+  bool is_undecided() const { return just_found_; }  // the next frame may show it to be a graph
+
+  void add_callers(const ModuleSearch& outer) {
+    if (module_) return;
+    module_ = outer.module_;
+    if (outer.graph_) graph_ = outer.graph_;
+  }
+
+  const void* result() const { return module_ ? module_ : graph_; }
+
+ private:
+  const void *module_ = nullptr, *graph_ = nullptr;
+  bool just_found_ = false;
+};
 
 // A polynomial, so that the hash of a stack can be put together from those of two parts of it.
 struct StackHash {
@@ -44,7 +75,7 @@ struct StackHash {
 
 struct Stack {
   uint64_t hash = 0;
-  const void* module = nullptr;  // the innermost that is being called
+  ModuleSearch module;
   uint32_t frames_read = 0;
 };
 
@@ -96,14 +127,14 @@ inline const void* innermost() {
 template <class Visit>
 const void* walk(Visit visit) {
   PyThreadState* state = PyGILState_GetThisThreadState();
-  const void* module = nullptr;
+  ModuleSearch module;
   for (auto* frame = state ? top(state) : nullptr; frame; frame = caller(frame)) {
     if (!is_python(frame)) continue;
     Frame at = position(frame);
-    if (at.code == g_module_call && !module) module = first_local(frame);
+    if (module.wants(at.code)) module.found(first_local(frame));
     visit(at);
   }
-  return module;
+  return module.result();
 }
 
 // While a plain function runs, its callers stand still, so they need be read only once. A frame's
@@ -113,7 +144,7 @@ const void* walk(Visit visit) {
 struct KnownCallers {
   const PyFrameObject* object;
   uint64_t hash;
-  const void* module;
+  ModuleSearch module;
 };
 
 constexpr char kUnmarked = 1, kMarked = 2;
@@ -139,13 +170,13 @@ inline Stack read_from(Raw* frame, int marks_left) {
   for (; frame; frame = caller(frame)) {
     if (!is_python(frame)) continue;
     Frame at = position(frame);
-    if (at.code == g_module_call && !stack.module) stack.module = first_local(frame);
+    if (stack.module.wants(at.code)) stack.module.found(first_local(frame));
     hash.add(at);
     PyFrameObject* object = ++stack.frames_read > kAlwaysRead ? call_object(frame) : nullptr;
-    if (object && object->f_trace_lines >= kUnmarked && marks_left) {
+    if (object && object->f_trace_lines >= kUnmarked && marks_left && !stack.module.is_undecided()) {
       Stack callers = callers_of(frame, object, marks_left);
       hash.value += hash.weight * callers.hash;
-      if (!stack.module) stack.module = callers.module;
+      stack.module.add_callers(callers.module);
       break;
     }
   }
@@ -179,13 +210,13 @@ const void* walk(Visit visit) {
   PyObject *type, *value, *traceback;  // a tensor can be freed while an exception unwinds
   PyErr_Fetch(&type, &value, &traceback);
   int collecting = PyGC_Disable();
-  const void* module = nullptr;
+  ModuleSearch module;
   for (PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get()); frame;) {
     PyCodeObject* code = PyFrame_GetCode(frame);
-    if (code == g_module_call && !module) {
+    if (module.wants(code)) {
       PyObject* locals = PyObject_GetAttrString(reinterpret_cast<PyObject*>(frame), "f_locals");
       PyObject* self = locals ? PyMapping_GetItemString(locals, "self") : nullptr;
-      module = self;
+      module.found(self);
       Py_XDECREF(self);
       Py_XDECREF(locals);
     }
@@ -202,12 +233,13 @@ const void* walk(Visit visit) {
   if (collecting) PyGC_Enable();
   PyErr_Restore(type, value, traceback);
   PyGILState_Release(gil);
-  return module;
+  return module.result();
 }
 
 inline Stack read() {
   StackHash hash;
-  const void* module = walk([&](Frame frame) { hash.add(frame); });
+  ModuleSearch module;
+  module.found(walk([&](Frame frame) { hash.add(frame); }));
   return {hash.value, module};
 }
 
