@@ -6,7 +6,6 @@ So the weights are looked at, but only after such a read, and ever less often.
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from opscope.capture.fallback.blocks import plain_storage
+from opscope.capture.live_objects import instances
 from opscope.capture.session import Session
 from opscope.capture.tensors import tensors_in
 from opscope.log.notes.checks import NanRead
@@ -104,7 +104,7 @@ class _Reads:
 def _weights() -> list[torch.Tensor]:
     """Those of the optimizers, or of a program that has none."""
     kinds = torch.optim.Optimizer, torch.nn.Parameter
-    found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
+    found = instances(kinds)
     groups = [group for item in found for group in vars(item).get("param_groups", ())]
     weights = [weight for group in groups for weight in group["params"]]
     return weights or [item for item in found if torch.is_tensor(item) and item.grad is not None]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import re
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 
 from opscope.capture.engine import Block
 from opscope.capture.hooks.calls import Operand
+from opscope.capture.live_objects import instances
 from opscope.check.geometry import Span, byte_span
 from opscope.check.journal import at_site
 from opscope.check.memory import Region
@@ -62,14 +62,13 @@ def of_operand(tools: Tools, operand: Operand, name: str, place: Place | None) -
 
 
 def at_address(tools: Tools, address: int, length: int, name: str, place: Place | None) -> Watched:
-    for value in gc.get_objects():
-        if issubclass(type(value), torch.Tensor):
-            operand = tools.source.describe(value)
-            if operand.storage and 0 <= address - operand.base <= operand.nbytes - length:
-                span = byte_span(address, length, operand.layout.device)
-                storage = tools.contents.storage(operand)
-                region = Region(storage, address - operand.base, span.layout)
-                return Watched(name, region, span, [place, tools.allocated(operand)])
+    for value in instances((torch.Tensor,)):
+        operand = tools.source.describe(value)
+        if operand.storage and 0 <= address - operand.base <= operand.nbytes - length:
+            span = byte_span(address, length, operand.layout.device)
+            storage = tools.contents.storage(operand)
+            region = Region(storage, address - operand.base, span.layout)
+            return Watched(name, region, span, [place, tools.allocated(operand)])
     blocks = tools.session.engine.live_blocks() if tools.source.native else []
     for block in (Block(*fields) for fields in blocks):
         memory = _BlockBytes(block, address, length)
