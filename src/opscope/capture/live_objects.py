@@ -8,27 +8,34 @@ C, so no other thread runs while it exists.
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain, compress, repeat, starmap, tee
-from operator import is_not
+from operator import eq
 from typing import Any
+
+# The buffers of the `tee` below are listed too, and they hold everything that passed through them.
+_UNSAFE = (tuple, vars(itertools)["_tee"], vars(itertools)["_tee_dataobject"])
 
 
 def instances(classes: tuple[type, ...]) -> list[Any]:
     """It goes by type: `isinstance` would ask lazy proxies for their class, and so wake them."""
-    return _chosen([()], issubclass, classes)
+    return _chosen([()], classes, wanted=True)
 
 
 def tracked_objects(generations: Sequence[int] = ()) -> list[Any]:
     """While there are other threads, tuples are left out."""
     calls = [(number,) for number in generations] or [()]
     if len(sys._current_frames()) > 1:
-        return _chosen(calls, is_not, tuple)
+        return _chosen(calls, _UNSAFE, wanted=False)
     return list(chain.from_iterable(starmap(gc.get_objects, calls)))
 
 
-def _chosen(calls: list[Any], test: Callable[[type, Any], bool], argument: Any) -> list[Any]:
-    # These are popped, since a variable would keep the last few objects for a moment longer.
-    copies = list(tee(chain.from_iterable(starmap(gc.get_objects, calls))))
-    return list(compress(copies.pop(), map(test, map(type, copies.pop()), repeat(argument))))
+def _chosen(calls: list[Any], classes: tuple[type, ...], wanted: bool) -> list[Any]:
+    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, calls)))
+    matches = map(issubclass, map(type, same), repeat(classes))
+    # No variable may keep the last few objects once the call has returned.
+    pending = [compress(objects, map(eq, matches, repeat(wanted)))]
+    del objects, same, matches
+    return list(pending.pop())

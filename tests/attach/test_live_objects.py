@@ -1,0 +1,30 @@
+import threading
+
+import pytest
+
+from opscope.capture.live_objects import instances, tracked_objects
+
+
+class Wanted:
+    pass
+
+
+@pytest.mark.parametrize("listing", [tracked_objects, lambda: instances((Wanted,))])
+def test_another_threads_unfinished_tuple_is_left_alone(listing):
+    halfway, listed, results, wanted = threading.Event(), threading.Event(), [], Wanted()
+
+    def items():
+        yield 1
+        halfway.set()
+        listed.wait()
+
+    thread = threading.Thread(target=lambda: results.append(tuple(items())))
+    thread.start()
+    halfway.wait()
+    try:
+        objects = listing()
+    finally:
+        listed.set()
+    thread.join()
+    assert results == [(1,)]
+    assert any(each is wanted for each in objects)
