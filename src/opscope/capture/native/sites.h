@@ -94,10 +94,9 @@ inline uint32_t find_site(Thread& thread, Context context) {
   bool locked = context == Context::kLocked || context == Context::kLockedFree;
   if (frames::kNeedsGil && locked && !PyGILState_Check()) return thread.op.site;
   Recording& recording = thread.recording;
-  uint64_t key = stack_seed(thread);
-  const void* object = frames::walk([&](frames::Frame frame) {
-    key = mix(key, reinterpret_cast<uint64_t>(frame.code) ^ uint64_t(frame.instruction) << 46);
-  });
+  frames::Stack stack = read_stack(context);
+  uint64_t key = mix(stack_seed(thread), stack.hash);
+  const void* object = stack.module.result();
   uint32_t module = 0;
   if (object) {
     if (object != thread.module_object || thread.module_epoch != recording.module_epoch)
