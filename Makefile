@@ -3,10 +3,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint test-libraries test-versions test-sanitizers
+.PHONY: demo wheel test lint test-libraries test-versions test-sanitizers
 
 demo: .venv/installed
 	$(BIN)/opscope demo
+
+# For the environment's Python and torch, or those of .venv where it has none.
+# For several: make wheel PYTHONS="/envs/a/bin/python /envs/b/bin/python"
+wheel:
+	@if [ -n "$(PYTHONS)" ] || $(PYTHON) -c "import torch" 2>/dev/null; \
+	then $(PYTHON) tools/build_wheel.py $(PYTHONS); \
+	else $(MAKE) .venv/installed && $(BIN)/python tools/build_wheel.py; fi
 
 test: lint
 	$(BIN)/python -m compileall -q src

@@ -130,6 +130,7 @@ class Device(Struct, kw_only=True):
     peak_op: str | None = None
     peak_location: Place | None = None
     approximate: bool = False
+    lower_bound: bool = False  # the Python engine does not see what operators use inside
     by_category: dict[str, int] = {}
     by_module: dict[str, int] = {}
     by_scope: dict[str, int] = {}

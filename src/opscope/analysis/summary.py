@@ -26,6 +26,9 @@ def summarise(trace: Trace, options: Options) -> Report:
         findings += analysis.find(study)
         not_analysed |= analysis.blind_spots(study)
     kept = unsuppressed(findings, options.suppress)
+    devices = {name: explain_peak(trace, name, line) for name, line in study.timelines.items()}
+    if "cpu" in devices:
+        devices["cpu"].lower_bound = any(process.engine == "python" for process in trace.processes)
     begin, end = trace.span()
     return Report(
         source=Source(
@@ -36,7 +39,7 @@ def summarise(trace: Trace, options: Options) -> Report:
             duration_ns=end - begin if trace.timed else None,
         ),
         counts=_counts(trace),
-        devices={name: explain_peak(trace, name, line) for name, line in study.timelines.items()},
+        devices=devices,
         host=host_usage(trace),
         processes=[
             ProcessSummary(**{key: getattr(p, key) for key in ProcessSummary.__struct_fields__})

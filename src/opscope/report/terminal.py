@@ -148,7 +148,8 @@ def _explained_growth(
 
 
 def _peak_heading(name: str, device: Device) -> Text:
-    size = f"{'about ' * device.approximate}{format_bytes(device.peak_allocated_bytes)}"
+    bound = "at least " if device.lower_bound else "about " if device.approximate else ""
+    size = f"{bound}{format_bytes(device.peak_allocated_bytes)}"
     when = [
         device.capacity_bytes and f"of {format_bytes(device.capacity_bytes)}",
         device.peak_time_ns is not None and f"at {format_duration(device.peak_time_ns)}",

@@ -139,6 +139,7 @@ class JobDevices:
             final_allocated_bytes=min(sum(finals.values()), total.peak),
             peak_time_ns=max(total.peak_ns - self._span[0], 0) if timed else None,
             approximate=any(each.approximate for each in own.values()),
+            lower_bound=any(each.lower_bound for each in own.values()),
             timeline=total.timeline,
         )
         return device, total.peak_ns

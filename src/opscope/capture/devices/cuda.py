@@ -102,12 +102,12 @@ def _why_no_tracker(engine: engines.Engine) -> str:
         return "the tracker is not built for ROCm"
     if engine.reporter() is None:
         return "the tracker needs the native engine"
-    tracker = _load_tracker()
+    tracker = load_tracker()
     return f"the tracker is unavailable: {tracker}" if isinstance(tracker, str) else ""
 
 
 @cache
-def _load_tracker() -> Any:
+def load_tracker() -> Any:
     """The extension, or why there is none."""
     headers = next((f for f in _header_folders() if (f / "cuda_runtime_api.h").is_file()), None)
     if not headers:
@@ -140,7 +140,7 @@ def _track(session: Session) -> None:
             for extent in extents(segment)
         ]
 
-    _load_tracker().attach(engine.reporter())
+    load_tracker().attach(engine.reporter())
     engine.seed_from(live_already)
     session.write_note(Attached("cuda"), site=0)
     observe_ooms(session, "cuda", torch._C)

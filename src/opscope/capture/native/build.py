@@ -23,6 +23,7 @@ import torch
 
 from opscope.capture.faults import say_once
 
+PREBUILT = Path(__file__).parent / "prebuilt"  # tools/build_wheel.py fills it
 _RETRY_SECONDS = 600  # so that the processes of one job do not each repeat a failed build
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -36,28 +37,35 @@ def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()
     if sys.platform != "linux":
         raise BuildError("it is built only on Linux")
     options = [*torch_flags(), *flags, *shlex.split(os.environ.get("OPSCOPE_CXXFLAGS", ""))]
-    digest = hashlib.sha256(
-        repr(
-            (torch.__version__, torch.version.git_version, sys.version, platform.machine())
-        ).encode()
-    )
+    # The engine reads CPython's frames, whose layout is promised only within one release.
+    python = sysconfig.get_config_var("SOABI"), platform.python_version()
+    abi = torch.__version__, torch.version.git_version, python, platform.machine()
+    digest = hashlib.sha256(repr(abi).encode())
     # The install's own paths are left out, so environments with the same torch share a build.
     digest.update(repr([option for option in options if "/" not in option]).encode())
     sources = sorted(source.parent.glob("*.cpp"))
     for file in [*sources, *sorted(source.parent.glob("*.h"))]:
         digest.update(file.read_bytes())
+    file_name = f"{name}-{digest.hexdigest()[:20]}.so"
+    with contextlib.suppress(ImportError, OSError):  # as with an older C library than its builder's
+        if _is_intact(PREBUILT / file_name):
+            return _load(name, PREBUILT / file_name)
     try:
-        library = _cache_folder() / f"{name}-{digest.hexdigest()[:20]}.so"
+        library = _cache_folder() / file_name
         if not _is_intact(library):
             _build(sources, options, library, what)
-        spec = importlib.util.spec_from_file_location(name, library)
-        assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        return _load(name, library)
     except OSError as error:
         raise BuildError(f"{error}; set OPSCOPE_CACHE to a writable folder") from None
     except ImportError as error:
         raise BuildError(f"it did not load ({error}); delete that file to rebuild it") from None
+
+
+def _load(name: str, library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, library)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
