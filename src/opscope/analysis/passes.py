@@ -6,7 +6,16 @@ kinds that it cannot look for, each with the reason. One that can be tuned has `
 
 from msgspec.structs import fields
 
-from opscope.analysis import checks, fragmentation, leaks, postmortem, waste, what_if, workspaces
+from opscope.analysis import (
+    checks,
+    fragmentation,
+    host,
+    leaks,
+    postmortem,
+    waste,
+    what_if,
+    workspaces,
+)
 from opscope.analysis.ranks import hangs
 
 # With the worst severity that each gives.
@@ -14,6 +23,7 @@ PASSES = {
     postmortem: "error",
     checks: "error",
     leaks: "warning",
+    host: "warning",
     waste: "advice",
     fragmentation: "advice",
     workspaces: "advice",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from opscope.analysis import host, leaks
 from opscope.analysis.device_time import device_time
 from opscope.analysis.host.usage import host_usage
-from opscope.analysis.leaks import explained_growth
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.options import Options
 from opscope.analysis.passes import PASSES
@@ -49,7 +49,7 @@ def summarise(trace: Trace, options: Options) -> Report:
         suppressed=len(findings) - len(kept),
         operators=operator_costs(trace),
         device_time=device_time(trace),
-        explained_growth=explained_growth(study),
+        explained_growth=leaks.explained_growth(study) + host.explained_growth(study),
         what_if=what_if(study, kept),
         not_analysed=not_analysed,
         caveats=list(trace.caveats),
