@@ -86,7 +86,7 @@ def test_concurrent_first_uses_build_once_and_the_portable_stack_reader_works(tm
     """
     recording, _ = run_program(tmp_path, source, "-q", env=env)
     rows = opscope.load(recording).sql("SELECT line, module FROM ops ORDER BY id")
-    assert list(rows) == [(3, None), (3, "0")]
+    assert list(rows) == [(3, None), (3, "model.0")]
     frees = opscope.load(recording).sql("SELECT free_line FROM blocks ORDER BY alloc_ns")
     assert list(frees) == [(3,), (4,)]
 

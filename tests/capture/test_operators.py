@@ -82,8 +82,8 @@ def test_backward_operator_points_to_its_forward_line_and_module(record):
         loss.backward()
     query = "SELECT DISTINCT backward, line, module FROM ops WHERE backward IS NOT NULL"
     found = {node: (at, module) for node, at, module in run.rows(query)}
-    assert found["TanhBackward0"] == (line, "1.0")
-    assert found["AddmmBackward0"] == (line, "0")
+    assert found["TanhBackward0"] == (line, "model.1.0")
+    assert found["AddmmBackward0"] == (line, "model.0")
     assert found["SinBackward0"] == (line + 1, None)
     assert found["torch::autograd::AccumulateGrad"] == (line + 2, None)
 
@@ -132,7 +132,10 @@ def test_modules_in_an_uncalled_container_get_its_paths(record):
     with record() as run:
         for layer in layers["blocks"]:
             layer(x)
-    assert run.column("SELECT module FROM ops ORDER BY id") == ["blocks.0", "blocks.1"]
+    assert run.column("SELECT module FROM ops ORDER BY id") == [
+        "ModuleDict.blocks.0",
+        "ModuleDict.blocks.1",
+    ]
 
 
 def test_failed_operator_ends_and_the_next_is_top_level(record):
@@ -235,7 +238,8 @@ def test_level_memory_has_stacks_and_no_operators(record):
         model(torch.ones(4))  # beside other threads, a module is named after its first allocation
         line = next_line()
         model(torch.ones(7, 4))
-    assert run.rows("SELECT line, module FROM blocks WHERE size = 28000") == [(line, "0")]
+    found = run.rows("SELECT line, split_part(module, '.', 2) FROM blocks WHERE size = 28000")
+    assert found == [(line, "0")]
     assert run.report().counts.ops == 0
 
 

@@ -107,7 +107,7 @@ def test_each_category_has_the_size_that_the_model_implies(tmp_path, record, lev
     if level == "memory":  # only operators show that something is fed to the model
         expected["temporary"] += expected.pop("input")
     assert cpu["by_category"] == pytest.approx(expected, abs=16)
-    assert cpu["by_module"]["encoder.0"] == 3 * weights
+    assert cpu["by_module"]["model.encoder.0"] == 3 * weights
     assert cpu["by_line"][0]["line"] == cpu["peak_location"]["line"] == line_of(TRAINING, "spike =")
     assert cpu["peak_step"] == 2
 

@@ -30,6 +30,6 @@ def test_trainer_fine_tunes_distilgpt2(tmp_path):
     assert result["counts"]["steps"] == 5
     assert cpu["by_category"]["parameter"] == PARAMETER_BYTES
     assert cpu["by_category"]["optimizer_state"] == pytest.approx(2 * PARAMETER_BYTES, rel=1e-4)
-    assert next(iter(cpu["by_module"])) == "transformer.wte"
+    assert next(iter(cpu["by_module"])) == "model.transformer.wte"
     assert cpu["by_line"][0]["file"].endswith("program.py")
     assert [f for f in result["findings"] if f["severity"] != "advice"] == []

@@ -47,5 +47,5 @@ def test_modules_scopes_labels_and_marks():
     assert (leak.kind, leak.bytes_per_step) == ("leak", 1024 * 64 * 4)
     assert "kept" in leak.holder
     query = "SELECT line, module, scope, count(*) FROM ops WHERE name = 'aten::linear' GROUP BY ALL"
-    assert list(trace.sql(query)) == [(14, "0", "forward", 8)]
+    assert list(trace.sql(query)) == [(14, "model.0", "forward", 8)]
     assert list(trace.marks["name"]) == ["ready"]

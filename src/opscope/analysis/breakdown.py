@@ -29,6 +29,7 @@ class Breakdown:
     by_category: dict[str, int]
     by_module: dict[str, int]
     by_scope: dict[str, int]
+    by_phase: dict[str, int]
     by_line: list[LineBytes]
 
 
@@ -43,27 +44,32 @@ def breakdown_at(trace: Trace, device: str, time_ns: int, total: int) -> Breakdo
 
 def breakdown(trace: Trace, rows: Column, unexplained: int = 0) -> Breakdown:
     blocks = trace.blocks
-    columns = blocks.site[rows], blocks.category[rows], blocks.module[rows], _layouts(trace, rows)
-    keys = np.stack(columns, axis=1)
+    columns = blocks.site, blocks.category, blocks.module, blocks.phase
+    keys = np.stack([*(values[rows] for values in columns), _layouts(trace, rows)], axis=1)
     groups, group_of_row, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     sizes = np.zeros(len(groups), np.int64)
     np.add.at(sizes, group_of_row.ravel(), blocks.size[rows])
     parts = list(zip(groups.tolist(), sizes.tolist(), counts.tolist(), strict=True))
     if unexplained:
-        parts.append(([0, 0, 0, 0], unexplained, 0))
+        parts.append(([0, 0, 0, 0, 0], unexplained, 0))
 
     categories: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     scopes: Counter[str] = Counter()
+    phases: Counter[str] = Counter()
     lines = LineTotals()
-    for (site_id, category, module, layout_id), size, count in parts:
+    for (site_id, category, module, phase_id, layout_id), size, count in parts:
         site = trace.sites[site_id]
         categories[trace.strings[category] or UNKNOWN] += size
         modules[trace.strings[module] or site.module or NO_MODULE] += size
         scopes[site.scope or NO_SCOPE] += size
+        phase = trace.strings[phase_id]
+        phases[phase or UNKNOWN] += size
         file, line, _ = site.location or Frame("", 0)
         library = site.library_location
-        inside = [LineBytes(library.file, library.line, size, count)] if library else []
+        inside = (
+            [LineBytes(library.file, library.line, size, count, phase=phase)] if library else []
+        )
         layout = trace.layouts[layout_id]
         shape = ShapeBytes(f"{layout.dtype}{list(layout.shape)}", count, size)
         lines.add([LineBytes(file, line, size, count, inside, [shape] if layout.dtype else [])])
@@ -71,6 +77,7 @@ def breakdown(trace: Trace, rows: Column, unexplained: int = 0) -> Breakdown:
         dict(categories.most_common()),
         dict(modules.most_common()),
         dict(scopes.most_common()),
+        dict(phases.most_common()),
         lines.largest_first(),
     )
 
@@ -92,14 +99,14 @@ class LineTotals:
     """Adds up the bytes of each line, of its shapes, and of the library lines inside it."""
 
     def __init__(self) -> None:
-        self._lines: dict[tuple[str, int], tuple[LineBytes, LineTotals]] = {}
-        self._shapes: dict[tuple[str, int, str], ShapeBytes] = {}
+        self._lines: dict[tuple[str, int, str], tuple[LineBytes, LineTotals]] = {}
+        self._shapes: dict[tuple[str, int, str, str], ShapeBytes] = {}
 
     def add(self, lines: Iterable[LineBytes]) -> None:
         for line in lines:
-            key = line.file, line.line
+            key = line.file, line.line, line.phase
             if key not in self._lines:
-                self._lines[key] = LineBytes(*key, 0), LineTotals()
+                self._lines[key] = LineBytes(*key[:2], 0, phase=line.phase), LineTotals()
             total, inside = self._lines[key]
             total.bytes += line.bytes
             total.blocks += line.blocks

@@ -41,6 +41,7 @@ def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
         by_category=parts.by_category,
         by_module=parts.by_module,
         by_scope=parts.by_scope,
+        by_phase=parts.by_phase,
         by_line=parts.by_line,
         timeline=outline.points(),
         step_ratios=step_ratios(trace, timeline),

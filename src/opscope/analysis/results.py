@@ -101,6 +101,7 @@ class LineBytes(Struct):
     blocks: int = 0
     inside: list[LineBytes] = []  # the largest lines of the libraries that this one called
     shapes: list[ShapeBytes] = []  # the largest of its blocks', as their first operator saw them
+    phase: str = ""  # for a line `inside`, which has a row for each phase that it ran in
 
 
 class OpCost(Struct):
@@ -134,6 +135,7 @@ class Device(Struct, kw_only=True):
     by_category: dict[str, int] = {}
     by_module: dict[str, int] = {}
     by_scope: dict[str, int] = {}
+    by_phase: dict[str, int] = {}  # by the phase in which the memory was allocated
     by_line: list[LineBytes] = []
     timeline: list[int] = []  # the highest level in equal shares of the time that had events
     step_ratios: list[StepRatio] = []  # the lowest and the highest
@@ -185,6 +187,25 @@ class DeviceTime(Struct, kw_only=True):
     by_kernel: list[KernelCost] = []
     by_op: list[KernelCost] = []
     by_stream: list[KernelCost] = []
+
+
+class LineTime(Struct):
+    file: str
+    line: int
+    activity: str  # a key of `StepTime.by_activity`
+    time_ns: int
+
+
+class StepTime(Struct, kw_only=True):
+    """A typical step on the host's clock. The phases add up to it, and so do the activities."""
+
+    typical_ns: int
+    steps: int = 0  # of which this is the mean
+    by_phase: dict[str, int] = {}  # "other" is Python between two passes of the loop
+    by_activity: dict[str, int] = {}  # operators, python, data, collectives and device_waits
+    by_line: list[LineTime] = []  # the longest
+    host_only: bool = False  # on an accelerator, an operator's time is that of its launch
+    rank: int | None = None  # in a job, the one that the others wait for
 
 
 class Source(Struct, kw_only=True):
@@ -247,6 +268,7 @@ class Report(Struct, kw_only=True):
     what_if: list[WhatIf] = []
     suppressed: int = 0
     operators: list[OpCost] = []
+    step_time: StepTime | None = None
     device_time: dict[str, DeviceTime] = {}
     not_analysed: dict[str, str] = {}  # kind of finding: why it could not be looked for
     caveats: list[str] = []

@@ -10,6 +10,7 @@ from opscope.analysis.options import Options
 from opscope.analysis.passes import PASSES
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import SEVERITIES, Counts, Finding, ProcessSummary, Report, Source
+from opscope.analysis.step_time import step_time
 from opscope.analysis.steps import main_steps
 from opscope.analysis.study import Study
 from opscope.analysis.suppressions import unsuppressed
@@ -48,6 +49,7 @@ def summarise(trace: Trace, options: Options) -> Report:
         findings=sorted(kept, key=lambda finding: SEVERITIES.index(finding.severity)),
         suppressed=len(findings) - len(kept),
         operators=operator_costs(trace),
+        step_time=step_time(trace),
         device_time=device_time(trace),
         explained_growth=leaks.explained_growth(study) + host.explained_growth(study),
         what_if=what_if(study, kept),

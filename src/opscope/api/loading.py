@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from opscope.analysis.categories import categorise
+from opscope.analysis.categories import categorise, categorise_by_phase
+from opscope.analysis.phases import assign_phases
 from opscope.analysis.sharing import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.formats.registry import read
@@ -41,6 +42,10 @@ def complete(trace: Trace) -> Trace:
     if any(process.folder for process in trace.processes):
         mark_inherited(trace)
         categorise(trace)
+        assign_phases(trace)
+        categorise_by_phase(trace)
+    elif "stacks" in trace.features:
+        assign_phases(trace)
     return trace
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from opscope.analysis.categories import categorise
+from opscope.analysis.phases import with_phases_of
 from opscope.api.loading import load_trace
 from opscope.formats.columns import find
 from opscope.log.notes.devices import Attached
@@ -94,7 +95,7 @@ class _Translator:
             name: renumber(getattr(own, name), pools, starts)
             for name in ("ops", "accesses", "blocks")
         }
-        trace = replace(folded, **tables)  # type: ignore[arg-type]
+        trace = with_phases_of(folded, replace(folded, **tables))  # type: ignore[arg-type]
         return replace(trace, blocks=self._completed(trace.blocks)) if categories else trace
 
     def _completed(self, blocks: Blocks) -> Blocks:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,11 +16,13 @@ from torch.nn import Module
 from torch.nn.modules import module as registration
 
 from opscope.capture.faults import contained
+from opscope.capture.holders.roots import local_values
 from opscope.capture.live_objects import instances
 from opscope.capture.session import Session
 from opscope.common.paths import Owner, owner
 
 _MODULE_CALL = Module._wrapped_call_impl.__code__
+_MOST_NAMESAKES = 64
 
 
 def attach(session: Session) -> None:
@@ -42,6 +47,7 @@ class _Modules:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.named: dict[int, tuple[weakref.ref[Module], int]] = {}
+        self.roots: dict[str, tuple[weakref.ref[Module], int]] = {}
         self.parents: dict[int, weakref.ref[Module]] = {}
         self.children: dict[int, weakref.ref[Module]] = {}
 
@@ -119,7 +125,24 @@ class _Modules:
                 module = call.f_locals.get("self")
                 if module is not None and id(module) not in self.named:
                     root = self._root(module)
-                    self._name_tree(root, _root_name(root, call))
+                    self._name_tree(root, self._distinct(root, _root_name(root, call), call))
+
+    def _distinct(self, root: Module, name: str, call: FrameType) -> str:
+        """Number live models of one name, as a teacher and a student of one class would be.
+
+        Those that one place calls in turn, such as each fold's or an ensemble's, share a name.
+        """
+        if not _has_parameters(root):
+            return name
+        place = hash(tuple((frame.f_code.co_filename, frame.f_lasti) for frame in _users(call)))
+        for number in range(1, _MOST_NAMESAKES):
+            candidate = f"{name}#{number}" if number > 1 else name
+            link, its_place = self.roots.get(candidate, (None, place))
+            other = link() if link else None
+            if its_place == place or other is None or self._root(other) is root:
+                self.roots[candidate] = weakref.ref(root), place
+                return candidate
+        return name
 
     def _name_tree(self, root: Module, root_name: str) -> None:
         engine, named = self.session.engine, self.named
@@ -164,11 +187,31 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _users(call: FrameType) -> list[FrameType]:
+    return [frame for frame in _callers(call) if owner(frame.f_code.co_filename) == Owner.USER]
+
+
 def _root_name(root: Module, call: FrameType) -> str:
-    """The user's global name for it, or else its class. Reading locals would keep them alive."""
-    for frame in _callers(call):
-        if owner(frame.f_code.co_filename) == Owner.USER:
-            names = [name for name, value in list(frame.f_globals.items()) if value is root]
-            if names and not names[0].startswith("_"):
-                return names[0]
-    return type(root).__name__
+    """The user's name for it: a global, a local or an attribute of `self`. Or else its class."""
+    frames = _users(call)
+    scopes: Iterable[dict[str, Any]] = (frame.f_globals for frame in frames)
+    # A tracer written in Python copies a frame's snapshot of its locals back into it.
+    traced = inspect.isfunction(sys.gettrace()) or inspect.isfunction(sys.getprofile())
+    if _has_parameters(root) and not traced:
+        scopes = itertools.chain(scopes, _local_scopes(frames))
+    names = (name for scope in scopes for name, value in list(scope.items()) if value is root)
+    return next((n for n in names if n != "self" and not n.startswith("_")), type(root).__name__)
+
+
+def _local_scopes(frames: list[FrameType]) -> Iterator[dict[str, Any]]:
+    for frame in reversed(frames):
+        # Reading the locals would update the dictionary that the program got from `locals()`.
+        if not {"locals", "vars"} & set(frame.f_code.co_names):
+            values = local_values(frame)
+            yield values
+            with contextlib.suppress(AttributeError):
+                yield object.__getattribute__(values.get("self"), "__dict__")
+
+
+def _has_parameters(module: Module) -> bool:
+    return next(Module.parameters(module), None) is not None

@@ -74,7 +74,11 @@ class Part:
     def module(self, root: str, path: str) -> int:
         return self._number("module", root, path)
 
-    def _number(self, table: str, *fields: str, odd: bool = False) -> int:
+    def submitted(self, site: int, scope: int) -> int:
+        """A number to use in place of a scope's, on a thread that works for another's site."""
+        return self._number("submitted", site, scope)
+
+    def _number(self, table: str, *fields: str | int, odd: bool = False) -> int:
         key = (table, odd, *fields)
         if key not in self._numbers:
             number = 2 * next(self._counter) + odd

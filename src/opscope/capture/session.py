@@ -31,6 +31,11 @@ _MAX_MESSAGE = 2000  # characters
 _MAX_FRAMES = 50
 
 
+class _ThreadState(threading.local):
+    scope = ""
+    submitter = 0  # the site on another thread that asked for this one's work
+
+
 class Session:
     def __init__(self, settings: Settings, automatic: bool, inherited: list[int] | None) -> None:
         self.settings = settings
@@ -39,6 +44,7 @@ class Session:
         self.engine_name, self.engine, features = engines.load(settings.engine)
         self.features = list(features)
         self.step = 0  # the number of the step in progress
+        self.closed = False
 
         # Observers extend these in their `attach(session)`.
         self.requests: dict[str, Callable[[], None]] = {}  # what the engine may ask for, by name
@@ -51,7 +57,7 @@ class Session:
         self._step_source: str | None = None
         self._possible_end: tuple[int, list[tuple[int, int, int]]] | None = None
         self._detailed = parse_steps(settings.steps) if settings.steps else None
-        self._scopes = threading.local()
+        self._thread = _ThreadState()
         self._max_size, spare_bytes = disk_budget(settings.path, settings.max_size)
         self.part = Part(settings.path, self._max_size, self.engine.fail)
         self._names = Names(self.part.volume_bytes, self.caveat)
@@ -165,7 +171,7 @@ class Session:
 
     @contextlib.contextmanager
     def scope(self, name: str) -> Iterator[None]:
-        outer = getattr(self._scopes, "path", "")
+        outer = self._thread.scope
         self._set_scope(f"{outer}/{name}" if outer else name)
         try:
             yield
@@ -173,8 +179,23 @@ class Session:
             self._set_scope(outer)
 
     def _set_scope(self, path: str) -> None:
-        self._scopes.path = path
-        self.engine.set_scope(self.part.label(self._names.bounded(path)) if path else 0)
+        self._thread.scope = path
+        if self.closed:  # the engine may be making another recording, with other numbers
+            return
+        label = self.part.label(self._names.bounded(path)) if path else 0
+        submitter = self._thread.submitter
+        self.engine.set_scope(self.part.submitted(submitter, label) if submitter else label)
+
+    def submitting_site(self) -> int:
+        """Work that submits more work passes its own submitter on, so that sites stay few."""
+        return 0 if self.closed else self._thread.submitter or self.engine.site() or 0
+
+    @contained
+    def work_for(self, submitter: int) -> int:
+        """Give this thread's events the site that asked for them. Returns the one before."""
+        outer, self._thread.submitter = self._thread.submitter, submitter
+        self._set_scope(self._thread.scope)
+        return outer
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
@@ -211,11 +232,13 @@ class Session:
                 contained(callback)()
             contained(self.cleanup.close)()
         finally:
+            self.closed = True
             self.engine.stop()
             self.part.close()
 
     def abandon(self) -> None:
         """Let go of the parent's recording, in a forked child."""
+        self.closed = True
         self.part.abandon()
         self.engine.stop()
         contained(self.cleanup.close)()

@@ -24,6 +24,18 @@ _RUNTIME = re.compile(
     r"|/torchinductor_|^<(?:frozen |eval_with_key|built-in)"
     r"|\.(?:cpp|cc|c|h|hpp|cu|so[.\d]*)$|^\?*$"
 )
+# Code that libraries write to a cache or a temporary folder, and then import.
+_GENERATED_FILE = re.compile(
+    r"/\.cache/pyg/|/torch_geometric\.[\w.]+\.py$|_(?:propagate|edge_updater)_\w{8}\.py$"
+    r"|/transformers_modules/|/diffusers_modules/|/unsloth_compiled_cache/"
+    r"|/_remote_module_\w+\.py$"
+)
+_TYPED_IN = re.compile(r"<(?:stdin|console|input|cell|ipython-input|python-input|command|doctest)")
+
+
+def is_generated(path: str) -> bool:
+    """Code from `exec`, such as a dataclass's `__init__`. So is the program of `python -c`."""
+    return path.startswith("<") and not _TYPED_IN.match(path)
 
 
 def installed_name(path: str) -> str | None:
@@ -36,4 +48,7 @@ def installed_name(path: str) -> str | None:
 def owner(path: str) -> Owner:
     if name := installed_name(path):
         return Owner.RUNTIME if _RUNTIME_PACKAGE.match(name) else Owner.LIBRARY
-    return Owner.RUNTIME if _RUNTIME.search(path.replace("\\", "/")) else Owner.USER
+    path = path.replace("\\", "/")
+    if _RUNTIME.search(path):
+        return Owner.RUNTIME
+    return Owner.LIBRARY if _GENERATED_FILE.search(path) else Owner.USER

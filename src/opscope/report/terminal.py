@@ -29,6 +29,7 @@ from opscope.report.findings import (
 )
 from opscope.report.ranks import render_ranks
 from opscope.report.source import library_place, short_place, source_line
+from opscope.report.step_time import render_step_time
 from opscope.report.what_if import render_what_if
 
 _ROWS = 5
@@ -71,7 +72,8 @@ def print_report(
     sections += [
         list(_device_time(name, time, rows)) for name, time in timed[: None if full else 1]
     ]
-    sections += [list(_operators(report, None if full else 3))]
+    timing = list(render_step_time(report, full, source_ns))
+    sections += [timing + list(_operators(report, None if full else 3))]
     print_sections(console, sections)
     command = f"opscope report {shlex.quote(report.source.path)} --html report.html"
     step = f"open {page} in a browser" if page else command
@@ -234,7 +236,8 @@ def _lines(device: Device, rows: int | None, source_ns: int | None) -> Renderabl
             table.add_row("", "", cut(f"  {describe_shapes(line)}", "dim"))
         if rows is None or line.bytes >= _DOMINANT_LINE * peak:
             for part in line.inside[: rows and 3]:
-                inside = f"  in {library_place(part.file, part.line, rows is None)}"
+                inside = f"  {part.phase} in " if part.phase else "  in "
+                inside += library_place(part.file, part.line, rows is None)
                 add(part.bytes, with_code(inside, part, "dim"), "dim")
     if rest := device.by_line[len(shown) :]:
         add(sum(line.bytes for line in rest), text(counted(len(rest), "other line"), "dim"))

@@ -59,6 +59,7 @@ class Ops(Table):
     thread: Column = column(np.int64, 0)
     process: Column = _process()
     builds_graph: Column = column(np.bool_, 0)  # it added nodes to the autograd graph
+    phase: Column = text_column()  # such as "forward": see analysis/phases.py
 
 
 @dataclass(eq=False)
@@ -89,6 +90,7 @@ class Blocks(Table):
     origin: Column = column(np.uint8, Origin.ALLOCATED)
     category: Column = text_column()  # "parameter", a user's label and so on; "" if unknown
     module: Column = text_column()  # the module that owns it, if not the one that allocated it
+    phase: Column = text_column()  # the one in which it was allocated
     serial: Column = column(np.int64)  # the recorder's number for it, which notes refer to
 
 

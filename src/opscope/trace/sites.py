@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
-from opscope.common.paths import Owner, owner
+from opscope.common.paths import Owner, is_generated, owner
 
 
 class Frame(NamedTuple):
@@ -17,6 +19,9 @@ class Frame(NamedTuple):
 # Heads a workspace's stack. It serves every later line too, so the one that made it is not charged.
 WORKSPACE_FRAME = Frame("<cuBLAS workspace>", 0)
 
+# A library's helpers: their caller says more about what the memory is for.
+_HELPERS = re.compile(r"(?<!generation/)util(?:s|ities)[/.]|/(?:activations|functional)[/.]")
+
 
 class Site(NamedTuple):
     stack: tuple[Frame, ...] = ()  # innermost first
@@ -24,6 +29,7 @@ class Site(NamedTuple):
     scope: str = ""  # the open `opscope.scope` names, joined by "/"
     node: str = ""  # the autograd node being run, such as "MulBackward0"; empty outside backward
     forward: tuple[Frame, ...] = ()  # in backward, the stack that made the node
+    submitter: tuple[Frame, ...] = ()  # the stack on the thread that gave this one its work
 
     @property
     def location(self) -> Frame | None:
@@ -33,7 +39,7 @@ class Site(NamedTuple):
     @property
     def call_path(self) -> tuple[Frame, ...]:
         """The stack to blame. In backward, the forward stack takes the place of the caller's."""
-        return self.run_by_node + self.forward if self.forward else self.stack
+        return self.run_by_node + self.forward if self.forward else self.stack + self.submitter
 
     @property
     def run_by_node(self) -> tuple[Frame, ...]:
@@ -47,12 +53,20 @@ class Site(NamedTuple):
 
     @property
     def library_location(self) -> Frame | None:
-        """The innermost line outside torch, where that is in a library that the user called."""
-        frame = next((f for f in self.call_path if owner(f.file) != Owner.RUNTIME), None)
-        return frame if frame != self.location else None
+        """The innermost telling line outside torch, if it is in a library that the user called."""
+        location = self.location
+        called = takewhile(lambda frame: frame != location, self.call_path)
+        frames = [frame for frame in called if owner(frame.file) == Owner.LIBRARY]
+        return min(frames, key=lambda frame: bool(_HELPERS.search(frame.file)), default=None)
 
 
 def user_frame(stack: Sequence[Frame]) -> Frame | None:
     """The innermost frame of the user's code, or else of a library other than torch."""
-    best = min(stack, key=lambda frame: owner(frame.file), default=None)
+    program = stack[-1].file if stack else ""  # under `python -c`, generated code is the user's
+
+    def distance(frame: Frame) -> tuple[Owner, bool]:
+        generated = is_generated(frame.file) and frame.file not in (program, WORKSPACE_FRAME.file)
+        return max(owner(frame.file), Owner.LIBRARY if generated else Owner.USER), generated
+
+    best = min(stack, key=distance, default=None)
     return best if best and owner(best.file) != Owner.RUNTIME else None

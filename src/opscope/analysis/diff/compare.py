@@ -107,7 +107,7 @@ def _device(a: Window, in_a: str, b: Window, in_b: str, lines: dict[Place, Place
 
 def _divide(window: Window, device: str, at_peak: bool) -> Breakdown:
     if not (timeline := window.timelines.get(device)):
-        return Breakdown({}, {}, {}, [])
+        return Breakdown({}, {}, {}, {}, [])
     row = timeline.levels.argmax() if at_peak else -1
     return breakdown_at(window.trace, device, int(timeline.times[row]), int(timeline.levels[row]))
 

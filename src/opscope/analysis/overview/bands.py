@@ -23,6 +23,7 @@ _COVERED = 0.85  # of the memory in modules: their paths are cut until the bands
 _LEAST_ROW = 0.001  # of the peak: smaller amounts go with the others
 _LEAST_SHAPE = 0.1  # of its line
 _LEAST_REPEATS = 3
+_TELLING_PHASES = {"eval", "generate", "save"}  # in a plain training loop, the lines say as much
 _STANDS_OUT = 0.4  # of the memory in modules
 
 
@@ -33,6 +34,8 @@ def peak_divisions(device: Device, rows: int | None) -> dict[str, list[Amount]]:
         "category": device.by_category,
         "module": _rolled_up(device.by_module) if rows else device.by_module,
     }
+    if any(line.inside for line in device.by_line) or set(device.by_phase) & _TELLING_PHASES:
+        divisions["phase"] = device.by_phase
     if set(device.by_scope) - {NO_SCOPE}:
         divisions["scope"] = device.by_scope
     amounts = {name: _first_rows(sizes, rows) for name, sizes in divisions.items()}

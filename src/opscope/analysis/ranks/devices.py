@@ -14,7 +14,12 @@ from opscope.analysis.results import Device, Host, LineBytes
 from opscope.log.reader import SHARED_PEAK_CAVEAT
 from opscope.trace.hosts import job_device_names, unnamed_hosts_caveat
 
-_UNKNOWN_IN = {"by_category": UNKNOWN, "by_module": NO_MODULE, "by_scope": NO_SCOPE}
+_UNKNOWN_IN = {
+    "by_category": UNKNOWN,
+    "by_module": NO_MODULE,
+    "by_scope": NO_SCOPE,
+    "by_phase": UNKNOWN,
+}
 
 
 class JobDevices:

@@ -25,6 +25,7 @@ from opscope.analysis.results import (
     Source,
     WhatIf,
 )
+from opscope.analysis.step_time import own_time
 from opscope.analysis.suppressions import unsuppressed
 from opscope.trace.table import Column
 
@@ -107,6 +108,10 @@ def _add_up(results: Results, devices: JobDevices) -> Report:
             summed.allocated_bytes += cost.allocated_bytes
         for name, time in report.device_time.items():
             device_times[devices.name(attempt, name)][attempt] = time
+        if report.step_time and (attempt.rank is not None or not total.step_time):
+            total.step_time = max(
+                total.step_time or report.step_time, report.step_time, key=own_time
+            )
         for each in report.explained_growth:
             each.rank = attempt.rank
             cause = each.location, each.reason

@@ -1,4 +1,4 @@
-"""Notes on the recorded program: its loops, the memory that it shares, and how it ended."""
+"""Notes on the recorded program: its loops, loaders and shared memory, and how it ended."""
 
 from __future__ import annotations
 
@@ -22,6 +22,20 @@ class SharedMemory:
     KIND: ClassVar[str] = "shared"
     serial: int
     file: str  # the same in every process of a host that maps this memory
+
+
+@dataclass
+class LoaderWait:
+    """A DataLoader has just given a batch, or started its workers. Short waits are left out."""
+
+    KIND: ClassVar[str] = "loader_wait"
+    duration_ns: int
+    thread: int
+    last: bool = False  # later waits are not noted
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.duration_ns < 2**62:
+            raise ValueError(f"{self.duration_ns} is not a duration")
 
 
 @dataclass

@@ -18,6 +18,7 @@ _FIELDS: dict[str, tuple[Any, ...]] = {
     "op": (int, str),
     "device": (int, str),
     "module": (int, str, str),
+    "submitted": (int, int, int),
     "frame": (int, int, int, int, int),
     "site": (int, int, int, int, int, int),
     "layout": (int, str, int, str, list, (list, type(None))),
@@ -55,20 +56,14 @@ class Definitions:
         self._numbers: dict[str, dict[int, int]] = defaultdict(lambda: {0: 0})
         self._numbers["device"][0] = trace.strings.add("cpu")
         self._lookups: dict[str, Column] = {}
-        self._path_roots: dict[str, set[str]] = defaultdict(set)
+        self._submitters: dict[int, tuple[Frame, ...]] = {}  # by the number of a scope
 
     def feed(self, data: bytes) -> None:
         rows = [row for line in data.splitlines() if (row := self._parse(line))]
         self._lookups.clear()
-        for row in rows:
-            if row[0] == "module":
-                self._path_roots[row[3]].add(row[2])
-        ambiguous = {
-            r for p, roots in self._path_roots.items() if p and len(roots) > 1 for r in roots
-        }
         for table, *fields in rows:
             try:
-                self._define(table, fields, ambiguous)
+                self._define(table, fields)
             except (KeyError, ValueError):
                 self.damaged = True
 
@@ -85,7 +80,7 @@ class Definitions:
         self.damaged = True
         return None
 
-    def _define(self, table: str, fields: list[Any], ambiguous_roots: set[str]) -> None:
+    def _define(self, table: str, fields: list[Any]) -> None:
         trace, numbers = self.trace, self._numbers
         if table == "note":
             kind, time_ns, site, data = fields
@@ -115,8 +110,10 @@ class Definitions:
             numbers[table][number] = trace.layouts.add(_layout(*values))
         elif table == "module":
             root, path = values
-            name = f"{root}.{path}" if path and root in ambiguous_roots else path or root
-            numbers[table][number] = trace.strings.add(name)
+            numbers[table][number] = trace.strings.add(f"{root}.{path}" if path else root)
+        elif table == "submitted":
+            numbers["label"][number] = numbers["label"][values[1]]
+            self._submitters[number] = trace.sites[numbers["site"][values[0]]].call_path
         else:
             numbers[table][number] = trace.strings.add(values[0])
 
@@ -129,6 +126,7 @@ class Definitions:
             strings[numbers["label"][scope]] or forward.scope,
             self._texts[node],
             forward.call_path,
+            self._submitters.get(scope, ()),
         )
 
     def _with_sites(self, value: Any) -> Any:

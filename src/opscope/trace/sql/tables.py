@@ -93,6 +93,7 @@ def _ops(trace: Trace) -> Fields:
         "name": _text(ops.name),
         **_span(ops),
         **_site(ops.site, "function", "module", "scope", "backward"),
+        "phase": _text(ops.phase),
         "thread": Field(ops.thread),
         **_step(trace, ops.begin_ns, ops.process),
     }
@@ -117,6 +118,7 @@ def _blocks(trace: Trace) -> Fields:
     return {
         **_life(blocks),
         "category": _text(blocks.category),
+        "phase": _text(blocks.phase),
         **_site(blocks.site, "function", "module", "scope"),
         "module": modules,
         **_site(blocks.free_site, prefix="free_"),
