@@ -198,7 +198,8 @@ def _root_name(root: Module, call: FrameType) -> str:
     # A tracer written in Python copies a frame's snapshot of its locals back into it.
     traced = inspect.isfunction(sys.gettrace()) or inspect.isfunction(sys.getprofile())
     if _has_parameters(root) and not traced:
-        scopes = itertools.chain(scopes, _local_scopes(frames))
+        callers = [frame for frame in frames if not hasattr(type(root), frame.f_code.co_name)]
+        scopes = itertools.chain(scopes, _local_scopes(callers))  # its own methods do not name it
     names = (name for scope in scopes for name, value in list(scope.items()) if value is root)
     return next((n for n in names if n != "self" and not n.startswith("_")), type(root).__name__)
 
