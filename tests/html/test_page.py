@@ -35,6 +35,15 @@ LEAK = """
         history.append(scores)
         opscope.step()
 """
+TRAINING = """
+    import torch, opscope
+
+    layers = [torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()) for _ in range(8)]
+    model = torch.nn.Sequential(*layers)
+    for step in range(4):
+        model(torch.ones(4096, 64)).sum().backward()
+        opscope.step()
+"""
 # Each process is forked, so that torch is imported once.
 RECORD = """
     import os, torch, opscope
@@ -54,6 +63,7 @@ RECORD = """
     healthy = source.replace("history.append(scores)", "pass")
     record("job.opscope", healthy + "1 / 0", RANK="0", WORLD_SIZE="2")
     record("job.opscope", source, RANK="1", WORLD_SIZE="2")
+    record("training.opscope", open("training.py").read())
     record("killed.opscope", source + "history.clear(); import os; os.kill(os.getpid(), 9)")
 """
 MIB = 2**20
@@ -63,6 +73,7 @@ MIB = 2**20
 def recording(tmp_path_factory):
     folder = tmp_path_factory.mktemp("leak")
     write_program(folder, LEAK)
+    write_program(folder, TRAINING, "training.py")
     python(write_program(folder, RECORD, "record.py"), cwd=folder)
     return folder / "run.opscope"
 
@@ -254,6 +265,19 @@ def test_nothing_is_out_of_reach_on_a_phone(show, recording, tmp_path, command):
     view.settle()
     assert view.page.evaluate(OUT_OF_REACH) == []
     assert view.page.evaluate("document.documentElement.scrollWidth") == 420
+
+
+def test_a_chosen_change_is_drawn_over_the_timeline(show, recording, tmp_path):
+    analysis = analyse(open_path(recording.with_name("training.opscope")), Options())
+    view, best = show(written(tmp_path, analysis)), analysis.report.what_if[0]
+    assert view.pixels("Memory", "good") == 0
+    change = view.card("What if").get_by_role("button").first
+    expect(change).to_contain_text(format_bytes(best.peak_allocated_bytes))
+    change.click()
+    assert view.pixels("Memory", "good") > 1000
+    expect(view.card("What if")).to_contain_text(best.how.replace("`", ""))
+    change.click()
+    assert view.pixels("Memory", "good") == 0
 
 
 def test_a_death_is_where_the_page_opens_and_is_marked(show, recording, tmp_path):

@@ -145,12 +145,26 @@ export interface DeviceTime extends Record<TaskKind | "span" | "exposed" | "idle
   activity: { begin: number; end: number; busy: Partial<Record<TaskKind, Column>> } | null;
 }
 
+export interface WhatIf {
+  change: string;
+  peak: number;
+  how: string;
+  cost: string;
+  /** It is the cheapest that does. */
+  fits: boolean;
+  begin: number;
+  end: number;
+  /** The highest in equal shares of the time between those two. */
+  levels: Column;
+}
+
 export interface Device {
   name: string;
   peak: Peak | null;
   memory: Memory | null;
   stepMemory: Columns<"step" | "allocated" | "peak"> | null;
   time: DeviceTime | null;
+  whatIf: WhatIf[];
 }
 
 export interface Overview {

@@ -1,6 +1,6 @@
 // One device of one trace, and what the reader has picked in it.
 
-import type { Column, Finding, Label, Memory, Trace } from "./data";
+import type { Column, Finding, Label, Memory, Trace, WhatIf } from "./data";
 import { instant, joined, number } from "./format";
 import { highestMoments, highestRow, liveBlocks, rowAt } from "./memory";
 import { lineOf } from "./names";
@@ -18,6 +18,8 @@ export interface Picks {
   moment: number;
   block: number | null;
   finding: number | null;
+  /** The change whose curve is laid over the timeline. */
+  whatIf: WhatIf | null;
 }
 
 export interface Band {
@@ -56,6 +58,7 @@ export class Scene {
       hidden: [],
       block: null,
       finding: null,
+      whatIf: null,
     });
   }
 

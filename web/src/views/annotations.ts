@@ -40,6 +40,7 @@ export function annotate(scene: Scene, stacking: Stacking, plot: uPlot) {
   drawSummarised(scene, frame);
   drawBlock(scene, stacking, frame);
   rule(frame, frame.x(scene.xs[scene.picks.now.moment]), "ink");
+  drawWhatIf(scene, frame);
   drawLandmarks(scene, frame);
   pen.restore();
 }
@@ -101,6 +102,31 @@ function drawSummarised(scene: Scene, { pen, width, height, x }: Frame) {
     const [from, to] = span.map((time) => Math.min(Math.max(x(scene.xOf(time)), 0), width));
     pen.fillRect(from, height + 1, to - from, 3);
   }
+}
+
+function drawWhatIf(scene: Scene, { pen, width, height, x, y }: Frame) {
+  const { whatIf } = scene.picks.now;
+  if (!whatIf) return;
+  const { begin, end, levels } = whatIf;
+  const edge = (i: number) => x(scene.xOf(begin + ((end - begin) * i) / levels.length));
+  pen.save();
+  pen.beginPath();
+  pen.rect(0, 0, width, height);
+  pen.clip();
+  pen.beginPath();
+  for (const [i, level] of levels.entries()) {
+    pen.lineTo(edge(i), y(level));
+    pen.lineTo(edge(i + 1), y(level));
+  }
+  // A wider stroke behind it keeps it apart from the bands.
+  for (const [paint, lineWidth] of [
+    ["card", 5],
+    ["good", 3],
+  ] as const) {
+    Object.assign(pen, { strokeStyle: colour(paint), lineWidth });
+    pen.stroke();
+  }
+  pen.restore();
 }
 
 function drawLandmarks(scene: Scene, frame: Frame) {

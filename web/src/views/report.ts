@@ -8,6 +8,7 @@ import { Store } from "../store";
 import { unpack } from "../unpack";
 import { activityView } from "./activity";
 import { blockView } from "./block";
+import { whatIfView } from "./changes";
 import { kernelsView, operatorsView } from "./costs";
 import { hostView, stepMemoryView } from "./curves";
 import { masthead } from "./masthead";
@@ -54,6 +55,7 @@ export async function showReport(page: ReportPage) {
       hostFirst && host,
       device && tilesView(device),
       scene && timelineView(scene),
+      scene && device && whatIfView(scene, device.whatIf),
       device?.stepMemory && stepMemoryView(device.stepMemory, signal),
       scene && segmentsView(scene),
       scene && momentView(scene),

@@ -49,7 +49,7 @@ export function timelineView(scene: Scene) {
     ]);
   }
   picks.on(["grouping", "finding", "range", "reserved", "hidden"], refresh);
-  picks.on(["moment", "block"], () => plot.redraw(false));
+  picks.on(["moment", "block", "whatIf"], () => plot.redraw(false));
   picks.show(["moment"], () => describeMoment(scene, parent));
 
   return card(

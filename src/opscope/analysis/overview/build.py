@@ -14,7 +14,7 @@ from opscope.analysis.overview.memory import Renumbering, device_memory, relativ
 from opscope.analysis.ranks.attempts import folded_spans
 from opscope.analysis.ranks.deaths import death_of
 from opscope.analysis.ranks.table import main_peak
-from opscope.analysis.results import Device, DeviceTime, Finding, Host, Report
+from opscope.analysis.results import Device, DeviceTime, Finding, Host, Report, WhatIf
 from opscope.analysis.steps import main_steps
 from opscope.analysis.timeline import accumulate
 from opscope.trace.model import KernelKind, Kernels, Trace
@@ -62,7 +62,8 @@ def overview(
         peak = _peak(device) if device else None
         kernels = _kernel_time(time, activity(trace, name)) if time else None
         whole_run = _step_memory(trace, name)
-        devices.append(payload.DeviceOverview(name, peak, memory, whole_run, kernels))
+        changes = [_what_if(each, begin) for each in report.what_if if each.device == name]
+        devices.append(payload.DeviceOverview(name, peak, memory, whole_run, kernels, changes))
     every_step = main_steps(trace)
     steps = every_step.take(_evenly(len(every_step), _MOST_STEPS))
     marks = trace.marks.take(_evenly(len(trace.marks), _MOST_MARKS))
@@ -126,6 +127,19 @@ def _peak(device: Device) -> payload.Peak:
         step=device.peak_step,
         op=device.peak_op,
         divisions=peak_divisions(device, _PEAK_ROWS),
+    )
+
+
+def _what_if(change: WhatIf, begin_ns: int) -> payload.WhatIfCurve:
+    return payload.WhatIfCurve(
+        change=change.change,
+        peak=change.peak_allocated_bytes,
+        how=change.how,
+        cost=change.cost,
+        fits=change.cheapest_that_fits,
+        begin=change.begin_ns - begin_ns,
+        end=change.end_ns - begin_ns,
+        levels=np.array(change.timeline, np.int64),
     )
 
 

@@ -168,12 +168,24 @@ class KernelTime(Data):
     activity: Activity | None
 
 
+class WhatIfCurve(Data):
+    change: str
+    peak: int
+    how: str
+    cost: str
+    fits: bool  # it is the cheapest that does
+    begin: int
+    end: int
+    levels: Column  # the highest in equal shares of the time between those two
+
+
 class DeviceOverview(Data):
     name: str
     peak: Peak | None
     memory: Memory | None
     step_memory: StepMemoryColumns | None  # the whole run, where `memory` has only a part
     time: KernelTime | None
+    what_if: list[WhatIfCurve]
 
 
 class HostOverview(Data):
