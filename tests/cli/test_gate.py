@@ -35,7 +35,7 @@ def test_fail_on(tmp_path, kinds, status):
 def test_what_could_not_be_looked_for_is_named_and_never_passes_by_name(tmp_path, kinds, status):
     done = cli("report", LEAKY, "--fail-on", kinds, status=status, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
-    assert "could not look for" in line and "nonfinite (needs run --check)" in line
+    assert "could not look for" in line and "nonfinite" in line and "(needs run --check)" in line
     assert ("overlap" in line) == (kinds == "error")
     assert "leak" in done.stdout
 

@@ -106,7 +106,9 @@ def test_many_ranks_fold_and_bad_ones_spoil_nothing(job):
 
 def test_each_rank_is_read_and_analysed_once_for_the_report_and_its_page(job, monkeypatch):
     load, loaded, analysed = jobs.RankReader.load, [], []
-    monkeypatch.setattr(jobs.RankReader, "load", lambda self: loaded.append(self) or load(self))
+    monkeypatch.setattr(
+        jobs.RankReader, "load", lambda *args: loaded.append(args[0]) or load(*args)
+    )
     monkeypatch.setattr(attempts, "summarise", lambda *args: analysed.append(1) or summarise(*args))
     result = opscope.load(job).report()
     assert "<iframe" in result._repr_html_()

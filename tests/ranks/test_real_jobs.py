@@ -34,9 +34,10 @@ def test_a_leak_on_rank_1_is_reported_for_it_alone(recorded, strategy):
     (leak,) = serious(result)
     assert (leak.kind, leak.rank, leak.ranks, leak.location.line) == ("leak", 1, [1], line)
     assert leak.bytes_per_step == size and "history" in leak.holder
-    blocks = trace._trace.blocks.take(leak.blocks)
-    assert (blocks.size == size).sum() == 12
-    assert {trace._trace.processes[process].rank for process in blocks.process} == {1}
+    ids = ", ".join(map(str, leak.blocks))
+    query = "SELECT size, rank FROM blocks JOIN processes ON process_id = processes.id"
+    blocks = [tuple(row) for row in trace.sql(f"{query} WHERE blocks.id IN ({ids})")]
+    assert blocks.count((size, 1)) == 12 and {rank for _, rank in blocks} == {1}
     usual, outlier = result.ranks
     assert not usual.outlier_lines
     assert (outlier.outlier_lines[0].line, outlier.outlier_lines[0].bytes) == (line, 12 * size)
