@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -28,3 +30,22 @@ def test_another_threads_unfinished_tuple_is_left_alone(listing):
     thread.join()
     assert results == [(1,)]
     assert any(each is wanted for each in objects)
+
+
+@pytest.mark.parametrize("threads", [0, 1])
+@pytest.mark.parametrize("generations", [(), (0, 1)])
+def test_a_listing_leaves_no_cycle_behind(threads, generations):
+    done = threading.Event()
+    for _ in range(threads):
+        threading.Thread(target=done.wait).start()
+    gc.disable()
+    try:
+        wanted = Wanted()
+        alive = weakref.ref(wanted)
+        assert id(wanted) in map(id, tracked_objects(generations))
+        assert instances((Wanted,))
+        del wanted
+        assert alive() is None
+    finally:
+        gc.enable()
+        done.set()
