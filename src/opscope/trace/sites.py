@@ -30,6 +30,7 @@ class Site(NamedTuple):
     node: str = ""  # the autograd node being run, such as "MulBackward0"; empty outside backward
     forward: tuple[Frame, ...] = ()  # in backward, the stack that made the node
     submitter: tuple[Frame, ...] = ()  # the stack on the thread that gave this one its work
+    compiled: tuple[Frame, ...] = ()  # in generated code, the frames that its line stands for
 
     @property
     def location(self) -> Frame | None:
@@ -39,7 +40,8 @@ class Site(NamedTuple):
     @property
     def call_path(self) -> tuple[Frame, ...]:
         """The stack to blame. In backward, the forward stack takes the place of the caller's."""
-        return self.run_by_node + self.forward if self.forward else self.stack + self.submitter
+        own = self.run_by_node + self.forward if self.forward else self.stack + self.submitter
+        return self.compiled + own
 
     @property
     def run_by_node(self) -> tuple[Frame, ...]:

@@ -1,0 +1,53 @@
+"""Under FSDP2, categories, advice and checks see each rank's own shards."""
+
+import os
+from pathlib import Path
+
+import pytest
+import support
+
+from opscope.analysis.options import Options
+from opscope.analysis.summary import summarise
+from opscope.api.loading import load_trace
+
+PROGRAM = Path(__file__).with_name("sharded.py")
+WEIGHTS = {4 * 64 * 128, 4 * 128 * 2048}
+SHARDS = {size // 2 for size in WEIGHTS}
+
+
+@pytest.fixture(scope="module")
+def traces(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    support.python(PROGRAM, folder, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    return {name: load_trace(folder / f"{name}0") for name in ("ddp", "fsdp", "nan")}
+
+
+def sizes(trace, category):
+    return set(trace.blocks.size[trace.blocks.category == trace.strings.find(category)].tolist())
+
+
+def test_shards_gathered_parameters_and_buffers_have_their_categories(traces):
+    trace = traces["fsdp"]
+    assert sizes(trace, "gathered_parameter") == sizes(trace, "communication") == WEIGHTS
+    assert sizes(trace, "gradient") == WEIGHTS | SHARDS
+    assert sizes(trace, "optimizer_state") == SHARDS | {4}
+    assert summarise(trace, Options()).devices["cpu"].by_category["parameter"] == sum(SHARDS)
+
+
+def test_ddps_buckets_are_communication(traces):
+    by_category = summarise(traces["ddp"], Options()).devices["cpu"].by_category
+    assert by_category["communication"] == by_category["parameter"] == sum(WEIGHTS)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_same_loop_gets_the_same_advice(traces, strategy):
+    report = summarise(traces[strategy], Options())
+    (finding,) = report.findings
+    assert "`del logits`" in finding.remedy and finding.bytes == 4 * 384 * 2048
+    assert "late_free" not in report.not_analysed
+
+
+def test_a_nan_made_in_a_shard_is_found_at_its_line(traces):
+    (finding,) = [f for f in summarise(traces["nan"], Options()).findings if f.severity != "advice"]
+    assert finding.kind == "nonfinite" and "reached a parameter" in finding.message
+    assert finding.location.line == support.line_of(PROGRAM.read_text(), "div_(0)")
