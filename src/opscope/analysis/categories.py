@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from opscope.analysis.backward import backward_sites
+from opscope.analysis.sharding import categorise_sharded
 from opscope.common.paths import installed_name
 from opscope.log.codes import Origin, Role
 from opscope.trace.lookup import at_rows
@@ -64,6 +65,7 @@ def categorise(trace: Trace) -> None:
 
     tagged = np.flatnonzero(blocks.category)
     category[tagged] = blocks.category[tagged]
+    categorise_sharded(trace, category)
     trace.blocks = replace(blocks, category=category)
 
 

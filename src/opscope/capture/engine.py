@@ -171,11 +171,14 @@ def _native() -> Loaded | str:
         return str(error)
     try:
         module_call = torch.nn.Module._wrapped_call_impl.__code__
+        graph_call = torch.fx.graph_module._WrappedCall.__call__.__code__
         set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
     except AttributeError as error:
         return f"this torch is not one that it knows ({error}); upgrade opscope"
     main_thread = threading.main_thread().ident
-    direct_stacks = module.set_up(module_call, set_eval_frame, _impl_address, main_thread)
+    direct_stacks = module.set_up(
+        module_call, graph_call, set_eval_frame, _impl_address, main_thread
+    )
     for operator, rules in roles.RULES.items():
         for argument, role in rules.roles.items():
             module.add_role_rule(operator, argument, role, rules.only_if)

@@ -25,6 +25,7 @@ OBSERVERS = (
     "opscope.capture.optimizers",
     "opscope.capture.loaders",
     "opscope.capture.threads",
+    "opscope.capture.compiling",
     "opscope.capture.ranks",
     "opscope.capture.saves",
     "opscope.capture.sources",

@@ -21,6 +21,7 @@ _RUNTIME = re.compile(
     r"/lib(?:64)?/python\d\.\d+t?/|/Python\d+/Lib/|/envs/[^/]+/[Ll]ib/"
     r"|^(?:torch|torch_npu)/|/torch/(?:_\w+|nn|autograd|optim|utils|cuda|distributed|amp)[/.]"
     r"|/opscope/(?:(?:api|capture|check|common|integrations|log)/|_\w+(?:/\w+)?\.py$)"
+    r"|/[a-z2-7]{2}/c[a-z2-7]{51}\.py$"  # Inductor's, wherever its cache lies
     r"|/torchinductor_|^<(?:frozen |eval_with_key|built-in)"
     r"|\.(?:cpp|cc|c|h|hpp|cu|so[.\d]*)$|^\?*$"
 )

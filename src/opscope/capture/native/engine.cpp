@@ -21,11 +21,12 @@ void after_fork_in_child() {
 }
 
 PyObject* set_up(PyObject*, PyObject* args) {
-  PyObject *module_call, *set_eval_frame, *impl_address;
-  if (!PyArg_ParseTuple(args, "O!OOk", &PyCode_Type, &module_call, &set_eval_frame, &impl_address,
-                        &g_main_thread))
+  PyObject *module_call, *graph_call, *set_eval_frame, *impl_address;
+  if (!PyArg_ParseTuple(args, "O!O!OOk", &PyCode_Type, &module_call, &PyCode_Type, &graph_call,
+                        &set_eval_frame, &impl_address, &g_main_thread))
     return nullptr;
   frames::g_module_call = reinterpret_cast<PyCodeObject*>(Py_NewRef(module_call));
+  frames::g_graph_call = reinterpret_cast<PyCodeObject*>(Py_NewRef(graph_call));
   g_set_eval_frame = Py_NewRef(set_eval_frame);
   g_impl_address = Py_NewRef(impl_address);
   pthread_key_create(&g_thread_key, delete_thread);

@@ -27,7 +27,7 @@ struct Input {
 struct Open : at::ObserverContext {
   Open* outer;
   const void* frame;  // the Python frame that called it
-  bool custom, opaque = false;
+  bool custom, opaque = false, wrapped = false;
   uint8_t output_role;
   int exceptions = std::uncaught_exceptions();
   const Operator* op;
@@ -48,10 +48,11 @@ inline bool may_run_python() {
 }
 
 // What ATen's own kernels call is their business. A custom operator's calls are the user's, and so
-// are those that a tensor subclass makes from Python.
+// are those that a tensor subclass makes from Python, or that DTensor makes on its shards from C++.
 inline bool is_wanted() {
   if (!t_open) return true;
-  return g_nested && (t_open->custom || (t_open->opaque && t_open->frame != frames::innermost()));
+  return g_nested && (t_open->custom || t_open->wrapped ||
+                      (t_open->opaque && t_open->frame != frames::innermost()));
 }
 
 // While one is alive, Python runs as for `InPython`, and an exception that it leaves is raised at
@@ -157,6 +158,7 @@ inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& f
       open->inputs.push_back(
           {at::TensorBase(std::move(held)), uint16_t(index), op->role(arguments, index)});
       open->opaque |= operands::is_opaque(tensor);
+      open->wrapped |= operands::is_opaque(tensor) && is_wrapper(tensor);
     };
     for_each_tensor(arguments[index], add);
   }

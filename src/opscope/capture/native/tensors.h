@@ -82,6 +82,12 @@ inline uint32_t find_layout(Thread& thread, const c10::TensorImpl* tensor, bool 
   return layout ? thread.layouts[key | 1] = layout : 0;
 }
 
+// A subclass such as DTensor. Its memory is that of inner tensors, which nested operators show.
+inline bool is_wrapper(const c10::TensorImpl* tensor) {
+  return tensor->is_python_dispatch() && tensor->unsafe_storage() && !tensor->is_nested() &&
+         !tensor->has_symbolic_sizes_strides();
+}
+
 struct Touched {
   Access access;
   uint64_t allocated_at = 0;
@@ -91,7 +97,8 @@ struct Touched {
 [[gnu::flatten]] inline Touched describe(Thread& thread, const c10::TensorImpl* tensor,
                                          uint8_t role) {
   c10::StorageImpl* storage = plain_storage(tensor);
-  Touched touched{.access = {.layout = find_layout(thread, tensor, storage), .role = role}};
+  bool strided = storage || is_wrapper(tensor);
+  Touched touched{.access = {.layout = find_layout(thread, tensor, strided), .role = role}};
   if (storage) {
     Block block = storage_block(thread, storage);
     touched.access.serial = block.serial;

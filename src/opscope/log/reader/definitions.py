@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opscope.log.reader.generated import GeneratedFiles
 from opscope.trace.model import NEVER, Layout, Note, Trace
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column
@@ -57,10 +58,13 @@ class Definitions:
         self._numbers["device"][0] = trace.strings.add("cpu")
         self._lookups: dict[str, Column] = {}
         self._submitters: dict[int, tuple[Frame, ...]] = {}  # by the number of a scope
+        self._generated = GeneratedFiles()
 
     def feed(self, data: bytes) -> None:
         rows = [row for line in data.splitlines() if (row := self._parse(line))]
         self._lookups.clear()
+        for note in (row for row in rows if row[0] == "note"):
+            self._generated.learn(note[1], note[4])
         for table, *fields in rows:
             try:
                 self._define(table, fields)
@@ -105,7 +109,7 @@ class Definitions:
             frame = Frame(self._texts[file], line % 2**31, self._texts[function])
             self._stacks[number] = _called(frame, self._stacks[parent])
         elif table == "site":
-            numbers[table][number] = trace.sites.add(self._site(*values))
+            numbers[table][number] = trace.sites.add(self._generated.explain(self._site(*values)))
         elif table == "layout":
             numbers[table][number] = trace.layouts.add(_layout(*values))
         elif table == "module":
