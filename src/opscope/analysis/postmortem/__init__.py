@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from opscope.analysis import spikes
 from opscope.analysis.postmortem.crashes import find_crashes
+from opscope.analysis.postmortem.device_faults import find_device_faults
 from opscope.analysis.postmortem.ooms import find_ooms
 from opscope.analysis.results import Finding, fold
 from opscope.analysis.study import Study
@@ -12,7 +14,9 @@ KINDS = ("oom", "crash")
 
 def find(study: Study) -> list[Finding]:
     ooms, starved = find_ooms(study.trace)
-    found = ooms + find_crashes(study.trace, starved)
+    for oom in ooms:
+        spikes.add_to_oom(study, oom)
+    found = ooms + find_crashes(study.trace, starved) + find_device_faults(study.trace, starved)
     return fold(found, lambda f: (f.kind, f.severity, f.location, f.op))
 
 
