@@ -141,7 +141,8 @@ def _spike_at(study: Study, device: str, time_ns: int, level: int, ratio: float)
     usual_sites = np.unique(blocks.site[_step_of(ordinary, blocks.alloc_ns) >= 0])
     if blocks.size[new[~np.isin(blocks.site[new], usual_sites)]].sum() > (level - typical) / 2:
         return None
-    compared = Steps.concatenate([ordinary, Steps([begin_ns], time_ns + 1, number, process)])
+    odd = Steps(*np.array([[begin_ns], [time_ns + 1], [number], [process]]))
+    compared = Steps.concatenate([ordinary, odd])
     compared = compared.take(np.argsort(compared.begin_ns))
     odd_row = int(np.flatnonzero(compared.number == number)[0])
     find_input = _larger_operand if len(trace.accesses) else _larger_block
