@@ -171,7 +171,7 @@ def test_both_checksums_agree():
         assert volumes.checksum(values, 7 << 32) == contract.checksum(values.tolist(), 7 << 32)
 
 
-@pytest.mark.parametrize("batch", [8, 61, 509])
+@pytest.mark.parametrize("batch", [16, 61, 509])
 def test_result_does_not_depend_on_where_batches_end(monkeypatch, batch):
     def tables():
         trace = opscope.load(RELEASED / "v1")

@@ -7,7 +7,7 @@ import pytest
 from log.handwritten import Log
 
 from opscope.log import contract
-from opscope.log.contract import Kind
+from opscope.log.contract import Field, Kind
 from opscope.log.reader import events, read
 from opscope.trace.model import Trace
 from opscope.trace.table import Column, Table, column, text_column
@@ -55,7 +55,8 @@ class LaterTrace(Trace):
 
 
 def test_a_new_kind_takes_a_row_in_the_contract_and_a_table(log, monkeypatch):
-    record = contract.Record("prefetches", {"block": "block", "name": "label", "size": ""})
+    fields = Field("block", 0, 40, "block"), Field("name", 1, 24, "label"), Field("size", 2, 56)
+    record = contract.Record("prefetches", fields)
     monkeypatch.setitem(contract.RECORDS, PREFETCH, record)
     monkeypatch.setattr(events, "Trace", LaterTrace)
     trace = read(log.folder)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from opscope.analysis.diff.compare import Comparison, compare
 from opscope.analysis.diff.window import window
+from opscope.analysis.divergence.compare import compare_values
 from opscope.analysis.options import Options
 from opscope.analysis.overview.build import MOST_BLOCKS, overview, ranks_to_show
 from opscope.analysis.overview.payload import Overview
@@ -34,6 +35,7 @@ from opscope.trace.model import Trace
 from opscope.trace.table import Column
 
 _CURVE_BYTES_IN_MEMORY = 2**22
+_COMPARED_OPS = 1_500_000  # of a long run, whose values need every operator
 
 
 def report_path(
@@ -42,7 +44,9 @@ def report_path(
     return analyse(open_path(path), options, scheduler).report
 
 
-def compare_paths(a: str, b: str, steps: tuple[int, int] | None, rank: int | None) -> Comparison:
+def compare_paths(
+    a: str, b: str, steps: tuple[int, int] | None, rank: int | None, exact: bool = False
+) -> Comparison:
     if a == b:
         first = second = _load_side(a, steps or (), rank)
     else:
@@ -51,7 +55,11 @@ def compare_paths(a: str, b: str, steps: tuple[int, int] | None, rank: int | Non
             _load_side(b, (steps or ())[1:], rank),
         )
     comparison = compare(first, second, steps)
-    comparison.diff.rank = rank
+    diff = comparison.diff
+    diff.rank = rank
+    if outcome := compare_values(first, second, steps, exact):
+        diff.divergence, diff.values, caveats = outcome
+        diff.caveats += caveats
     return comparison
 
 
@@ -62,6 +70,11 @@ def _load_side(path: str, steps: Sequence[int], rank: int | None) -> Trace:
         return load_trace(path, True, detail) if rank is None else load_rank(path, rank, detail)
 
     trace = load()
+    if not steps and "values" in trace.features and folded_spans(trace):
+        begin_ns, end_ns = folded_spans(trace)[0][0], trace.span()[1]
+        share = _COMPARED_OPS / max(int(trace.omitted_ops.calls.sum()), _COMPARED_OPS)
+        del trace
+        return load([(begin_ns, begin_ns + int((end_ns - begin_ns) * share))])
     windows = [window(trace, step) for step in steps]
     if not any(each.folded for each in windows):
         return trace

@@ -34,12 +34,14 @@ def tables_of(trace: Trace) -> Source:
 
 
 def _batches(folded: Trace, names: Collection[str]) -> Iterator[tuple[str, Fields]]:
-    counts = {"ops": 0, "blocks": 0, "accesses": 0}
+    counts = {"ops": 0, "blocks": 0, "accesses": 0, "fingerprints": 0}
     for number, process in enumerate(folded.processes):
         before = dict(counts)
         translator = _Translator(folded, number)
         for volume in volume_traces(Path(process.folder)):
-            trace = translator.translate(volume, categories="blocks" in names)
+            trace = translator.translate(
+                volume, categories=bool({"blocks", "fingerprints"} & {*names})
+            )
             op_ids, block_ids = (
                 ids.astype(np.int64) + before[name]
                 for name, ids in (("ops", volume.op_ids), ("blocks", volume.block_ids))
@@ -55,15 +57,15 @@ def _batches(folded: Trace, names: Collection[str]) -> Iterator[tuple[str, Field
                     "blocks",
                     _rows(fields, volume.final_blocks, id=block_ids, op_id=made_by, op=op),
                 )
-            if "accesses" in names:
-                accesses = trace.accesses
-                ids = {
-                    "id": counts["accesses"] + np.arange(len(accesses)),
-                    "op_id": at_rows(op_ids, accesses.op, -1),
-                    "block_id": at_rows(block_ids, accesses.block, -1),
-                }
-                yield "accesses", _rows(TABLES["accesses"](trace), slice(None), **ids)
-                counts["accesses"] += len(accesses)
+            for name, table in {"accesses": trace.accesses, "fingerprints": trace.values}.items():
+                if name in names:
+                    ids = {
+                        "id": counts[name] + np.arange(len(table)),
+                        "op_id": at_rows(op_ids, table.op, -1),
+                        "block_id": at_rows(block_ids, table.block, -1),
+                    }
+                    yield name, _rows(TABLES[name](trace), slice(None), **ids)
+                    counts[name] += len(table)
 
 
 def _rows(fields: Fields, chosen: Column | slice, **replaced: Column) -> Fields:
@@ -93,7 +95,7 @@ class _Translator:
         starts = {"processes": self._process}
         tables = {
             name: renumber(getattr(own, name), pools, starts)
-            for name in ("ops", "accesses", "blocks")
+            for name in ("ops", "accesses", "values", "blocks")
         }
         trace = with_phases_of(folded, replace(folded, **tables))  # type: ignore[arg-type]
         return replace(trace, blocks=self._completed(trace.blocks)) if categories else trace

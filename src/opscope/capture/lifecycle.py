@@ -31,6 +31,7 @@ OBSERVERS = (
     "opscope.capture.sources",
     "opscope.capture.shared_memory",
     "opscope.capture.nan_reads",
+    "opscope.capture.values",
     "opscope.capture.holders",
     "opscope.capture.host.sampler",
 )

@@ -57,25 +57,58 @@ class Kind(IntEnum):
     TAG = 10
     CHUNK = 11
     SEAL = 12
+    VALUE = 13
+    ARGUMENT = 14
     MORE = 16
     DETAIL = 17
     ACCESS = 32  # plus the role
 
 
+class Field(NamedTuple):
+    """A column of a record. Fields of one word are listed from its low end."""
+
+    name: str
+    word: int  # 0 is the record's first, which has 40 bits for fields. Each MORE word has 56.
+    bits: int
+    meaning: str = ""  # "float", "block", or the table of definitions that its numbers are from
+
+
 class Record(NamedTuple):
     """A kind of event that is one row of a table of the Trace, and needs no code in the reader.
 
-    Its first word has the time and the first field, of 40 bits. Each other field is a MORE word.
     The table also gets `time_ns`, `site`, `op` and `thread`, where it has such columns.
     """
 
     table: str
-    fields: dict[str, str]  # each column, and what its numbers name: "label", "block" or ""
+    fields: tuple[Field, ...]
 
 
 RECORDS: dict[int, Record] = {
-    Kind.MARK: Record("marks", {"name": "label"}),
+    Kind.MARK: Record("marks", (Field("name", 0, 40, "label"),)),
+    Kind.VALUE: Record(
+        "values",
+        (
+            Field("block", 0, 40, "block"),
+            Field("hash", 1, 56),
+            Field("norm", 2, 32, "float"),
+            Field("layout", 2, 24, "layout"),
+            Field("mean", 3, 32, "float"),
+            Field("nonfinite", 3, 24),
+            *(Field(f"projection_{k}", 4 + k, 32, "float") for k in range(4)),
+            Field("role", 4, 8),
+        ),
+    ),
+    Kind.ARGUMENT: Record(
+        "arguments",
+        (
+            Field("name", 0, 40, "string"),
+            Field("hash", 1, 56),
+            Field("number", 2, 32, "float"),
+            Field("text", 2, 24, "string"),
+        ),
+    ),
 }
+LONGEST_RECORD = 8  # words
 
 
 def compiler_flags() -> list[str]:

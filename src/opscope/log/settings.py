@@ -87,6 +87,9 @@ class Settings:
         None, "record operators only in these steps, such as 3,10-12", _steps, metavar="LIST"
     )
     job: str | None = _option(None, "let several hosts write into one DIR", metavar="ID")
+    values: bool = _option(
+        False, "log fingerprints of the values, for `opscope diff` to compare", action="store_true"
+    )
     # Once it is converted, this lists the rules to apply, whichever option asked for them.
     check: Sequence[str] = _option(
         (), "check each operator on its real inputs", _rules, action="store_true"

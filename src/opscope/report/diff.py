@@ -16,6 +16,7 @@ from opscope.analysis.results import Place
 from opscope.common.text import printable
 from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, print_sections, text
+from opscope.report.divergence import divergence_section
 from opscope.report.source import short_place, source_line
 from opscope.trace.table import Column
 
@@ -29,6 +30,10 @@ def print_diff(diff: Diff, console: Console, full: bool = False, source: bool = 
     sides = [_side(name, side, diff.rank) for name, side in (("A", diff.a), ("B", diff.b))]
     caveats = [text(caveat, "yellow") for caveat in diff.caveats]
     parts: list[list[RenderableType]] = [[*sides, *caveats]]
+    if diff.values:
+        begins = diff.a.begin_ns if source else None, source_ns
+        found = diff.divergence or None
+        parts.append(list(divergence_section(found, diff.values, begins, console.encoding)))
     devices = sorted(diff.devices.items(), key=lambda item: -abs(item[1].peak.change))
     for number, (name, device) in enumerate(devices[: None if full else 8]):
         shown = rows if full or not number else 0

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscope.log.codes import Origin
+from opscope.log.codes import Origin, Role
 from opscope.trace.sites import Site
 from opscope.trace.table import Column, Pool, Table, column, text_column
 
@@ -71,6 +71,42 @@ class Accesses(Table):
     role: Column = column(np.uint8, 0)  # a Role; those below Role.VIEW touch the data
     layout: Column = column(np.int32, 0, "layouts")
     offset: Column = column(np.int64, 0)  # in elements, from the start of the block
+
+
+@dataclass(eq=False)
+class Values(Table):
+    """Fingerprints of what operators wrote, and of inputs that none was seen to write.
+
+    The statistics leave out elements that are not finite, or are above 1e17 as masks are.
+    """
+
+    time_ns: Column = column(np.int64)
+    op: Column = _op()
+    block: Column = column(np.int32, -1, "blocks")  # -1: the number that `item()` gave
+    layout: Column = column(np.int32, 0, "layouts")
+    role: Column = column(np.uint8, Role.OUTPUT)  # READ for such an input
+    hash: Column = column(np.int64, 0)  # of the elements in their logical order
+    norm: Column = column(np.float32, 0)
+    mean: Column = column(np.float32, 0)
+    nonfinite: Column = column(np.int32, 0)
+    # Onto fixed random directions. Between two tensors, each differs by about their distance.
+    projection_0: Column = column(np.float32, 0)
+    projection_1: Column = column(np.float32, 0)
+    projection_2: Column = column(np.float32, 0)
+    projection_3: Column = column(np.float32, 0)
+    process: Column = _process()
+
+
+@dataclass(eq=False)
+class Arguments(Table):
+    """The scalar arguments of the operators that have values, and the "random state" drawn from."""
+
+    op: Column = _op()
+    name: Column = text_column()
+    hash: Column = column(np.int64, 0)
+    number: Column = column(np.float32, 0)  # the mean of a list
+    text: Column = text_column()
+    process: Column = _process()
 
 
 @dataclass(eq=False)
@@ -313,6 +349,8 @@ class Trace:
 
     ops: Ops = field(default_factory=Ops)
     accesses: Accesses = field(default_factory=Accesses)
+    values: Values = field(default_factory=Values)
+    arguments: Arguments = field(default_factory=Arguments)
     blocks: Blocks = field(default_factory=Blocks)
     # Allocated from the driver, past the device's pools. No peak includes them.
     driver_blocks: Blocks = field(default_factory=Blocks)

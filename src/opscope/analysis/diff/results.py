@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
+from opscope.analysis.divergence.results import Divergence, ValueComparison
 from opscope.analysis.results import Place
 
 
@@ -111,6 +112,9 @@ MAX_DIFFERENCES = 200
 
 class Diff(Struct, kw_only=True):
     schema: int = 1
+    # None: the values agree. Both are left out unless both runs recorded values.
+    divergence: Divergence | UnsetType | None = UNSET
+    values: ValueComparison | UnsetType = UNSET
     a: Side
     b: Side
     rank: int | None = None  # the one rank that all figures are of; None: every process counts

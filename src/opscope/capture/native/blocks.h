@@ -36,9 +36,10 @@ inline void log_free(Thread& thread, const Block& block, uint32_t site) {
   growth::on_free(block);
 }
 
+constexpr uint64_t kSerialsAtOnce = 1024;
+
 // The caller fills in the address, size, site, device, origin and stream.
 inline Block add_block(Thread& thread, Block block) {
-  constexpr uint64_t kSerialsAtOnce = 1024;
   if (thread.next_serial == thread.serial_limit) {
     thread.next_serial = thread.recording.serials.fetch_add(kSerialsAtOnce);
     thread.serial_limit = thread.next_serial + kSerialsAtOnce;

@@ -5,7 +5,7 @@
 
 #include "backward.h"
 #include "nan_reads.h"
-#include "tensors.h"
+#include "values.h"
 
 namespace opscope {
 
@@ -45,6 +45,7 @@ inline void begin_operator(Thread& thread, const at::RecordFunction& function, c
       thread.writer.access(touched.access);
     }
   });
+  if (values::g_on) values::begin(thread, function, op);
   thread.op.inputs_seen = thread.last_time;
 }
 
@@ -67,6 +68,7 @@ inline void end_operator(Thread& thread, const at::RecordFunction& function) {
     if (access.role == kViewOrRead) access.role = copied ? kRead : kView;
     thread.writer.access(access);
   }
+  if (values::g_on) values::end(thread, function, copied);
   bool built_graph =
       link_new_nodes(thread, open.site) != open.sequence && c10::GradMode::is_enabled();
   thread.writer.end(thread.now(), built_graph);

@@ -93,7 +93,7 @@ class Writer {
   }
 
  private:
-  static constexpr size_t kLongestEvent = 6;  // words, with the state that it may need to set
+  static constexpr size_t kLongestEvent = 10;  // words, with the state that it may need to set
 
   bool reserve() { return (at_ < last_ && cursor_.volume == log_.volume()) || renew(); }
 

@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("b", metavar="B", nargs="?", help="what to compare with it (with --steps, A by default)")
     add("--steps", metavar="M,N", help="compare step M of A with step N of B")
     add("--rank", metavar="N", type=int, help="compare this rank alone (default: the whole job)")
+    add("--exact", action="store_true", help="name the first value that differs in any bit")
+    add("--fail-on", choices=["divergence"], help="exit 1 if the values differ")
     add("--json", action="store_true", help="print the whole comparison as JSON")
     add("--html", metavar="FILE", help="also write an interactive page, as one offline file")
     add("--csv", metavar="FILE", help="also write every row of the alignment")
@@ -33,7 +35,13 @@ def run(args: argparse.Namespace) -> int:
     for flag, file in (("--html", args.html), ("--csv", args.csv)):
         check_output(flag, file, args.a, args.b or args.a)
     with progress(f"Comparing {args.a}"):
-        diff, aligned, curves = compare_paths(args.a, args.b or args.a, steps, args.rank)
+        diff, aligned, curves = compare_paths(
+            args.a, args.b or args.a, steps, args.rank, args.exact
+        )
+        if (args.exact or args.fail_on) and not (diff.values and diff.values.compared):
+            raise OpscopeError(
+                "the two have no values to compare: record both with `opscope run --values`"
+            )
         if args.html:
             from opscope.report.html.diff import render_diff_page
 
@@ -52,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         from opscope.report.console import open_console
 
         print_diff(diff, open_console(), args.full, args.source)
-    return 0
+    return 1 if args.fail_on and diff.divergence else 0
 
 
 def _steps(text: str | None) -> tuple[int, int] | None:

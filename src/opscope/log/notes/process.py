@@ -24,6 +24,13 @@ class Caveat:
     text: str
 
 
+@dataclass
+class RecordsValues:
+    """The process logs fingerprints of its values."""
+
+    KIND: ClassVar[str] = "values"
+
+
 @dataclass(frozen=True)
 class Rank:
     """The process's place in a distributed job. Its last such note counts."""

@@ -152,6 +152,11 @@ class Definitions:
 
     def translate(self, table: str, numbers: Column) -> Column:
         """The positions in the Trace's pool of the log's `numbers`. An unknown one gives 0."""
+        if table == "string":  # most are parts of stacks, which the pool has no need of
+            for number in set(np.unique(numbers).tolist()) - self._numbers[table].keys():
+                if number in self._texts:
+                    self._numbers[table][number] = self.trace.strings.add(self._texts[number])
+                    self._lookups.pop(table, None)
         if table not in self._lookups:
             known = self._numbers[table]
             lookup = np.full(max(known) + 2, -1, np.int32)

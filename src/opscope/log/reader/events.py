@@ -38,6 +38,7 @@ _DEFINED = {
     "allocs": {"device": "device"},
     "tags": {"module": "module"},
 }
+_NOT_DEFINED = ("", "float", "block")
 
 
 class LogReader:
@@ -244,7 +245,7 @@ class _Tables:
         tables = {"ops": ops, "blocks": blocks, "accesses": Accesses(**accesses)}
         for record in contract.RECORDS.values():
             columns, empty = events[record.table], getattr(self._definitions.trace, record.table)
-            for name in (name for name, meaning in record.fields.items() if meaning == "block"):
+            for name in (field.name for field in record.fields if field.meaning == "block"):
                 columns[name] = id_of_row[by_serial.rows(columns[name])]
             tables[record.table] = type(empty)(
                 **{name: values for name, values in columns.items() if hasattr(empty, name)}
@@ -297,7 +298,7 @@ class _Tables:
         meanings = {"site": "site"} | _DEFINED.get(table, {})
         record = next((r for r in contract.RECORDS.values() if r.table == table), None)
         if record:
-            meanings |= {name: "label" for name, kind in record.fields.items() if kind == "label"}
+            meanings |= {f.name: f.meaning for f in record.fields if f.meaning not in _NOT_DEFINED}
         if record or table == "ops":
             columns["thread"] = np.broadcast_to(np.int64(thread), len(columns["site"]))
         for name in meanings.keys() & columns.keys():

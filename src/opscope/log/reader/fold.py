@@ -8,6 +8,7 @@ between them, which `Process.folded` lists, these stay:
 - for each of those, the operator that made it, and its first and last access by each operator, site
   and role. The same goes for tensors that have no block, by their layout;
 - the first and the last operator of each site, each thread's last, and all marks;
+- the values and other records of the operators that stay;
 - totals of what was left out, and a coarse curve of each device's level.
 """
 
@@ -16,7 +17,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -77,11 +78,11 @@ def keep_blocks(span: Span, blocks: Column, ops: Column) -> Span:
     kept_ops = np.append(ops, False)  # with a spare last row, for no operator
     kept_ops[op_rows[outermost]] = True
     kept_ops[op_index.rows(span.blocks.op[blocks])] = True
+    kept_ops[-1] = False
     for name in span.tables.keys() - {"ops", "blocks", "accesses"}:
         table = span.tables[name]
-        masks[name] = np.ones(len(table), bool)
-        for spec in (spec for spec in fields(table) if spec.metadata["refers"] == "blocks"):
-            masks[name] &= np.isin(getattr(table, spec.name), span.ids["blocks"][blocks])
+        of_an_op = hasattr(table, "op")
+        masks[name] = kept_ops[op_index.rows(table.op)] if of_an_op else np.ones(len(table), bool)
     return span.take(ops=kept_ops[:-1], **masks)
 
 

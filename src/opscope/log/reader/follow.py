@@ -116,7 +116,7 @@ class Follower:
         return trace
 
     def _hold(self, span: Span, limit: int) -> None:
-        span = span.take(accesses=np.zeros(0, bool), marks=np.zeros(0, bool))
+        span = span.take(**dict.fromkeys(span.tables.keys() - span.ids.keys(), np.zeros(0, bool)))
         if span.after_gap:
             self._detail_from_ns = span.begin_ns
         elif self._held:

@@ -15,7 +15,7 @@ from opscope.common.units import format_bytes, format_duration
 from opscope.log import contract
 from opscope.log.host import OWN_SAMPLES
 from opscope.log.notes.collectives import Stall
-from opscope.log.notes.process import Caveat, Ended, Features, Rank
+from opscope.log.notes.process import Caveat, Ended, Features, Rank, RecordsValues
 from opscope.log.reader.definitions import Definitions
 from opscope.log.reader.devices import apply_device_notes
 from opscope.log.reader.events import LogReader
@@ -217,6 +217,8 @@ def _add_features(trace: Trace, reader: LogReader) -> None:
     lost_uses = reader.ends_early or contract.DEFINITIONS in reader.files.damage
     if lost_uses and process.state != "running":
         trace.features.discard("accesses")
+    if notes_of(trace, RecordsValues):
+        trace.features.add("values")
     if meta.check:
         trace.features.add("check")
     if len(trace.segments):

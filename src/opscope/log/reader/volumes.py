@@ -10,12 +10,11 @@ import numpy as np
 
 from opscope.log import contract
 from opscope.log.codes import Role
-from opscope.log.contract import LOW_24, Kind
+from opscope.log.contract import LONGEST_RECORD, LOW_24, Kind
 from opscope.log.reader.words import Stretch, by_thread, kinds_of
 from opscope.trace.table import Column
 
 _HEADER = 2  # the words of a chunk before its events
-_LONGEST_EVENT = 6
 _LONGEST_ALLOC = 3
 
 LIVE_ROW = np.dtype(
@@ -124,10 +123,10 @@ class Volume:
         # A record's first word is stored last, so those before the first zero are whole.
         length = int(np.append(words == 0, True).argmax())
         if running:  # but they may have been stored during the read
-            words = _read(file, start, min(length + _LONGEST_ALLOC, end - start))
+            words = _read(file, start, min(length + LONGEST_RECORD, end - start))
             while length < len(words) and words[length] >> 56 in (Kind.MORE, Kind.DETAIL):
                 length += 1
-        elif words[length + _LONGEST_EVENT :].any():
+        elif words[length + LONGEST_RECORD :].any():
             raise DamageError
         # The Python engine appends, and may be caught before the word that names the device.
         last = kinds_of(words[1 - _LONGEST_ALLOC :]) if length == len(words) else np.zeros(0)

@@ -11,12 +11,11 @@ import numpy as np
 
 from opscope.log import contract
 from opscope.log.codes import Role
-from opscope.log.contract import LOW_24, LOW_40, LOW_56, Kind
+from opscope.log.contract import LONGEST_RECORD, LOW_24, LOW_40, LOW_56, Kind
 from opscope.trace.model import NEVER
 from opscope.trace.table import Column
 
 BATCH_WORDS = 1 << 17  # small enough to stay in the processor's cache
-_LONGEST_RECORD = 4
 
 Columns = dict[str, Column]
 
@@ -46,7 +45,7 @@ def batches(stretches: list[Column]) -> Iterator[Column]:
             continue
         words = np.concatenate(waiting) if len(waiting) > 1 else words
         while len(words) > BATCH_WORDS:
-            near = kinds_of(words[BATCH_WORDS + 1 - _LONGEST_RECORD : BATCH_WORDS + 1])
+            near = kinds_of(words[BATCH_WORDS + 1 - LONGEST_RECORD : BATCH_WORDS + 1])
             cut = BATCH_WORDS - int(((near != Kind.MORE) & (near != Kind.DETAIL))[::-1].argmax())
             yield words[:cut]
             words = words[cut:]
@@ -96,7 +95,7 @@ class ThreadDecoder:
 
     def decode(self, words: Column, first_op: int) -> Events:
         # Padded, so that looking ahead is safe.
-        kinds = np.append(kinds_of(words), np.zeros(_LONGEST_RECORD, np.uint8))
+        kinds = np.append(kinds_of(words), np.zeros(LONGEST_RECORD, np.uint8))
 
         def find(kind: int, more: int = 0) -> Column:
             at = np.flatnonzero(kinds == kind)
@@ -184,15 +183,9 @@ class ThreadDecoder:
         }
 
         for kind, record in contract.RECORDS.items():
-            at = find(kind, more=len(record.fields) - 1)
-            tables[record.table] = {
-                "time_ns": times(at, words[at]),
-                "site": site[at],
-                "op": open_op[at],
-            } | {
-                name: words[at + ahead] & (LOW_56 if ahead else LOW_40)
-                for ahead, name in enumerate(record.fields)
-            }
+            at = find(kind, more=max(field.word for field in record.fields))
+            context = {"time_ns": times(at, words[at]), "site": site[at], "op": open_op[at]}
+            tables[record.table] = context | _fields(record, words, at)
         return Events(tables, earlier_end)
 
     def _serials(self, words: Column, resets: Column, allocs: Column) -> Column:
@@ -201,6 +194,15 @@ class ThreadDecoder:
         bases = np.append(self.next_serial, (words[resets] & LOW_40) - before)
         self.next_serial = int(bases[-1]) + len(allocs)
         return _latest(resets, bases, allocs) + np.arange(len(allocs))
+
+
+def _fields(record: contract.Record, words: Column, at: Column) -> Columns:
+    columns, used = {}, [0] * LONGEST_RECORD
+    for name, word, bits, meaning in record.fields:
+        values = words[at + word] >> used[word] & 2**bits - 1
+        columns[name] = values.astype(np.uint32).view(np.float32) if meaning == "float" else values
+        used[word] += bits
+    return columns
 
 
 def _sets_site(kinds: Column) -> Column:

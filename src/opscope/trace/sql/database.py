@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 _SORTED_ROWS = 200_000  # joins shuffle rows: a table up to this size is put back in order
-_STREAMED = ("ops", "accesses", "blocks")
+_STREAMED = ("ops", "accesses", "blocks", "fingerprints")
 _STREAMED_MEMORY = "512MiB"  # beyond it, DuckDB keeps the rows in the temporary folder
 
 # Given the names of some of those, it yields their rows in place of the trace's.

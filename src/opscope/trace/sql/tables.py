@@ -201,6 +201,23 @@ def _host_memory(trace: Trace) -> Fields:
     }
 
 
+def _fingerprints(trace: Trace) -> Fields:
+    values, ops, blocks = trace.values, trace.ops, trace.blocks
+    return {
+        **_op(trace, values.op),
+        **_site(at_rows(ops.site, values.op), "module", "backward"),
+        "role": _named(values.role, Role),
+        "block_id": _optional(values.block),
+        "category": _text(at_rows(blocks.category, values.block)),
+        **{name: Field(values.layout, f"{{}}.{name}", "layouts") for name in ("dtype", "shape")},
+        "hash": Field(values.hash),
+        **{name: Field(getattr(values, name), "{}::DOUBLE") for name in ("norm", "mean")},
+        "nonfinite": Field(values.nonfinite),
+        "time_ns": _time(values.time_ns),
+        **_step(trace, values.time_ns, values.process),
+    }
+
+
 def _marks(trace: Trace) -> Fields:
     marks = trace.marks
     return {
@@ -287,6 +304,7 @@ TABLES: dict[str, Callable[[Trace], Fields]] = {
     "steps": _steps,
     "step_memory": _step_memory,
     "host_memory": _host_memory,
+    "fingerprints": _fingerprints,
     "marks": _marks,
     "ooms": _ooms,
     "frames": _frames,

@@ -1,0 +1,219 @@
+"""One process's values in order of time, and how they flow from operator to operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from opscope.analysis.divergence.results import Statistics
+from opscope.log.codes import Role
+from opscope.log.notes.uses import Escaped
+from opscope.trace.lookup import at_rows, step_numbers
+from opscope.trace.model import NEVER, Trace
+from opscope.trace.notes import notes_of
+from opscope.trace.sites import Site
+from opscope.trace.table import Column
+
+# The spacing of each type's numbers near 1. Fingerprints hold float32, so none can be finer.
+_FINEST = 2.0**-23
+_SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+_COLLECTIVES = ("c10d::", "_c10d_functional")
+RANDOM_STATE = "random state"
+
+
+class Run:
+    """A value is a row of `values`. An entry is one that no operator was seen to write."""
+
+    def __init__(self, trace: Trace, process: int, begin_ns: int = 0, end_ns: int = NEVER) -> None:
+        self.trace, self.process = trace, process
+        values, ops = trace.values, trace.ops
+        rows = np.flatnonzero((values.process == process) & (values.op >= 0))
+        rows = rows[ops.begin_ns[values.op[rows]] < end_ns]
+        # The threads of a backward pass are logged apart. An operator's inputs come first.
+        keys = values.role[rows] != Role.READ, ops.begin_ns[values.op[rows]]
+        self.values = values = values.take(rows[np.lexsort(keys)])
+        self.time_ns = ops.begin_ns[values.op]
+        self.is_entry = values.role == Role.READ
+        self.results = np.flatnonzero(~self.is_entry & (self.time_ns >= begin_ns))
+        self.step = self._steps()
+        self.projections = np.stack([getattr(values, f"projection_{k}") for k in range(4)], axis=1)
+        layouts = trace.layouts
+        self._bytes_of_layout = np.array([math.prod(x.shape) * x.itemsize for x in layouts], float)
+        self.elements = np.array([math.prod(x.shape) for x in layouts], float)[values.layout]
+        self.spacing = np.array([_SPACING.get(x.dtype, _FINEST) for x in layouts])[values.layout]
+        self.is_integer = np.array([_is_integer(x.dtype) for x in layouts])[values.layout]
+        self._find_reads()
+
+    def _steps(self) -> Column:
+        """What follows the last step counts as one more."""
+        steps = self.trace.steps.take(self.trace.steps.process == self.process)
+        numbers = np.append(steps.number, steps.number.max(initial=-1) + 1)
+        return numbers[np.searchsorted(steps.end_ns, self.time_ns)]
+
+    def _find_reads(self) -> None:
+        """The tensors that operators read, with the value and the operator that each came from."""
+        trace, values = self.trace, self.values
+        accesses, blocks = trace.accesses, trace.blocks
+        has_values = np.zeros(len(trace.ops), bool)
+        has_values[values.op[self.results]] = True
+        reads = (accesses.role == Role.READ) | (accesses.role == Role.UPDATE)
+        rows = np.flatnonzero(reads & has_values[accesses.op] & (accesses.block >= 0))
+        block, op = accesses.block[rows], accesses.op[rows]
+
+        # Writes and reads in one order: by block, then by time, with an entry just before its read.
+        times = np.append(2 * self.time_ns - self.is_entry * 2 + 1, 2 * trace.ops.begin_ns[op])
+        owners = np.append(values.block, block)
+        order = np.lexsort((times, owners))
+        is_read = order >= len(values)
+        latest = np.maximum.accumulate(np.where(is_read, -1, np.arange(len(order))))[is_read]
+        found = (latest >= 0) & (owners[order[latest]] == owners[order[is_read]])
+        value = np.empty(len(rows), np.int64)
+        value[order[is_read] - len(values)] = np.where(found, order[latest], -1)
+
+        # The number in `x * 2` is passed as a tensor, and logged as an argument.
+        scalars = np.array([not layout.shape for layout in trace.layouts])
+        kept = ~((value < 0) & (blocks.op[block] < 0) & scalars[accesses.layout[rows]])
+        self.reads = accesses.take(rows[kept])
+        self.read_value = value = value[kept]
+        block = block[kept]
+        self.reads_unwritten = self._unwritten()[block]
+        # Backward also reads what an operator made for itself and did not return.
+        inner = (value < 0) & ~self._made_empty[block]
+        writer = np.where(at_rows(self.is_entry, value, 1), -1, at_rows(values.op, value, -1))
+        self.read_writer = np.where(inner, blocks.op[block], writer)
+
+    @cached_property
+    def _made_empty(self) -> Column:
+        accesses = self.trace.accesses
+        mask = np.zeros(len(self.trace.blocks) + 1, bool)
+        mask[accesses.block[accesses.role == Role.EMPTY]] = True
+        return mask[:-1]
+
+    def _unwritten(self) -> Column:
+        """A mask of the blocks that may have parts which nothing has ever written."""
+        trace, values = self.trace, self.values
+        fills = (values.role != Role.UPDATE) & (values.block >= 0)
+        sizes = self._bytes_of_layout[values.layout[fills]]
+        largest = np.zeros(len(trace.blocks))
+        np.maximum.at(largest, values.block[fills], sizes)
+        escaped = {trace.sites.find(note.data.allocation_site) for note in notes_of(trace, Escaped)}
+        filled_elsewhere = np.isin(trace.blocks.site, list(escaped))
+        return self._made_empty & (largest < trace.blocks.size) & ~filled_elsewhere
+
+    def reads_of(self, op: int) -> range:
+        return range(*np.searchsorted(self.reads.op, np.array([op, op + 1], self.reads.op.dtype)))
+
+    def site(self, op: int) -> Site:
+        site: Site = self.trace.sites[self.trace.ops.site[op]]
+        return site
+
+    def name(self, op: int) -> str:
+        return str(self.trace.strings[self.trace.ops.name[op]])
+
+    def step_of(self, op: int) -> int | None:
+        (step,) = step_numbers(self.trace, self.trace.ops.begin_ns[[op]], np.array([self.process]))
+        return int(step) if step >= 0 else None
+
+    @cached_property
+    def _by_block(self) -> tuple[Column, Column]:
+        accesses = self.trace.accesses
+        order = np.lexsort((self.trace.ops.begin_ns[accesses.op], accesses.block))
+        return order, accesses.block[order]
+
+    def accesses_to(self, block: int) -> Column:
+        """Rows of the trace's accesses, in order of time."""
+        order, blocks = self._by_block
+        return order[slice(*np.searchsorted(blocks, np.array([block, block + 1], blocks.dtype)))]
+
+    def readers(self, value: int) -> tuple[list[int], bool]:
+        """The operators that read a value, and whether it was then overwritten."""
+        trace, block = self.trace, self.values.block[value]
+        if block < 0:
+            return [], False
+        accesses, rows = trace.accesses, self.accesses_to(block)
+        own = rows[accesses.op[rows] == self.values.op[value]]
+        rows = rows[trace.ops.begin_ns[accesses.op[rows]] > self.time_ns[value]]
+        role, layout = accesses.role[rows], accesses.layout[rows]
+        same_view = layout == self.values.layout[value]
+        same_view &= np.isin(accesses.offset[rows], accesses.offset[own])
+        covers = same_view | (self._bytes_of_layout[layout] >= trace.blocks.size[block])
+        ends = np.flatnonzero(covers & ((role == Role.WRITE) | (role == Role.UPDATE)))
+        reads = ((role == Role.READ) | (role == Role.UPDATE))[: ends[0] + 1 if len(ends) else None]
+        return list(dict.fromkeys(accesses.op[rows[: len(reads)][reads]].tolist())), bool(len(ends))
+
+    def results_of(self, op: int) -> Iterator[int]:
+        begin_ns = self.trace.ops.begin_ns[op]
+        rows = range(*np.searchsorted(self.time_ns, [begin_ns, begin_ns + 1]))
+        return (row for row in rows if self.values.op[row] == op and not self.is_entry[row])
+
+    def collective_before(self, entry: int) -> int | None:
+        """The collective that last wrote an entry's block, if one did."""
+        accesses, rows = self.trace.accesses, self.accesses_to(self.values.block[entry])
+        rows = rows[self.trace.ops.begin_ns[accesses.op[rows]] < self.time_ns[entry]]
+        writes = rows[np.isin(accesses.role[rows], (Role.WRITE, Role.UPDATE, Role.OUTPUT))]
+        last = int(accesses.op[writes[-1]]) if len(writes) else None
+        return last if last is not None and self.name(last).startswith(_COLLECTIVES) else None
+
+    @cached_property
+    def _argument_order(self) -> tuple[Column, Column]:
+        order = np.argsort(self.trace.arguments.op, kind="stable")
+        return order, self.trace.arguments.op[order]
+
+    def arguments(self, op: int) -> dict[str, tuple[int, float, str]]:
+        """The hash, the number and the text of each, by name."""
+        table, strings = self.trace.arguments, self.trace.strings
+        order, ops = self._argument_order
+        rows = order[slice(*np.searchsorted(ops, np.array([op, op + 1], ops.dtype)))]
+        return {
+            strings[table.name[row]]: (
+                int(table.hash[row]),
+                float(table.number[row]),
+                strings[table.text[row]],
+            )
+            for row in rows
+        }
+
+    @cached_property
+    def argument_hashes(self) -> Column:
+        """One for each operator."""
+        table, hashes = self.trace.arguments, np.zeros(len(self.trace.ops) + 1, np.int64)
+        position = np.arange(len(table))
+        starts = np.append(True, table.op[1:] != table.op[:-1])[: len(table)]
+        position -= np.maximum.accumulate(position * starts)
+        np.add.at(hashes, table.op, table.hash * (2 * position + 1))
+        return hashes
+
+    def statistics(self, value: int) -> Statistics:
+        values = self.values
+        layout = self.trace.layouts[values.layout[value]]
+        norm, mean = (float(f"{column[value]:.7g}") for column in (values.norm, values.mean))
+        return Statistics(
+            dtype=layout.dtype or "number",
+            shape=list(layout.shape),
+            norm=norm if math.isfinite(norm) else None,
+            mean=mean if math.isfinite(mean) else None,
+            nonfinite=int(values.nonfinite[value]),
+        )
+
+
+def _is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint", "bool"))
+
+
+def differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Column:
+    """Estimates of |b - a| over the larger of their norms. Infinite where no rounding explains."""
+    first, second = (x.projections[rows].astype(float) for x, rows in ((a, in_a), (b, in_b)))
+    distance = np.sqrt(np.mean((first - second) ** 2, axis=-1))
+    norms = np.maximum(a.values.norm[in_a], b.values.norm[in_b]).astype(float)
+    # The squares of very small numbers vanish from a norm, but they still project.
+    norms = np.where(norms > 0, norms, np.sqrt(np.mean(first**2 + second**2, axis=-1)))
+    relative = distance / np.maximum(norms, np.finfo(float).tiny)
+    is_same = a.values.hash[in_a] == b.values.hash[in_b]
+    unlike = a.elements[in_a] != b.elements[in_b]
+    unlike |= a.is_integer[in_a] & b.is_integer[in_b]
+    # One run may mask with minus infinity, and the other with the lowest number.
+    unlike |= (a.values.nonfinite[in_a] != b.values.nonfinite[in_b]) & (norms == 0)
+    return np.where(is_same, 0.0, np.where(unlike, np.inf, relative))

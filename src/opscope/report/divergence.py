@@ -1,0 +1,104 @@
+"""Where two runs' values part, and how the difference grows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from opscope.analysis.divergence.results import (
+    CAUSES,
+    Divergence,
+    Level,
+    Statistics,
+    ValueComparison,
+)
+from opscope.report.console import columns, cut, sparkline, text
+from opscope.report.source import short_place, source_line
+
+_DECADES = 8  # that a plot spans, up to a difference of 1
+
+
+def headline(found: Divergence | None, values: ValueComparison) -> str:
+    if found:
+        where = [
+            f" in step {found.step}" if found.step is not None else "",
+            f" on rank {found.rank}" if found.rank is not None else "",
+            f" in module {found.module}" if found.module else "",
+            " (backward)" if found.backward else "",
+        ]
+        return f"The values diverge{''.join(where)}: {CAUSES[found.cause]}."
+    if not values.compared:
+        return "No values could be compared: the two runs have no step in common."
+    if not values.differing:
+        return f"The values are the same: all {values.compared:,} that were compared, bit for bit."
+    return (
+        f"The values differ only by rounding, in {values.differing:,} of {values.compared:,}."
+        " --exact names the first."
+    )
+
+
+def statistics(of: Statistics) -> str:
+    figures = [f"{of.dtype}{of.shape}", f"norm {of.norm}", f"mean {of.mean}"]
+    return ", ".join(figures + [f"{of.nonfinite:,} not finite"] * bool(of.nonfinite))
+
+
+def remarks(found: Divergence | None, values: ValueComparison) -> Iterator[str]:
+    if found and found.detail:
+        yield f"Here {found.detail}."
+    if found and found.difference:
+        limit = f", where rounding explains {found.tolerance:.1e}" if found.tolerance else ""
+        beyond = limit if found.difference > found.tolerance else ""
+        yield f"They differ by about {found.difference:.1e} of their norm{beyond}."
+    if offset := values.step_offset:
+        late, other = ("B", "A") if offset > 0 else ("A", "B")
+        yield f"{late}'s steps are compared with those of {other} that are {abs(offset):,} later."
+
+
+def divergence_section(
+    found: Divergence | None,
+    values: ValueComparison,
+    source_ns: tuple[int | None, int | None],
+    encoding: str,
+) -> Iterator[RenderableType]:
+    yield text(headline(found, values), "bold red" if found else "bold")
+    if found:
+        table = columns("lc")
+        sides = (
+            ("A", found.base_location, found.base_op, found.base_statistics),
+            ("B", found.location, found.op, found.statistics),
+        )
+        for (name, at, op, figures), begin_ns in zip(sides, source_ns, strict=True):
+            file, line = (at.file, at.line) if at else ("", 0)
+            code = text(f"  {source_line(file, line, begin_ns)}", "dim")
+            table.add_row(text(name), cut("") + text(short_place(file, line), "bold") + code)
+            table.add_row(text(""), cut(f"{op}: {statistics(figures)}"))
+        yield table
+    yield from map(text, remarks(found, values))
+    if len(values.by_step) > 1:
+        first, last = values.by_step[0], values.by_step[-1]
+        ends = (
+            f"  {first.difference:.0e} in step {first.name}, {last.difference:.0e} in {last.name}"
+        )
+        yield Text.assemble("By step    ", text(_plot(values.by_step, encoding), "cyan"), ends)
+    if len(values.by_module) > 1:
+        modules = values.by_module
+        shown = modules[:: -(-len(modules) // 60)]
+        rises = max(
+            pairwise(modules),
+            key=lambda pair: _height(pair[1]) - _height(pair[0]),
+        )[1]
+        note = text(f"  rises most at {rises.name}, to {rises.difference:.0e}")
+        yield Text.assemble("By module  ", text(_plot(shown, encoding), "cyan"), note)
+
+
+def _height(level: Level) -> float:
+    return max(math.log10(level.difference) + _DECADES, 0) if level.difference else 0
+
+
+def _plot(levels: list[Level], encoding: str) -> str:
+    """On a logarithmic scale whose top is a difference of 1."""
+    return sparkline([round(100 * _height(x)) for x in levels] + [100 * _DECADES], encoding)[:-1]

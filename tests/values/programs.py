@@ -1,0 +1,269 @@
+"""Each function is recorded twice, with `b` False and True. A comment marks the line to blame."""
+
+import copy
+import io
+import sys
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import opscope
+
+
+def network(dropout=0.0):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Dropout(dropout), nn.Linear(64, 4))
+
+
+def batch(step):
+    rng = np.random.default_rng(step)
+    inputs = torch.from_numpy(rng.normal(size=(32, 16)).astype(np.float32))
+    return inputs, torch.from_numpy(rng.integers(0, 4, 32))
+
+
+def train(model, optimizer=None, steps=range(6), after=lambda step: None, batches=batch):
+    optimizer = optimizer or torch.optim.Adam(model.parameters())
+    for step in steps:
+        inputs, targets = batches(step)
+        loss = F.cross_entropy(model(inputs).float(), targets)  # forward
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()  # update
+        loss.item()
+        after(step)
+
+
+def equal(b):
+    train(network(0.1))
+
+
+def learning_rate(b):
+    model = network()
+    train(model, torch.optim.Adam(model.parameters(), lr=1.1e-3 if b else 1e-3))
+
+
+def late_schedule(b):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3 if b else 4)
+    train(model, optimizer, after=lambda step: schedule.step())
+
+
+def seed(b):
+    torch.manual_seed(int(b))
+    train(nn.Linear(16, 4))  # seed
+
+
+def one_more_draw(b):
+    train(network(0.1), after=lambda step: b and step == 2 and torch.rand(1))
+
+
+def one_wrong_label(b):
+    def batches(step):
+        inputs, targets = batch(step)
+        labels = targets.tolist()
+        labels[5] = (labels[5] + (b and step == 4)) % 4
+        return inputs, torch.tensor(labels)  # one_wrong_label
+
+    train(network(), batches=batches)
+
+
+def swapped_columns(b):
+    data = np.random.default_rng(0).normal(size=(32, 16)).astype(np.float32)
+    data = torch.from_numpy(data[:, ::-1].copy() if b else data)  # swapped_columns
+    network()(data).sum().item()
+
+
+def other_checkpoint(b):
+    model, state = network(), {}
+    for name, weight in model.state_dict().items():
+        array = weight.numpy() * (1.01 if b and "3" in name else 1)
+        state[name] = torch.from_numpy(array)  # other_checkpoint
+    model.load_state_dict(state)
+    train(model)
+
+
+def shifted_slice(b):
+    torch.manual_seed(0)
+    tokens = torch.randn(8, 33)
+    window = tokens[:, 1:] if b else tokens[:, :-1]  # shifted_slice
+    window.exp().sum().item()
+
+
+def unrepeatable_operator(b):
+    torch.manual_seed(0)
+    library = torch.library.Library("test", "FRAGMENT")
+    library.define("drift(Tensor x) -> Tensor")
+    library.impl("drift", lambda x: x + 0.01 * b, "CPU")
+    torch.ops.test.drift(torch.randn(100)).sum().item()  # unrepeatable_operator
+    library._destroy()
+
+
+def forgot_eval(b):
+    model = network(0.2).train(b)
+    with torch.no_grad():
+        model(batch(0)[0]).argmax(1).sum().item()  # forgot_eval
+
+
+def forgot_zero_grad(b):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(4):
+        if not b:
+            optimizer.zero_grad()
+        model(batch(step)[0]).square().mean().backward()  # forgot_zero_grad
+        optimizer.step()
+
+
+def sum_for_mean(b):
+    scores = network()(batch(0)[0])
+    total = scores.sum() if b else scores.mean()  # sum_for_mean
+    total.item()
+
+
+def small_epsilon(b):
+    hidden = network()(batch(0)[0])
+    F.layer_norm(hidden * 30, [4], eps=1e-6 if b else 1e-5).sum().item()  # small_epsilon
+
+
+def extra_evaluation(b):
+    model = network()
+
+    def evaluate(step):
+        with torch.no_grad():
+            model(batch(100 + step)[0]).abs().mean().item()
+
+    train(model, after=evaluate if b else lambda step: None)
+
+
+def reordered(b):
+    torch.manual_seed(0)
+    layers, inputs = [nn.Linear(16, 8) for _ in range(3)], batch(0)[0]
+    outputs = {n: layers[n](inputs) for n in ([2, 0, 1] if b else range(3))}
+    (outputs[0] * outputs[1] - outputs[2]).sum().item()
+
+
+def overwritten_initialisation(b):
+    state = network().state_dict()
+    model = network()
+    torch.manual_seed(int(b))
+    for weight in model.parameters():
+        nn.init.trunc_normal_(weight)
+    model.load_state_dict(state)
+    train(model)
+
+
+def uninitialised(b):
+    torch.empty(64, 64).numpy().fill(b)  # which the next block of this size will hold
+    for _ in range(3):
+        cache = torch.empty(64, 64)
+        cache.index_copy_(0, torch.arange(4), torch.ones(4, 64))
+        cache.clone()[:4].sum().item()
+
+
+def _save(model, optimizer):
+    stream = io.BytesIO()
+    torch.save([model.state_dict(), optimizer.state_dict()], stream)
+    return stream.getvalue()
+
+
+def _restore(data, with_optimizer=True):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    weights, state = torch.load(io.BytesIO(data))
+    model.load_state_dict(weights)
+    if with_optimizer:
+        optimizer.load_state_dict(state)
+    return model, optimizer
+
+
+def reloads_half_way(b):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, optimizer, range(3))
+    if b:
+        data = _save(model, optimizer)
+        del model, optimizer
+        model, optimizer = _restore(data)
+    train(model, optimizer, range(3, 6))
+
+
+CHECKPOINT = []
+
+
+def resumed(b, with_optimizer=True):
+    if b:
+        return train(*_restore(CHECKPOINT.pop(), with_optimizer), range(3, 6))
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    save = lambda step: step == 2 and CHECKPOINT.append(_save(model, optimizer))  # noqa: E731
+    return train(model, optimizer, after=save)
+
+
+def resumed_without_optimizer(b):
+    resumed(b, with_optimizer=False)
+
+
+class Attention(nn.Module):
+    def __init__(self, fused=False, scale=0.25):
+        super().__init__()
+        self.fused, self.scale = fused, scale
+        self.query, self.key, self.value = (nn.Linear(16, 16) for _ in range(3))
+        self.out = nn.Linear(16, 16)
+
+    def forward(self, x):
+        q, k, v = (layer(x).view(2, 1, 16, 16) for layer in (self.query, self.key, self.value))
+        if self.fused:
+            mixed = F.scaled_dot_product_attention(q, k, v, scale=self.scale)  # wrong_scale
+        else:
+            mixed = (q @ k.mT * self.scale).softmax(-1) @ v
+        return x + self.out(mixed.reshape(32, 16))
+
+
+def fused_attention(b, scale=0.25):
+    torch.manual_seed(0)
+    layers = [Attention(b, scale if b else 0.25) for _ in range(3)]
+    train(nn.Sequential(*layers, nn.Linear(16, 4)), steps=range(40))
+
+
+def wrong_scale(b):
+    fused_attention(b, 0.26)
+
+
+def autocast(b, lr=1e-3):
+    model = network()
+    half = copy.copy(model)
+    if b:
+        half.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    train(half, torch.optim.Adam(model.parameters(), lr), range(30))
+
+
+def autocast_and_learning_rate(b):
+    autocast(b, 2e-3 if b else 1e-3)
+
+
+def double_precision(b):
+    kind = torch.float64 if b else torch.float32
+    batches = lambda step: (batch(step)[0].to(kind), batch(step)[1])  # noqa: E731
+    train(network().to(kind), batches=batches)
+
+
+def threads(b):
+    torch.set_num_threads(1 + b)
+    torch.manual_seed(0)
+    data, weight = torch.randn(200_000), torch.ones(1, requires_grad=True)
+    for _ in range(5):
+        (data * weight).square().mean().backward()
+        with torch.no_grad():
+            weight -= 0.01 * weight.grad.item()
+        opscope.step()
+    torch.set_num_threads(1)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        for side in "ab":
+            with opscope.record(f"{name}.{side}", engine="native", values=True):
+                globals()[name](side == "b")

@@ -1,0 +1,93 @@
+"""`diff` names the line where two runs' values part, and never blames rounding."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import cli_here, python
+
+PROGRAMS = Path(__file__).with_name("programs.py")
+
+# The comment on the line to blame, the cause, and the step.
+DIVERGENT = {
+    "learning_rate": ("update", "scalar", 0),
+    "late_schedule": ("update", "scalar", 3),
+    "seed": ("seed", "random", 0),
+    "one_more_draw": ("forward", "random", 3),
+    "one_wrong_label": ("one_wrong_label", "input", 4),
+    "swapped_columns": ("swapped_columns", "input", None),
+    "other_checkpoint": ("other_checkpoint", "weights", 0),
+    "shifted_slice": ("shifted_slice", "scalar", None),
+    "unrepeatable_operator": ("unrepeatable_operator", "nondeterminism", None),
+    "forgot_eval": ("forgot_eval", "operator", None),
+    "forgot_zero_grad": ("forgot_zero_grad", "operator", 1),
+    "sum_for_mean": ("sum_for_mean", "operator", None),
+    "small_epsilon": ("small_epsilon", "scalar", None),
+    "resumed_without_optimizer": ("update", "operator", 0),
+    "wrong_scale": ("wrong_scale", "operator", 0),
+    "autocast_and_learning_rate": ("update", "scalar", 0),
+}
+IDENTICAL = [
+    *("equal", "extra_evaluation", "reordered", "overwritten_initialisation", "uninitialised"),
+    *("reloads_half_way", "resumed"),
+]
+ROUNDED = ["fused_attention", "autocast", "double_precision", "threads"]
+
+
+@pytest.fixture(scope="module")
+def diff(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pairs")
+    python(PROGRAMS, *DIVERGENT, *IDENTICAL, *ROUNDED, cwd=folder, timeout=600)
+
+    def run(name, *options, status=0, sides="ab"):
+        paths = (folder / f"{name}.{side}" for side in sides)
+        output = cli_here("diff", *paths, *options, status=status).stdout
+        return json.loads(output) if "--json" in options else " ".join(output.split())
+
+    return run
+
+
+@pytest.mark.parametrize("name", DIVERGENT)
+def test_a_real_change_is_named(diff, name):
+    comment, cause, step = DIVERGENT[name]
+    found = diff(name, "--json", "--fail-on", "divergence", status=1)["divergence"]
+    line = PROGRAMS.read_text().splitlines()[found["location"]["line"] - 1]
+    assert (line.rpartition("# ")[2], found["cause"], found["step"]) == (comment, cause, step)
+    assert diff(name, "--json", sides="ba")["divergence"]["cause"] == cause
+
+
+@pytest.mark.parametrize("name", IDENTICAL)
+@pytest.mark.parametrize("sides", ["ab", "ba"])
+def test_the_same_results_agree_to_the_bit(diff, name, sides):
+    result = diff(name, "--json", "--exact", sides=sides)
+    assert result["divergence"] is None
+    assert result["values"]["compared"] >= 5
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+@pytest.mark.parametrize("sides", ["ab", "ba"])
+def test_rounding_is_named_only_when_asked_for(diff, name, sides):
+    assert diff(name, "--json", sides=sides)["divergence"] is None
+    assert diff(name, "--json", "--exact", sides=sides)["divergence"]
+
+
+def test_the_terminal_leads_with_the_verdict(diff):
+    assert "The values are the same" in diff("equal", "--fail-on", "divergence")
+    assert "only by rounding" in diff("fused_attention")
+    assert "are 3 later" in diff("resumed")
+    shown = diff("late_schedule")
+    assert "diverge in step 3: an argument differs" in shown
+    assert "alpha is -0.1 in A and -0.01 in B" in shown
+    assert shown.index("optimizer.step()") < shown.index("By step") < shown.index("Peak on")
+
+
+def test_two_steps_can_be_chosen(diff):
+    assert diff("late_schedule", "--json", "--steps", "2,2")["divergence"] is None
+    assert diff("late_schedule", "--json", "--steps", "3,3")["divergence"]["cause"] == "scalar"
+
+
+def test_without_values_nothing_is_claimed():
+    recording = Path(__file__).parents[1] / "log" / "recordings" / "v1"
+    assert "divergence" not in json.loads(cli_here("diff", recording, recording, "--json").stdout)
+    refusal = cli_here("diff", recording, recording, "--fail-on", "divergence", status=2)
+    assert "--values" in refusal.stderr
