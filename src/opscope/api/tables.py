@@ -17,7 +17,7 @@ from opscope.log.notes.devices import Attached
 from opscope.log.reader.stream import VolumeTrace, volume_traces
 from opscope.trace.lookup import at_rows
 from opscope.trace.merge import renumber
-from opscope.trace.model import Blocks, Trace
+from opscope.trace.model import Accesses, Blocks, Trace, Values
 from opscope.trace.notes import notes_of
 from opscope.trace.sql import Source
 from opscope.trace.sql.tables import TABLES, Field, Fields
@@ -57,7 +57,11 @@ def _batches(folded: Trace, names: Collection[str]) -> Iterator[tuple[str, Field
                     "blocks",
                     _rows(fields, volume.final_blocks, id=block_ids, op_id=made_by, op=op),
                 )
-            for name, table in {"accesses": trace.accesses, "fingerprints": trace.values}.items():
+            of_operators: dict[str, Accesses | Values] = {
+                "accesses": trace.accesses,
+                "fingerprints": trace.values,
+            }
+            for name, table in of_operators.items():
                 if name in names:
                     ids = {
                         "id": counts[name] + np.arange(len(table)),

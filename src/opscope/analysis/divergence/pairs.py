@@ -76,7 +76,7 @@ class Pairs:
         if len(rest_a) and len(rest_b) and (self.has_steps or offset):
             first = max(steps[0][rest_a[0]], steps[1][rest_b[0]])
             rest_a, rest_b = rest_a[steps[0][rest_a] >= first], rest_b[steps[1][rest_b] >= first]
-        shared = np.intersect1d(steps[0][rest_a], steps[1][rest_b]) if self.has_steps else []
+        shared = np.intersect1d(steps[0][rest_a], steps[1][rest_b])[: None if self.has_steps else 0]
         found_a, found_b, thorough = [], [], True
         for by in ("module", "line", "size"):
             keys, cuts = [], []
@@ -85,7 +85,7 @@ class Pairs:
                 sizes = run.elements.astype(np.int64) * (by != "line")
                 keys.append((key * 1_000_003 + sizes)[rest])
                 cuts.append(np.searchsorted(step[rest], shared, "right"))
-            if self.has_steps and len(shared):  # one run may have gone on for longer
+            if len(shared):  # one run may have gone on for longer
                 keys = [key[: cut[-1]] for key, cut in zip(keys, cuts, strict=True)]
             in_a, in_b, looked_into_all = align(keys[0], keys[1], cuts[0], cuts[1])
             thorough &= looked_into_all

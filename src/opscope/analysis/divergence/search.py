@@ -35,7 +35,7 @@ def first_divergence(pairs: Pairs, exact: bool) -> tuple[Divergence | None, bool
     """Also gives whether every candidate was looked into."""
     a, b = pairs.a, pairs.b
     if not len(pairs) and len(a.results) and len(b.results) and not pairs.has_steps:
-        ends = [_End(run, int(run.results[0])) for run in (a, b)]
+        ends = _End(a, int(a.results[0])), _End(b, int(b.results[0]))
         return _describe("operator", *ends, 0, "the two have no operator in common"), True
     candidates = pairs.is_origin
     if not exact:
