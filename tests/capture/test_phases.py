@@ -14,7 +14,11 @@ from torch.utils.data import DataLoader
 
 import opscope
 from opscope.analysis.results import Counts, LineTime, RankSummary, Report, Source, StepTime
+from opscope.api.loading import load_trace
+from opscope.capture import lifecycle
+from opscope.log.notes.program import Pause
 from opscope.report.step_time import render_step_time
+from opscope.trace.notes import notes_of
 
 # The functions' names are misleading on purpose.
 JOB = """
@@ -125,7 +129,8 @@ def test_the_wait_for_data_is_measured(record, batches):
     assert timing.by_phase["data"] == timing.by_activity["data"] >= 50e6
     assert sum(timing.by_phase.values()) == sum(timing.by_activity.values()) == timing.typical_ns
     durations = run.column("SELECT duration_ns FROM steps ORDER BY begin_ns")[1:]
-    assert timing.typical_ns == pytest.approx(sum(durations) / 5, abs=100)
+    paused = sum(note.data.duration_ns for note in notes_of(load_trace(run.path), Pause))
+    assert -100 <= sum(durations) / 5 - timing.typical_ns <= paused / 5 + 100
     if isinstance(batches, DataLoader):
         line = next(each.line for each in timing.by_line if each.activity == "data")
         assert line == train.__code__.co_firstlineno + 3
@@ -136,6 +141,14 @@ def test_a_pause_at_the_end_of_a_step_is_not_a_wait_for_data(record, batches):
     with record() as run:
         train(batches, pause=0.05)
     assert run.report().step_time.by_phase["other"] >= 50e6
+
+
+def test_opscopes_own_work_is_left_out_of_a_step(record):
+    with record() as run:
+        lifecycle.current.on_step.append(lambda: time.sleep(0.05))
+        train(torch.ones(3, 4))
+    durations = run.column("SELECT duration_ns FROM steps ORDER BY begin_ns")[1:]
+    assert 0 < run.report().step_time.typical_ns <= sum(durations) / 2 - 50e6
 
 
 def test_the_summary_names_a_long_wait_and_the_slowest_rank():

@@ -12,7 +12,7 @@ import numpy as np
 from opscope.analysis.results import LineTime, StepTime
 from opscope.analysis.steps import main_steps
 from opscope.log.codes import Role
-from opscope.log.notes.program import LoaderWait
+from opscope.log.notes.program import LoaderWait, Pause
 from opscope.trace.model import NEVER, Steps, Trace
 from opscope.trace.notes import Logged, notes_of
 from opscope.trace.sites import Frame
@@ -164,7 +164,7 @@ def _transfers(trace: Trace, rows: Column) -> tuple[Column, Column]:
 def _with_gaps(
     trace: Trace, spans: _Spans, steps: Steps, loaders_timed: bool
 ) -> tuple[_Spans, Column]:
-    """Add the time before each span. Gives them all, with how much of each is within `steps`."""
+    """Add the time before each span. Gives them all, with the program's own time in `steps`."""
     covered = np.maximum.accumulate(spans.end_ns)
     before = np.append(0, covered[:-1])
     begins = np.maximum(spans.begin_ns, before)  # a loader's operators are inside its wait
@@ -177,8 +177,7 @@ def _with_gaps(
     ends_pass &= np.isin(spans.phase, [trace.strings.find(p) for p in ("forward", "eval")])
     fetches = spans.phase == trace.strings.find("data")
     if loaders_timed:  # the wait is known, and so the time before it is not the loader's
-        in_loader = np.array([any(map(_is_loader, site.stack)) for site in trace.sites])
-        ends_pass |= in_loader[spans.site] & ~in_loader[previous.site]
+        ends_pass |= fetches & (previous.phase != spans.phase)
     # Data that the loop makes up in its own body was not being read meanwhile.
     for row in np.flatnonzero(spans.makes_up & fetches & (previous.phase != spans.phase)).tolist():
         ends_pass[row] |= _in_same_function(trace, spans.site[row], previous.site[row])
@@ -197,16 +196,19 @@ def _with_gaps(
         covered[-1:], np.array([NEVER]), spans.site[-1:], spans.phase[-1:], np.array([_PYTHON])
     )
     spans = _Spans.concatenate([own, gaps, rest])
-    return spans, _time_in(steps, spans.end_ns) - _time_in(steps, spans.begin_ns)
+    shares = _time_in(steps, spans.end_ns) - _time_in(steps, spans.begin_ns)
+    for pause in notes_of(trace, Pause, int(steps.process[0])):
+        begin, end = pause.time_ns - pause.data.duration_ns, pause.time_ns
+        if begin < steps.end_ns[-1] and steps.begin_ns[0] < end:
+            rows = np.flatnonzero((spans.begin_ns < end) & (begin < spans.end_ns))
+            shares[rows] -= _time_in(steps, np.minimum(spans.end_ns[rows], end))
+            shares[rows] += _time_in(steps, np.maximum(spans.begin_ns[rows], begin))
+    return spans, np.maximum(shares, 0)
 
 
 def _in_same_function(trace: Trace, site: int, earlier: int) -> bool:
     file, _, function = trace.sites[site].location or Frame("", 0)
     return any((f.file, f.function) == (file, function) for f in trace.sites[earlier].stack)
-
-
-def _is_loader(frame: Frame) -> bool:
-    return frame.file.endswith(("data/dataloader.py", "capture/loaders.py"))
 
 
 def _time_in(steps: Steps, times: Column) -> Column:

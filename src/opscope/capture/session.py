@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -24,11 +25,13 @@ from opscope.common.secrets import mask_command, mask_text
 from opscope.log import contract
 from opscope.log.notes import Note
 from opscope.log.notes.process import Caveat, Features
-from opscope.log.notes.program import Uncaught
+from opscope.log.notes.program import Pause, Uncaught
 from opscope.log.settings import Settings, parse_steps
 
 _MAX_MESSAGE = 2000  # characters
 _MAX_FRAMES = 50
+_SHORTEST_PAUSE_NS = 5_000_000
+_BYTES_A_PAUSE = 2**13  # far more than its note, as these are the least of the notes
 
 
 class _ThreadState(threading.local):
@@ -60,6 +63,7 @@ class Session:
         self._thread = _ThreadState()
         self._max_size, spare_bytes = disk_budget(settings.path, settings.max_size)
         self.part = Part(settings.path, self._max_size, self.engine.fail)
+        self._pauses_left = self.part.volume_bytes // _BYTES_A_PAUSE
         self._names = Names(self.part.volume_bytes, self.caveat)
         self.write_meta()
         folder, part = os.fsencode(self.part.folder), self.part
@@ -96,12 +100,21 @@ class Session:
     @contained
     def _serve(self, request: str) -> None:
         if handler := self.requests.get(request):
-            handler()
+            self._timed(handler)
 
     def note(self, kind: str, data: dict[str, Any], site: int | None = None) -> None:
         """Log evidence. Keys named `site` or `*_site`, at any depth, hold sites' numbers."""
         site = self.engine.site() if site is None else site
         self.part.define("note", kind, self.engine.now() or self.part.now(), site or 0, data)
+
+    def _timed(self, task: Callable[[], None]) -> None:
+        """Note opscope's own long tasks, so that their time is not blamed on the program."""
+        began = time.monotonic_ns()
+        task()
+        duration = time.monotonic_ns() - began
+        if duration >= _SHORTEST_PAUSE_NS and self._pauses_left:
+            self._pauses_left -= 1
+            self.write_note(Pause(duration, getattr(task, "__module__", "")), site=0)
 
     def write_note(self, note: Note, site: int | None = None) -> None:
         """Log one of `opscope.log.notes`, by default at the caller's site."""
@@ -141,7 +154,7 @@ class Session:
         if self._detailed:
             self._choose_detail()
         for callback in self.on_step:
-            contained(callback)()
+            self._timed(contained(callback))
 
     def note_possible_end(self) -> None:
         """An optimizer's step may have ended here. Only what follows can tell."""
@@ -154,10 +167,10 @@ class Session:
             self._write_step("optimizer", *self._possible_end)
             self._possible_end = None
 
-    def _write_step(self, source: str, time: int, levels: list[tuple[int, int, int]]) -> None:
+    def _write_step(self, source: str, time_ns: int, levels: list[tuple[int, int, int]]) -> None:
         code = contract.STEP_SOURCES.index(source)
         self.part.write_steps(
-            (time, self.step, allocated, peak, self.driver_bytes(device), device, code)
+            (time_ns, self.step, allocated, peak, self.driver_bytes(device), device, code)
             for device, allocated, peak in levels
         )
         self.step += 1

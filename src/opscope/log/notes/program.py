@@ -39,6 +39,19 @@ class LoaderWait:
 
 
 @dataclass
+class Pause:
+    """opscope has just held the program up, as for a scan. Short pauses are left out."""
+
+    KIND: ClassVar[str] = "pause"
+    duration_ns: int
+    task: str = ""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.duration_ns < 2**62:
+            raise ValueError(f"{self.duration_ns} is not a duration")
+
+
+@dataclass
 class Uncaught:
     """The exception that ended the recorded code."""
 
