@@ -52,7 +52,7 @@ class View:
         return rows.evaluate_all("rows => rows.map(r => [...r.cells].map(c => c.textContent))")
 
     def amounts(self, title):
-        """The exact bytes of a card's rows."""
+        """The exact amounts of a card's rows."""
         titles = self.card(title).locator("li > b").evaluate_all("all => all.map(b => b.title)")
         return [int(title.replace(",", "")) for title in titles]
 

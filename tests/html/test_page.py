@@ -205,6 +205,14 @@ def test_host_memory_has_a_curve_and_a_card_that_adds_up(show, leak_page, record
     assert sum(view.amounts("Host memory at its peak")) == host.peak_resident_bytes
 
 
+def test_a_typical_step_adds_up_however_it_is_divided(show, leak_page, recording):
+    view, typical = show(leak_page), opscope.load(recording).report().step_time.typical_ns
+    for division in ("Phase", "Activity", "Line"):
+        view.press("A typical step", division)
+        assert sum(view.amounts("A typical step")) == pytest.approx(typical, abs=20)
+    expect(view.card("A typical step")).to_contain_text("torch.mm")
+
+
 def test_tables_sort_and_search(show, leak_page):
     view = show(leak_page)
     view.press("Operators", "Calls")

@@ -122,6 +122,15 @@ export interface Host extends Columns<"time" | "resident"> {
   limit: number | null;
 }
 
+export interface StepTime {
+  typical_ns: number;
+  by_phase: Record<string, number>;
+  by_activity: Record<string, number>;
+  /** The longest. */
+  by_line: (Line & { activity: string; time_ns: number })[];
+  host_only: boolean;
+}
+
 export interface Peak {
   allocated: number;
   reserved: number | null;
@@ -172,6 +181,7 @@ export interface Overview {
   hasUses: boolean;
   devices: Device[];
   host: Host | null;
+  stepTime: StepTime | null;
   steps: Columns<"begin" | "end" | "number"> & { leftOut: number };
   marks: Columns<"time" | "name"> & { leftOut: number };
   operators: Rows<Cost>;

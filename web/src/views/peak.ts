@@ -1,7 +1,7 @@
 // The figures that sum a device up.
 
-import type { Amount, Device, Host } from "../data";
-import { bar, type Child, card, el, tile } from "../dom";
+import type { Amount, Device, Host, StepTime } from "../data";
+import { bar, type Child, card, choice, el, fill, note, tile } from "../dom";
 import { bytes, counted, duration, joined, number, percent, tail } from "../format";
 import { lineOf, NO_LINE } from "../names";
 import { lineView } from "./code";
@@ -63,6 +63,29 @@ export function peakView(device: Device | null, host: Host | null) {
   const others = rest.reduce((sum, { time_ns }) => sum + time_ns, 0);
   if (others) slowest.push([nameView(counted(rest.length, "other")), others]);
   return [cards, kernels.length > 0 && card("Kernel time", null, ranking(slowest, duration))];
+}
+
+export function stepTimeView(time: StepTime) {
+  const named = (times: Record<string, number>) =>
+    Object.entries(times)
+      .filter(([, ns]) => ns > 0)
+      .map(([name, ns]): Row => [nameView(name.replaceAll("_", " ")), ns]);
+  const lines = time.by_line.map(
+    (line): Row => [line.place ? lineView(line) : nameView(NO_LINE), line.time_ns, line.activity],
+  );
+  const rest = lines.reduce((left, [, ns]) => left - ns, time.typical_ns);
+  if (rest > 0) lines.push([nameView("the rest"), rest]);
+  const divisions = [named(time.by_phase), named(time.by_activity), lines];
+  const body = el("div", "", ranking(divisions[0], duration));
+  const show = (index: number) => fill(body, ranking(divisions[index], duration));
+  return card(
+    "A typical step",
+    [
+      note(joined(duration(time.typical_ns), time.host_only && "on the host's clock")),
+      choice("Divide the step by", ["Phase", "Activity", "Line"], 0, show),
+    ],
+    body,
+  );
 }
 
 type Row = [label: Child, amount: number, detail?: string];

@@ -13,7 +13,7 @@ import { kernelsView, operatorsView } from "./costs";
 import { hostView, stepMemoryView } from "./curves";
 import { masthead } from "./masthead";
 import { momentView } from "./moment";
-import { peakView, tilesView } from "./peak";
+import { peakView, stepTimeView, tilesView } from "./peak";
 import { ranksView } from "./ranks";
 import { segmentsView } from "./segments";
 import { timelineView } from "./timeline";
@@ -46,7 +46,7 @@ export async function showReport(page: ReportPage) {
       devicePicker,
       picker("Device", names, at, (i) => showDevice(trace, trace.devices[i])),
     );
-    fill(summary, peakView(device, trace.host));
+    fill(summary, peakView(device, trace.host), trace.stepTime && stepTimeView(trace.stepTime));
     fill(inspector, scene && blockView(scene));
     const host = trace.host && hostView(trace.host, signal);
     const hostFirst = worst?.device === "host";

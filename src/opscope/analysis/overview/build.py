@@ -74,6 +74,7 @@ def overview(
         timed=trace.timed,
         has_uses="accesses" in trace.features,
         devices=devices,
+        step_time=report.step_time,
         host=_host(trace, report.host) if report.host else None,
         steps=payload.StepColumns(
             relative(steps.begin_ns, begin),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from opscope.analysis.results import Place
+from opscope.analysis.results import Place, StepTime
 from opscope.trace.table import Column
 
 _MOST_ROWS = 5000
@@ -245,6 +245,7 @@ class Overview(Data):
     has_uses: bool
     devices: list[DeviceOverview]
     host: HostOverview | None
+    step_time: StepTime | None
     steps: StepColumns
     marks: MarkColumns
     operators: Rows
