@@ -310,7 +310,10 @@ def test_each_card_of_the_peak_adds_up_to_it(show, tmp_path):
     sizes = [2 ** (n % 23) for n in range(20, 80)]
     categories = [trace.strings.add("kind" * (n % 11)) for n in range(60)]
     trace.blocks = model.Blocks(sizes, trace.strings.add("cpu"), site=sites, category=categories)
-    view = show(written(tmp_path, analyse(trace, Options())))
+    analysis = analyse(trace, Options())
+    analysis.report.devices["cpu"].lower_bound = True
+    view = show(written(tmp_path, analysis))
+    expect(view.page.locator(".tile b").first).to_have_text(f"at least {format_bytes(sum(sizes))}")
     for division in ("line", "module", "category", "scope"):
         amounts = view.amounts(f"The peak, by {division}")
         assert len(amounts) == 7 and sum(amounts) == sum(sizes)

@@ -138,6 +138,7 @@ export interface Peak {
   capacity: number | null;
   final: number;
   approximate: boolean;
+  lowerBound: boolean;
   time: number | null;
   step: number | null;
   op: string | null;

@@ -11,7 +11,8 @@ export function tilesView({ name, peak, time }: Device) {
   if (peak) {
     const { allocated, reserved, driver, capacity, final } = peak;
     const categories = peak.divisions.category.filter(({ label }) => label !== "unknown");
-    const size = `${peak.approximate ? "about " : ""}${bytes(allocated)}`;
+    const bound = peak.lowerBound ? "at least " : peak.approximate ? "about " : "";
+    const size = bound + bytes(allocated);
     const when = peak.step !== null ? `step ${peak.step}` : peak.time && duration(peak.time);
     tiles.push(
       tile(`Peak on ${name}`, size, joined(capacity && `of ${bytes(capacity)}`, when, peak.op)),

@@ -124,6 +124,7 @@ def _peak(device: Device) -> payload.Peak:
         capacity=device.capacity_bytes,
         final=device.final_allocated_bytes,
         approximate=device.approximate,
+        lower_bound=device.lower_bound,
         time=device.peak_time_ns,
         step=device.peak_step,
         op=device.peak_op,

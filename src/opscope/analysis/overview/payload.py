@@ -137,6 +137,7 @@ class Peak(Data):
     capacity: int | None
     final: int
     approximate: bool
+    lower_bound: bool
     time: int | None
     step: int | None
     op: str | None
