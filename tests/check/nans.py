@@ -221,6 +221,11 @@ def a_feature_is_missing():
     _fit(DataLoader(TensorDataset(x, torch.zeros(24, 1)), 4))
 
 
+def cross_entropy_saves_a_nan_unseen():
+    x = torch.tensor([[1.0, -1.0, 2.0]]).sqrt()  # fault: nonfinite
+    _fit([(x, torch.tensor([1]))] * 2, F.cross_entropy, nn.Linear(3, 2))
+
+
 def a_parsed_label_is_missing():
     labels = [[float(text)] for text in ("1", "2", "nan", "4")]
     y = torch.tensor(labels)  # fault: nonfinite

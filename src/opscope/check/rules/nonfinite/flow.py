@@ -121,6 +121,7 @@ class Flow:
         self._tools, self._contents = tools, tools.contents
         self._sources: dict[tuple[Any, ...], Source] = {}
         self._received = Source(Birth.RECEIVED, "inf", "", "", None, None, [], {}, forgiven=True)
+        self._passed_at: dict[int, Carried | None] = {}  # the latest, by the operator's site
         self.carried = _carried.values
         self.thread = _Thread()
         for carried in filter(None, list(self.carried.values())):  # its sites were the parent's
@@ -254,6 +255,7 @@ class Flow:
             carried = None
         for operand, _ in bad:
             self.mark(operand, carried)
+        self._passed_at[call.site] = carried
         return carried
 
     def inherited(
@@ -279,6 +281,12 @@ class Flow:
         reduced = not entry and calling_frame().f_code.co_filename.endswith("distributed_c10d.py")
         if reduced or self._tools.writers.is_communicated(operand):
             return Carried(self._received, nan, Spread.THROUGH_A_MODEL)
+        if not entry and torch._C._current_autograd_node() is not None:
+            # A composite operator saved it, as `cross_entropy` does its log-probabilities.
+            block = self._tools.block(operand)
+            if carried := self._passed_at.get(block.site if block else -1):
+                return carried._replace(nan=nan)
+            return None
         if not (nan or entry):
             return None  # most likely a mask
         return Carried(
