@@ -14,7 +14,7 @@ import opscope
 from opscope.capture.native.build import torch_flags
 
 HERE = Path(__file__).parent
-MODULES = ("faulty.py", "healthy.py", "nans.py", "loaders.py", "graphs.py", "compiled.py")
+MODULES = ("faulty.py", "healthy.py", "nans.py", "loaders.py", "graphs.py")
 PORTABLE = MODULES[:4]  # for the Python engine too
 # These need red zones, the following of lines, or operators that a dispatch mode does not see.
 NATIVE_ONLY = {
@@ -83,7 +83,7 @@ def assert_exact(findings, module, name):
 @pytest.fixture(scope="module")
 def alarms(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
-    record(folder, "native", MODULES, PLANTED_LIBRARY=build_planted(folder))
+    record(folder, "native", MODULES)
     return lambda module, name: alarms_in(folder / module / name)
 
 
@@ -107,9 +107,10 @@ def test_the_python_engine_finds_the_same_kinds_with_torch_operators(tmp_path):
 
 
 @pytest.mark.libraries
-@pytest.mark.parametrize("module", ["models.py", "graphs.py"])
-def test_large_libraries_and_inductor(tmp_path, module):
-    record(tmp_path, "native", [module], COMPILE_BACKEND="inductor")
+@pytest.mark.parametrize("module", ["models.py", "graphs.py", "compiled.py"])
+def test_large_libraries_inductor_and_cpp_operators(tmp_path, module):
+    library = build_planted(tmp_path) if module == "compiled.py" else ""
+    record(tmp_path, "native", [module], COMPILE_BACKEND="inductor", PLANTED_LIBRARY=library)
     for name in programs(module):
         assert_exact(alarms_in(tmp_path / module / name), module, name)
 
