@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from support import cli_here, python, run_program
 
+import opscope
+
 TRIALS = [
     *("deep-checkpoint", "deep-accumulate", "deep-bfloat16", "wordy-chunked_loss"),
     *("summed-backward_each", "embeddings-optimizer", "wide-shard"),
@@ -83,3 +85,11 @@ RECURRENT = """
 def test_a_carried_state_is_not_taken_for_micro_batches(tmp_path):
     found = changes(run_program(tmp_path, RECURRENT, "-q")[0])
     assert "accumulate" in found and "backward_each" not in found
+
+
+def test_chunking_the_loss_does_not_free_a_leak(tmp_path):
+    demo = Path(opscope.__file__).parent / "cli/demo_program.py"
+    found = changes(run_program(tmp_path, demo.read_text(), "-q")[0])
+    leaked = 28 * 256 * 1000 * 4
+    assert "accumulate" in found
+    assert "chunked_loss" not in found or found["chunked_loss"]["peak_allocated_bytes"] > leaked

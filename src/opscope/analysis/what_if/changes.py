@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscope.analysis.steps import main_steps
 from opscope.analysis.what_if.training import TICK, Training, stretches
 from opscope.log.codes import Role
 from opscope.trace.lookup import at_rows
@@ -44,6 +45,12 @@ def chunked_loss(job: Training) -> Change | None:
     at_the_head = job.repeated.of_site < 0 if job.repeated else np.ones(len(job.trace.sites), bool)
     if math.prod(layout.shape) < _CHUNKS * classes or classes < 100:
         return None
+
+    # What outlasts its step is kept by something other than the loss, such as a leak.
+    lasting = np.zeros(len(job.trace.sites), bool)
+    kept = _like(job.blocks, logits, classes) & ~_lasts_a_step(job, job.blocks)
+    lasting[job.blocks.site[kept]] = True
+    at_the_head &= ~lasting
 
     def apply(blocks: Blocks) -> Blocks:
         large = (
@@ -151,14 +158,16 @@ def _grows_with_the_batch(job: Training, blocks: Blocks) -> Column:
     saved = blocks.size[job.are(blocks, "activation")]
     # A weight's gradient on its way to `.grad`, or its copy for autocast.
     for_a_weight = np.isin(blocks.size, np.setdiff1d(weights, saved)) & job.backward[blocks.site]
-    of_a_step = blocks.free_ns - blocks.alloc_ns < _step_ticks(job) * 1.5
-    passing = job.are(blocks, "activation") | (of_a_step & ~job.are(blocks, *_STATE))
+    passing = job.are(blocks, "activation") | (
+        _lasts_a_step(job, blocks) & ~job.are(blocks, *_STATE)
+    )
     return passing & ~for_a_weight & ~job.in_optimizer[blocks.site]
 
 
-def _step_ticks(job: Training) -> float:
-    ends = np.unique(job.ticks(job.trace.steps.end_ns))
-    return float(np.median(np.diff(ends))) if len(ends) > 1 else job.end
+def _lasts_a_step(job: Training, blocks: Blocks) -> Column:
+    """A mask of those that see at most two steps end. The last loss stays into the next step."""
+    ends = job.ticks(main_steps(job.trace).end_ns)
+    return ends.searchsorted(blocks.free_ns) - ends.searchsorted(blocks.alloc_ns) <= 2
 
 
 def _with_gradients_kept(job: Training, blocks: Blocks) -> Blocks:
