@@ -34,6 +34,7 @@ from opscope.report.what_if import render_what_if
 
 _ROWS = 5
 _FINDINGS = 3
+_FEW_BYTES = 1024  # the summary has no row for less, unless the peak is as small
 _DOMINANT_LINE = 0.25  # of the peak: such a line shows the library lines inside it
 _LARGE_LINE = 0.1  # of the peak: such a line shows its shapes
 _NOTHING_RECORDED = "Nothing to report: no operator or tensor was recorded."
@@ -220,7 +221,14 @@ def _lines(device: Device, rows: int | None, source_ns: int | None) -> Renderabl
         : rows_to_show([line.bytes for line in device.by_line], rows and rows + 1)
     ]
 
+    def is_trifle(size: int) -> bool:
+        return rows is not None and size < min(_FEW_BYTES, peak / 1000)
+
+    shown = [line for line in shown if not is_trifle(line.bytes)]
+
     def add(size: int, label: Text, style: str = "") -> None:
+        if is_trifle(size):
+            return
         table.add_row(text(format_bytes(size), style), text(f"{size / peak:.0%}", "dim"), label)
 
     def with_code(label: str, line: LineBytes, style: str) -> Text:
