@@ -7,7 +7,16 @@ from corpus import FIXED, GROWING, HEALTHY, LEAKY, ORIGINALS, PROGRAMS
 
 import opscope
 
-ALL = tuple(PROGRAMS)
+# Those whose verdicts ask most of the source. `make test-libraries` renames the rest.
+SPELLED = (
+    *("only_counted", "arrays_named_like_others", "numpy_base", "logging_handler", "tensor_hook"),
+    *("removed_only_on_success", "through_a_helper", "released_after_an_inner_loop"),
+    *("arrays_for_later", "healthy_collected_arrays", "healthy_evicts_at_a_size_in_bytes"),
+    *("healthy_subclass_that_evicts", "healthy_replay_before_learning_starts"),
+    "healthy_unroll_then_plain_call",
+)
+ALL = (*ORIGINALS, *FIXED, *(f"renamed_{name}" for name in SPELLED))
+OTHERS = tuple(f"renamed_{name}" for name in ORIGINALS if name not in SPELLED)
 # With no operators, or fewer of the engine's signals.
 SOME = (
     *("closure", "hook_for_each_batch", "object_cycle", "list_of_losses", "sum_in_place"),
@@ -58,10 +67,14 @@ def test_the_remedy_ends_the_growth(record_all, name):
     assert findings(record_all(ALL) / name) == []
 
 
-@pytest.mark.parametrize("name", ORIGINALS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n in SPELLED else pytest.mark.libraries) for n in ORIGINALS],
+)
 def test_other_names_give_the_same_verdicts(record_all, name):
     def verdicts(name):
-        return [(f.kind, f.bytes_per_step) for f in findings(record_all(ALL) / name)]
+        folder = record_all(OTHERS if name in OTHERS else ALL)
+        return [(f.kind, f.bytes_per_step) for f in findings(folder / name)]
 
     assert "def train(" not in PROGRAMS[f"renamed_{name}"].source
     assert verdicts(f"renamed_{name}") == verdicts(name)

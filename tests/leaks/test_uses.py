@@ -216,3 +216,13 @@ def test_a_sparse_tensor_has_a_category(tmp_path):
         adjacency = torch.ones(1000).to_sparse()
         opscope.label(adjacency, "graph")
     assert opscope.load(tmp_path / "run").report().devices["cpu"].by_category["graph"] == 12_000
+
+
+def test_a_last_batch_that_is_much_larger_counts(tmp_path):
+    def program():
+        kept = []
+        for length in [*[LENGTH] * 7, 100 * LENGTH]:
+            kept.append(torch.ones(length))
+            opscope.step()
+
+    assert [f.bytes for f in leaks(tmp_path, program)] == [107 * BYTES]

@@ -151,6 +151,16 @@ def _median(times: Column) -> int:
     return int(np.sort(times)[len(times) // 2])
 
 
+def _only_passing(trace: Trace, rows: Column, earlier: Column) -> Column:
+    """A mask of those far larger than the earlier blocks, and freed while the work went on."""
+    blocks = trace.blocks
+    large = blocks.size[rows] > 4 * blocks.size[earlier].max()
+    if not large.any():
+        return large
+    last_work_ns = blocks.alloc_ns[blocks.alloc_ns < blocks.free_ns[earlier].min()].max(initial=0)
+    return large & (blocks.free_ns[rows] < last_work_ns)
+
+
 def _longest_rise(
     trace: Trace,
     site: int,
@@ -182,7 +192,7 @@ def _longest_rise(
     remade = bool(first[held][0] == ticks[top])
     held &= first >= ticks[bottom]
     if not remade and (earlier := held & (first < ticks[top])).any():
-        held &= blocks.size[rows] <= 4 * blocks.size[rows[earlier]].max()  # only passing through
+        held[held] = ~_only_passing(trace, rows[held], rows[earlier])
     members = rows[held]
     rounds = np.arange(len(members)) if remade else np.unique(first[held], return_inverse=True)[1]
     # The last addition may be cut short, or swollen by what is only passing through.

@@ -85,7 +85,7 @@ def _why_no_warning(history: History, cause: Cause) -> str | None:
     stays = lasts(history, cause) or growth.remade
     unending = _is_carried_graph(history, cause) or (stays and growth.across_steps)
     if not (unending or _is_notable(history, cause)):
-        return "it is freed later, and it adds little to the peak"
+        return "it does not go on from step to step, and it adds little to the peak"
     if cause.pinned:
         return None
     return _why_harmless(history, cause) if cause.holder or stays else "it is freed later"
