@@ -255,10 +255,19 @@ export interface OpChange extends Record<`${"a" | "b"}_${OpMeasure}`, number> {
 }
 type OpMeasure = "calls" | "allocated_bytes" | "time_ns";
 
+/** Where the values of two runs part. A bar's `height` is from 0 to 1, on a logarithmic scale. */
+export interface Values {
+  headline: string;
+  sides: { line: { place: string; code: string } | null; text: string }[];
+  remarks: string[];
+  plots: { title: string; bars: { name: string; difference: number; height: number }[] }[];
+}
+
 export interface DiffPage {
   kind: "diff";
   sides: { name: string; step: number | null; ops: number; allocations: number }[];
   devices: DeviceChange[];
+  values: Values | null;
   operators: Rows<OpChange>;
   alignment: Alignment | null;
   caveats: string[];

@@ -18,6 +18,7 @@ from opscope.analysis import (
     what_if,
     workspaces,
 )
+from opscope.analysis.divergence import replicas
 from opscope.analysis.ranks import hangs
 
 # With the worst severity that each gives.
@@ -34,6 +35,6 @@ PASSES = {
 }
 
 KINDS = {kind: worst for each, worst in PASSES.items() for kind in each.KINDS}
-KINDS |= dict.fromkeys(hangs.KINDS, "error")  # found only once all ranks are in
+KINDS |= dict.fromkeys((*hangs.KINDS, *replicas.KINDS), "error")  # found only once all ranks are in
 DECLARED = tuple(each.Thresholds for each in (*PASSES, what_if) if hasattr(each, "Thresholds"))
 THRESHOLDS = {field.name: field for declared in DECLARED for field in fields(declared)}

@@ -80,25 +80,27 @@ def divergence_section(
     yield from map(text, remarks(found, values))
     if len(values.by_step) > 1:
         first, last = values.by_step[0], values.by_step[-1]
-        ends = (
-            f"  {first.difference:.0e} in step {first.name}, {last.difference:.0e} in {last.name}"
-        )
+        ends = f"  {_size(first)} in step {first.name}, {_size(last)} in step {last.name}"
         yield Text.assemble("By step    ", text(_plot(values.by_step, encoding), "cyan"), ends)
     if len(values.by_module) > 1:
         modules = values.by_module
         shown = modules[:: -(-len(modules) // 60)]
         rises = max(
             pairwise(modules),
-            key=lambda pair: _height(pair[1]) - _height(pair[0]),
+            key=lambda pair: height(pair[1]) - height(pair[0]),
         )[1]
-        note = text(f"  rises most at {rises.name}, to {rises.difference:.0e}")
+        note = text(f"  rises most at {rises.name}, to {_size(rises)}")
         yield Text.assemble("By module  ", text(_plot(shown, encoding), "cyan"), note)
 
 
-def _height(level: Level) -> float:
-    return max(math.log10(level.difference) + _DECADES, 0) if level.difference else 0
+def _size(level: Level) -> str:
+    return f"{level.difference:.0e}" if level.difference else "0"
+
+
+def height(level: Level) -> float:
+    """From 0 to 1, on a logarithmic scale whose top is a difference of 1."""
+    return max(math.log10(level.difference) / _DECADES + 1, 0) if level.difference else 0
 
 
 def _plot(levels: list[Level], encoding: str) -> str:
-    """On a logarithmic scale whose top is a difference of 1."""
-    return sparkline([round(100 * _height(x)) for x in levels] + [100 * _DECADES], encoding)[:-1]
+    return sparkline([round(100 * height(x)) for x in levels] + [100], encoding)[:-1]

@@ -7,6 +7,7 @@ import { lineView } from "./code";
 import { curvesView } from "./curves";
 import { masthead } from "./masthead";
 import { amount, type Field, label, table } from "./table";
+import { valuesView } from "./values";
 
 export function showDiff(page: DiffPage) {
   const [a, b] = page.sides.map(({ name, step }) => joined(name, step !== null && `step ${step}`));
@@ -43,6 +44,7 @@ export function showDiff(page: DiffPage) {
       "main",
       "alone",
       page.caveats.map((caveat) => el("p", "caveat", caveat)),
+      page.values && valuesView(page.values),
       tiles,
       memory,
       page.alignment ? alignmentView(page.alignment) : note("The two have no sequence to align."),

@@ -342,7 +342,8 @@ def summary(pairs: Pairs) -> ValueComparison:
     if not comparison.differing:
         return comparison
     difference = np.minimum(pairs.difference, 1) * ~pairs.reads_unwritten
-    step = b.step[pairs.in_b]
+    steps = b.trace.steps.number[b.trace.steps.process == b.process]
+    step = np.minimum(b.step[pairs.in_b], steps.max(initial=0))  # with what follows the last
     firsts = np.unique(step)
     firsts = firsts[:: -(-len(firsts) // _PLOTTED_STEPS)]
     groups = np.split(difference, np.searchsorted(step, firsts[1:]))

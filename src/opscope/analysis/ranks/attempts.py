@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from opscope.analysis.divergence.replicas import Replica, replica_of
 from opscope.analysis.host import usage
 from opscope.analysis.options import Options
 from opscope.analysis.peak import explain_peak
@@ -48,6 +49,7 @@ class RankResult:
     is_idle: bool  # as a launcher is: it imports torch and never uses it
     death: Death | None
     position: Position
+    replica: Replica | None
 
     def report(self) -> Report:
         """A new copy of the rank's own report."""
@@ -77,6 +79,7 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
         is_idle=not (report.devices or report.counts.ops or report.counts.kernels),
         death=death,
         position=position_of(trace, death),
+        replica=replica_of(trace),
     )
     return result, curves_of(trace, ["cpu"]) | _host_curves(trace)
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from msgspec.structs import asdict
 
+from opscope.analysis.divergence import replicas
 from opscope.analysis.options import Options
 from opscope.analysis.ranks import describe_ranks, hangs
 from opscope.analysis.ranks.attempts import Attempt, Results, job_span
@@ -42,7 +43,7 @@ def job_report(
 ) -> Report:
     """`problems` says why some `attempts` could not be read."""
     report = _add_up(results, devices)
-    found = _explain_endings(results, report)
+    found = _explain_endings(results, report) + _compare_replicas(results, report)
     kept = unsuppressed(found, options.suppress)
     report.suppressed += len(found) - len(kept)
     report.source.complete &= not problems
@@ -75,6 +76,16 @@ def _explain_endings(results: Results, report: Report) -> list[Finding]:
             for death in deaths:  # which rank gave up or was killed first is chance
                 death.was_first &= death.blame == Blame.OWN
     return found
+
+
+def _compare_replicas(results: Results, report: Report) -> list[Finding]:
+    attempts: dict[int, dict[int, replicas.Replica | None]] = defaultdict(dict)
+    for attempt, result in results.items():
+        if attempt.rank is not None:
+            attempts[attempt.number][attempt.rank] = result.replica
+    for ranks in attempts.values():
+        report.not_analysed |= replicas.blind_spots(ranks)
+    return list(filter(None, map(replicas.find_drift, attempts.values())))[:1]
 
 
 def _add_up(results: Results, devices: JobDevices) -> Report:

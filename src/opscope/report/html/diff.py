@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from opscope.analysis.diff.results import Alignment, Diff, Entry, LineChange, MemoryChange
+from opscope.analysis.divergence.results import Divergence, ValueComparison
 from opscope.analysis.overview.payload import first_rows
+from opscope.report import divergence
 from opscope.report.html.document import document, line_data, pack, source_name
 from opscope.report.source import short_path
 from opscope.trace.table import Column
@@ -41,11 +43,43 @@ def render_diff_page(
             }
             for name, device in devices
         ],
+        "values": _values(diff.divergence or None, diff.values, begins) if diff.values else None,
         "operators": first_rows(diff.operators),
         "alignment": diff.alignment and _alignment(diff.alignment, begins),
         "caveats": diff.caveats,
     }
     return document(" and ".join(names), pack(page))
+
+
+def _values(
+    found: Divergence | None, values: ValueComparison, begins: SourceTimes
+) -> dict[str, Any]:
+    sides = []
+    if found:
+        ends = (
+            (found.base_location, found.base_op, found.base_statistics),
+            (found.location, found.op, found.statistics),
+        )
+        for (at, op, figures), source_ns in zip(ends, begins, strict=True):
+            line = line_data(at.file, at.line, source_ns) if at else None
+            sides.append({"line": line, "text": f"{op}: {divergence.statistics(figures)}"})
+    plots = {"By step": values.by_step, "By module": values.by_module}
+    return {
+        "headline": divergence.headline(found, values),
+        "sides": sides,
+        "remarks": list(divergence.remarks(found, values)),
+        "plots": [
+            {
+                "title": title,
+                "bars": [
+                    {"name": x.name, "difference": x.difference, "height": divergence.height(x)}
+                    for x in levels
+                ],
+            }
+            for title, levels in plots.items()
+            if len(levels) > 1
+        ],
+    }
 
 
 def _memory(memory: MemoryChange, begins: SourceTimes) -> dict[str, Any]:
