@@ -1,8 +1,10 @@
 """Recordings that a release made open whole, with the findings that it reported for them."""
 
+import json
 from pathlib import Path
 
 import pytest
+from support import cli_here
 
 import opscope
 
@@ -17,6 +19,7 @@ EXPECTED = {
     "v1_check": ((True, 9, 0, 104), [("nonfinite", 4, None, 0)]),
     "v1_killed": ((False, 2, 0, 2**20), [("crash", 10, None, 2**20)]),
     "v1_rotated": ((True, 1202, 100, 6557600), [("leak", 14, None, 100 * 2**16)]),
+    "v2_rotated": ((True, 1107, 60, 34095104), [("leak", 23, None, 60 * 2**18)]),
     "v1_ranks": ((True, 32, 8, 9 * 2**18), [("leak", 12, 1, 2**21)]),
 }
 
@@ -33,6 +36,13 @@ def test_figures_and_findings(name):
     assert found == findings
     assert all(f.holder == "kept[*]" for f in result.findings if f.kind == "leak")
     assert not any("damaged" in caveat for caveat in result.caveats)
+
+
+def test_values():
+    output = cli_here("diff", RELEASED / "v2_a", RELEASED / "v2_b", "--json").stdout
+    found = json.loads(output)["divergence"]
+    assert (found["location"]["line"], found["step"]) == (21, 0)
+    assert found["detail"] == "alpha is -0.1 in A and -0.2 in B"
 
 
 def test_modules_scopes_labels_and_marks():

@@ -244,6 +244,18 @@ def autocast_and_learning_rate(b):
     autocast(b, 2e-3 if b else 1e-3)
 
 
+def rescaled_input_under_autocast(b):
+    data = np.random.default_rng(0).normal(size=(32, 16)).astype(np.float32) * (1 + b / 100)
+    inputs = torch.from_numpy(data)  # rescaled_input_under_autocast
+    with torch.autocast("cpu", torch.bfloat16):
+        network()(inputs).sum().item()
+
+
+def through_bfloat16(b):
+    table = torch.linspace(0, 3, 100).to(torch.bfloat16 if b else torch.float32)
+    table.float().cos().mean().item()
+
+
 def double_precision(b):
     kind = torch.float64 if b else torch.float32
     batches = lambda step: (batch(step)[0].to(kind), batch(step)[1])  # noqa: E731

@@ -1,6 +1,7 @@
 """`diff` names the line where two runs' values part, and never blames rounding."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -25,13 +26,14 @@ DIVERGENT = {
     "small_epsilon": ("small_epsilon", "scalar", None),
     "resumed_without_optimizer": ("update", "operator", 0),
     "wrong_scale": ("wrong_scale", "operator", 0),
+    "rescaled_input_under_autocast": ("rescaled_input_under_autocast", "input", None),
     "autocast_and_learning_rate": ("update", "scalar", 0),
 }
 IDENTICAL = [
     *("equal", "extra_evaluation", "reordered", "overwritten_initialisation", "uninitialised"),
     *("reloads_half_way", "resumed"),
 ]
-ROUNDED = ["fused_attention", "autocast", "double_precision", "threads"]
+ROUNDED = ["fused_attention", "autocast", "through_bfloat16", "double_precision", "threads"]
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +81,21 @@ def test_the_terminal_leads_with_the_verdict(diff):
     assert "diverge in step 3: an argument differs" in shown
     assert "alpha is -0.1 in A and -0.01 in B" in shown
     assert shown.index("optimizer.step()") < shown.index("By step") < shown.index("Peak on")
+
+
+def test_the_page_has_the_verdict_and_the_plots(diff, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    diff("late_schedule", "--html", tmp_path / "diff.html")
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=chromium, args=["--no-sandbox"]).new_page()
+        page.goto((tmp_path / "diff.html").as_uri())
+        card = page.get_by_role("region", name="Values")
+        assert "diverge in step 3" in card.inner_text()
+        bars = card.locator("figure").first.locator(".columns span").all()
+        heights = [bar.bounding_box()["height"] for bar in bars]
+    assert max(heights[:3]) < 2 < 20 < min(heights[3:])
 
 
 def test_two_steps_can_be_chosen(diff):

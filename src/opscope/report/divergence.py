@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -85,10 +85,10 @@ def divergence_section(
     if len(values.by_module) > 1:
         modules = values.by_module
         shown = modules[:: -(-len(modules) // 60)]
-        rises = max(
-            pairwise(modules),
-            key=lambda pair: height(pair[1]) - height(pair[0]),
-        )[1]
+        heights = [height(level) for level in modules]
+        before = accumulate([0.0, *heights], max)
+        rises_by = [own - highest for own, highest in zip(heights, before, strict=False)]
+        rises = modules[rises_by.index(max(rises_by))]
         note = text(f"  rises most at {rises.name}, to {_size(rises)}")
         yield Text.assemble("By module  ", text(_plot(shown, encoding), "cyan"), note)
 

@@ -15,6 +15,7 @@ from opscope.trace.table import Column, Pool
 
 # How many of a type's spacings one operator may be off by, when it sums in another order.
 _FLOAT32_SPACINGS, _HALF_SPACINGS = 128, 4
+FLOAT32_ROUNDING = _FLOAT32_SPACINGS * 2.0**-23
 _OVER_NOISE = 10  # times the difference that rounding has built up
 _NOISE_PAIRS, _NOISE_QUANTILE = 64, 0.9
 _NOT_NOISE = 0.3  # a larger difference is from cancellation, or from a value that nothing uses
@@ -40,9 +41,16 @@ class Pairs:
         self.op_a, self.op_b = a.values.op[self.in_a], b.values.op[self.in_b]
         self.difference = differences(a, self.in_a, b, self.in_b)
         self.differs = a.values.hash[self.in_a] != b.values.hash[self.in_b]
-        self.rounding = rounding(np.maximum(a.spacing[self.in_a], b.spacing[self.in_b]))
+        spacing = np.maximum(a.spacing[self.in_a], b.spacing[self.in_b])
+        # Once only one run has used a narrow type, even its float32 may have been through that.
+        so_far = (
+            np.maximum.accumulate(a.spacing)[self.in_a],
+            np.maximum.accumulate(b.spacing)[self.in_b],
+        )
+        self.rounding = rounding(np.where(so_far[0] == so_far[1], spacing, np.maximum(*so_far)))
         # The same code runs both, so they are surely meant to be the same value.
         self.same_code = self.code(a)[self.in_a] == self.code(b)[self.in_b]
+        self.same_code &= ~_sums_gradients(b, self.op_b)
         self._pair_reads()
 
     def __len__(self) -> int:
@@ -160,7 +168,11 @@ class Pairs:
         inherited_most, entry_most = np.zeros((2, len(ops_b)))
         noise = np.where(inherited & (read_difference < _NOT_NOISE), read_difference, 0)
         np.maximum.at(inherited_most, op, noise)
-        np.maximum.at(entry_most, op, np.where(both_entries, read_difference, 0))
+        spacings = a.spacing[value_a], b.spacing[value_b]
+        is_cast = (spacings[0] != spacings[1]) & (
+            read_difference <= rounding(np.maximum(*spacings))
+        )
+        np.maximum.at(entry_most, op, np.where(both_entries & ~is_cast, read_difference, 0))
         self._input_noise = inherited_most[op_of_pair]
         self.entry_difference = entry_most[op_of_pair]
         self._foreign = ops_b[op[foreign]], read_a[foreign], read_b[foreign]
@@ -198,7 +210,13 @@ class Pairs:
         latest = np.quantile(recent, _NOISE_QUANTILE) if len(recent) else 0
         return _OVER_NOISE * float(max(self.noise[pair], self._input_noise[pair], latest))
 
+    def entry_tolerance(self, pair: int) -> float:
+        """Data from outside were not rounded here, but they may be the run's own, loaded again."""
+        return max(FLOAT32_ROUNDING, self.noise_at(pair))
+
     def tolerance_at(self, pair: int) -> float:
+        if self.entry_difference[pair] > (tolerance := self.entry_tolerance(pair)):
+            return tolerance
         inputs = [
             run.spacing[value]
             for run, op in ((self.a, self.op_a[pair]), (self.b, self.op_b[pair]))
@@ -207,6 +225,14 @@ class Pairs:
         ]
         coarsest = float(rounding(np.array(inputs)).max(initial=self.rounding[pair]))
         return max(coarsest, self.noise_at(pair))
+
+
+def _sums_gradients(run: Run, ops: Column) -> Column:
+    """Autograd adds a tensor's gradients in an order that any cast or view in the graph changes."""
+    trace = run.trace
+    backward = np.array([bool(site.node) for site in trace.sites])[trace.ops.site[ops]]
+    sums = [trace.strings.find(name) for name in ("aten::add.Tensor", "aten::add_.Tensor")]
+    return backward & np.isin(trace.ops.name[ops], sums)
 
 
 def _resumed_at(whole: Run, resumed: Run) -> int:

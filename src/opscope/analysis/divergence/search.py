@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope.analysis.divergence.pairs import Pairs, rounding
+from opscope.analysis.divergence.pairs import FLOAT32_ROUNDING, Pairs, rounding
 from opscope.analysis.divergence.results import Divergence, Level, ValueComparison
 from opscope.analysis.divergence.run import RANDOM_STATE, Run, differences
 from opscope.analysis.results import place
@@ -40,8 +40,9 @@ def first_divergence(pairs: Pairs, exact: bool) -> tuple[Divergence | None, bool
     candidates = pairs.is_origin
     if not exact:
         other_arguments = a.argument_hashes[pairs.op_a] != b.argument_hashes[pairs.op_b]
-        largest = np.maximum(pairs.difference, pairs.entry_difference)
-        candidates = candidates & ((largest > pairs.tolerance) | other_arguments)
+        other_data = pairs.entry_difference > FLOAT32_ROUNDING
+        is_large = pairs.difference > pairs.tolerance
+        candidates = candidates & (is_large | other_arguments | other_data)
     rows = np.flatnonzero(candidates).tolist()
     for pair in rows[:_MOST_CANDIDATES]:
         tolerance = 0.0 if exact else pairs.tolerance_at(pair)
