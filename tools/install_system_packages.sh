@@ -3,7 +3,7 @@
 set -euo pipefail
 
 missing=()
-for program in g++ chromium npm; do
+for program in g++ gdb chromium npm; do
     command -v "$program" >/dev/null || missing+=("$program")
 done
 [ ${#missing[@]} -eq 0 ] && exit 0

@@ -13,14 +13,14 @@ import os
 import re
 import sys
 import time
-from _thread import allocate_lock, start_new_thread
+import traceback
+from _thread import allocate_lock, get_ident, start_new_thread
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from threading import main_thread
 from typing import Any
 
 import torch
@@ -36,7 +36,8 @@ from opscope.log.codes import Origin
 from opscope.log.settings import Settings
 
 _POLL_SECONDS = 0.05
-_PATIENCE, _PATIENCE_IN_BACKWARD = 1.0, 30.0  # seconds for which the main thread is awaited
+_PATIENCE, _PATIENCE_WHILE_BUSY = 1.0, 30.0  # seconds for which the main thread is awaited
+_OURS = ("opscope.capture.", "opscope.check.")
 _MAX_HOLDERS = 100
 _MANY = 16  # tensors in one container, which then share its path
 
@@ -99,7 +100,14 @@ class _Recording:
         session, steps = self._session(), self._request["steps"]
         if session and steps and session.step >= steps and not self._has_its_steps:
             self._has_its_steps = True
+            self._start_no_more_work()
             self._stopping.schedule(eager=True)
+
+    def _start_no_more_work(self) -> None:
+        """A scan on one thread must not outlast the stop on another, which waits for it."""
+        if session := self._session():
+            session.requests.clear()
+            session.on_step.clear()
 
     def _stop(self) -> None:
         if self._session():
@@ -111,13 +119,14 @@ class _Recording:
             time.sleep(_POLL_SECONDS)
         while lifecycle.current and not self._session():  # the program is recording itself
             time.sleep(_POLL_SECONDS)
+        self._start_no_more_work()
         self._stopping.run()
         self._report("has its steps" if self._has_its_steps else "done")
 
     def watch_in_child(self) -> None:
         if self._session():
             self._stopping = _SafeCall(self._stop)
-            start_new_thread(contained(self.watch), ())
+            start_new_thread(self.watch, ())
 
 
 @cache
@@ -158,9 +167,10 @@ class _SafeCall:
         compiler = self._set_eval_frame(None)
         try:
             self._queued -= 1
-            if not _is_in_opscope(sys._getframe().f_back):
+            busy = _threads_in(_OURS)
+            if not busy:
                 self._call()
-            elif self._eager and not self._unclaimed.locked():
+            elif self._eager and busy == {get_ident()} and not self._unclaimed.locked():
                 self.schedule()
         finally:
             self._set_eval_frame(compiler)
@@ -179,17 +189,19 @@ class _SafeCall:
             if self._queued <= 0:
                 self.schedule()
             time.sleep(_POLL_SECONDS / 10)
-            frame = sys._current_frames().get(main_thread().ident or 0)
-            busy = _is_in_opscope(frame) or (frame and "backward" in frame.f_code.co_name)
-            del frame
-            if time.monotonic() - began > (_PATIENCE_IN_BACKWARD if busy else _PATIENCE):
+            busy = _threads_in((*_OURS, "torch.autograd"))
+            if time.monotonic() - began > (_PATIENCE_WHILE_BUSY if busy else _PATIENCE):
                 self._call()
 
 
-def _is_in_opscope(frame: Any) -> bool:
-    while frame and not str(frame.f_globals.get("__name__")).startswith("opscope.c"):
-        frame = frame.f_back
-    return frame is not None
+def _threads_in(packages: tuple[str, ...]) -> set[int]:
+    """Those that are running code from these packages, apart from this module's."""
+    return {
+        thread
+        for thread, top in sys._current_frames().items()
+        for frame, _ in traceback.walk_stack(top)
+        if (name := str(frame.f_globals.get("__name__"))).startswith(packages) and name != __name__
+    }
 
 
 @contained
