@@ -4,7 +4,11 @@ In a leak, `# <-` marks the line to report. `step()` is one training step, and `
 of a program with no optimizer.
 """
 
+import json
+import textwrap
 from typing import NamedTuple
+
+from support import cli_here, line_of
 
 KIB = 1024
 
@@ -368,9 +372,169 @@ LEAKS = {
         "captions.rows",
         None,
     ),
+    "a_data_frame_that_is_added_to": Leak(
+        """
+        import pandas as pd
+        log = pd.DataFrame()
+        for i in range(100):
+            rows = pd.DataFrame({"a": array(), "b": array()})
+            log = pd.concat([log, rows])  # <-
+            step()
+        print(len(log))
+        """,
+        "log",
+        768 * KIB,  # two columns and the index
+    ),
+    "a_queue_that_nothing_drains": Leak(
+        """
+        import queue
+        class Monitor:
+            def __init__(self):
+                self.events = queue.Queue()
+            def publish(self, x):
+                self.events.put(x)  # <-
+        m = Monitor()
+        for i in range(150):
+            m.publish(array()); step()
+        print(m.events.qsize())
+        """,
+        "events",
+        256 * KIB,
+    ),
+    "in_a_generator_with_no_name": Leak(
+        """
+        def stream():
+            emitted = []
+            while True:
+                x = array()
+                emitted.append(x)  # <-
+                yield x
+        for x in itertools.islice(stream(), 150):
+            step()
+        """,
+        "emitted",
+        256 * KIB,
+    ),
+    "exceptions": Leak(
+        """
+        def decode(i):
+            raw = array()
+            raise ValueError(f"bad {i}")
+        failures = []
+        for i in range(150):
+            try:
+                decode(i)
+            except ValueError as error:
+                failures.append(error)  # <-
+            step()
+        print(f"{len(failures)} failures")
+        """,
+        "failures",
+        256 * KIB,
+    ),
+    "a_library_loaded_by_hand": Leak(
+        """
+        class Codec:
+            def __init__(self):
+                self.lib = ctypes.CDLL(None)
+                self.lib.strdup.restype = ctypes.c_char_p
+            def version(self):
+                return self.lib.getpid()
+            def decode(self, data):
+                return self.lib.strdup(data)  # <-
+        codec = Codec()
+        for i in range(150):
+            text = codec.decode(b"x" * 2**18); serve()
+        print(codec.version())
+        """,
+        None,
+        256 * KIB,
+    ),
+    "finalizers": Leak(
+        """
+        import weakref
+        class Job:
+            def __init__(self):
+                self.data = array()
+                weakref.finalize(self, self.close)  # <-
+            def close(self): pass
+        for i in range(150):
+            Job(); serve()
+        """,
+        "_registry",
+        256 * KIB,
+    ),
 }
 
 HEALTHY = {
+    "closed_figures": """
+        import matplotlib; matplotlib.use("Agg")
+        import matplotlib.pyplot as plt
+        for i in range(120):
+            step()
+            if i % 3 == 0:
+                fig, ax = plt.subplots(figsize=(6, 3))
+                ax.plot(np.arange(256))
+                fig.savefig(tempfile.TemporaryFile())
+                plt.close(fig)
+    """,
+    "an_object_that_is_pickled": """
+        import pickle
+        class Results:
+            def __init__(self): self.rows = []
+            def add(self, r): self.rows.append(r)
+        results = Results()
+        for i in range(150):
+            results.add(array()); serve()
+        pickle.dump(results, tempfile.TemporaryFile())
+    """,
+    "a_dict_that_is_read_whole": """
+        def evaluate():
+            out = {"emb": [], "ids": []}
+            for i in range(150):
+                out["emb"].append(array()); out["ids"].append(serve())
+            return out
+        merged = {k: np.stack(v) for k, v in evaluate().items()}
+    """,
+    "native_memory_freed_after_the_loop": """
+        blocks = []
+        for i in range(150):
+            p = libc.malloc(2**18); ctypes.memset(p, 1, 2**18); blocks.append(p); serve()
+        for p in blocks: libc.free(p)
+    """,
+    "a_data_set_s_cache_in_its_first_epoch": """
+        class Cached(Dataset):
+            def __init__(self): self.cache = {}
+            def __len__(self): return 150
+            def __getitem__(self, i):
+                if i not in self.cache: self.cache[i] = array()
+                return self.cache[i][:4].copy()
+        for b in DataLoader(Cached()): step()
+    """,
+    "ring_buffer": """
+        class Memory:
+            def __init__(self, capacity): self.capacity, self.items, self.at = capacity, [], 0
+            def push(self, x):
+                if len(self.items) < self.capacity: self.items.append(None)
+                self.items[self.at] = x
+                self.at = (self.at + 1) % self.capacity
+        m = Memory(1000)
+        for i in range(150):
+            m.push(array()); step()
+    """,
+    "list_with_a_cap": """
+        examples = []
+        for i in range(150):
+            if len(examples) < 500:
+                examples.append(array())
+            step()
+    """,
+    "compiling": """
+        f = torch.compile(lambda x, n: (x * n).sum(), backend="aot_eager", dynamic=False)
+        torch._dynamo.config.recompile_limit = 64
+        for i in range(12):
+            f(torch.ones(i + 1), 2); step()
+    """,
     "warm_up": """
         tables = []
         for number in range(150):
@@ -575,3 +739,42 @@ TENSOR_LEAKS = {
             total += loss
     """,
 }
+
+SOURCES = {name: leak.source for name, leak in LEAKS.items()} | HEALTHY | TENSOR_LEAKS
+
+# The usual run of the tests has these, and tests/libraries the rest.
+CORE = (
+    *("arrays", "small_objects", "a_function_s_dict_with_no_optimizer", "cycle_over_a_stream"),
+    *("dict_cache_with_new_keys", "malloc", "a_list_that_workers_copy"),
+    *("warm_up", "deque_below_its_bound", "cache_of_a_data_set", "mapped_file"),
+    *("results_that_are_returned", "arrays_over_tensors"),
+)
+
+
+def program(source):
+    return PRELUDE + textwrap.dedent(source).lstrip("\n")
+
+
+def alarms(recording, *options):
+    return [f for f in report_of(recording, *options)["findings"] if f["severity"] != "advice"]
+
+
+def report_of(recording, *options):
+    return json.loads(cli_here("report", recording, "--json", *options).stdout)
+
+
+def check(recording, name):
+    """A leak has its line, holder and rate. Tensors are reported once, and the rest not at all."""
+    if name in TENSOR_LEAKS:
+        kinds = [finding["kind"] for finding in report_of(recording)["findings"]]
+        assert [kind for kind in kinds if kind.endswith(("leak", "growth"))] == ["leak"], kinds
+    elif name in HEALTHY:
+        found = [finding for finding in alarms(recording) if finding["kind"] != "recompile"]
+        assert not found, found
+    else:
+        leak, (finding,) = LEAKS[name], alarms(recording)
+        assert finding["kind"] == "host_leak", finding
+        assert finding["location"]["line"] == line_of(program(leak.source), "# <-"), finding
+        assert leak.holder in finding["holder"] if leak.holder else not finding["holder"], finding
+        if leak.bytes_per_step:
+            assert abs(finding["bytes_per_step"] / leak.bytes_per_step - 1) < 0.2, finding

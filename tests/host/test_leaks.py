@@ -1,13 +1,12 @@
 """`host_leak` on programs that leak, and silence on those that have a reason to grow."""
 
-import json
 import os
-import textwrap
 
 import pytest
 from host import corpus
+from host.corpus import alarms, report_of
 from host.programs import mock_cgroup, output_of, record_all
-from support import cli_here, line_of
+from support import line_of
 
 from opscope.capture.host.system import CGROUP_VARIABLE
 
@@ -42,15 +41,8 @@ OTHERS = {
         print(late, traced, collections_after - collections_before, gc.isenabled())
     """,
 }
-SOURCES = {
-    name: corpus.PRELUDE + textwrap.dedent(source).lstrip("\n")
-    for name, source in {
-        **{name: leak.source for name, leak in corpus.LEAKS.items()},
-        **corpus.HEALTHY,
-        **corpus.TENSOR_LEAKS,
-        **OTHERS,
-    }.items()
-}
+SOURCES = {name: corpus.program(corpus.SOURCES[name]) for name in corpus.CORE}
+SOURCES |= {name: corpus.program(source) for name, source in OTHERS.items()}
 
 
 @pytest.fixture(scope="module")
@@ -60,45 +52,9 @@ def recordings(tmp_path_factory):
     return record_all(folder, SOURCES, env={**os.environ, CGROUP_VARIABLE: str(cgroup)})
 
 
-def report_of(recording, *options):
-    return json.loads(cli_here("report", recording, "--json", *options).stdout)
-
-
-def alarms(recording, *options):
-    return [f for f in report_of(recording, *options)["findings"] if f["severity"] != "advice"]
-
-
-def check_leak(recording, name):
-    leak = corpus.LEAKS[name]
-    (finding,) = alarms(recording)
-    assert finding["kind"] == "host_leak"
-    assert finding["location"]["line"] == line_of(SOURCES[name], "# <-")
-    assert leak.holder in finding["holder"] if leak.holder else finding["holder"] is None
-    if leak.bytes_per_step:
-        assert finding["bytes_per_step"] == pytest.approx(leak.bytes_per_step, rel=0.2)
-
-
-@pytest.mark.parametrize("name", corpus.LEAKS)
-def test_a_leak_has_its_line_holder_and_rate(recordings, name):
-    check_leak(recordings[name], name)
-
-
-@pytest.mark.parametrize("name", corpus.HEALTHY)
-def test_growth_with_a_reason_gets_no_warning(recordings, name):
-    assert alarms(recordings[name]) == []
-
-
-@pytest.mark.parametrize("name", corpus.TENSOR_LEAKS)
-def test_tensors_are_not_reported_twice(recordings, name):
-    findings = report_of(recordings[name])["findings"]
-    assert [f["kind"] for f in findings if f["kind"].endswith(("leak", "growth"))] == ["leak"]
-
-
-def test_leaks_are_found_without_operators(tmp_path):
-    names = ("arrays", "malloc", "a_list_that_workers_copy")
-    recorded = record_all(tmp_path, {name: SOURCES[name] for name in names}, level="memory")
-    for name in names:
-        check_leak(recorded[name], name)
+@pytest.mark.parametrize("name", corpus.CORE)
+def test_leaks_are_named_and_other_growth_gets_no_warning(recordings, name):
+    corpus.check(recordings[name], name)
 
 
 def test_growth_that_is_read_gets_advice_with_the_line_that_reads(recordings):

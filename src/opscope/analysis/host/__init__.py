@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from opscope.analysis.host.causes import Cause, Thresholds, Verdict, find_causes
+from opscope.analysis.host.causes import Cause, find_causes
 from opscope.analysis.host.copies import find_copies
 from opscope.analysis.host.findings import to_explained, to_finding
+from opscope.analysis.host.verdicts import Thresholds, Verdict, judge
 from opscope.analysis.results import ExplainedGrowth, Finding, fold
 from opscope.analysis.study import Study
 from opscope.log.notes.host import Census
@@ -22,15 +23,17 @@ _ADVISED_TIMES, _ADVISED_SHARE = 3, 0.05
 
 def find(study: Study) -> list[Finding]:
     least = study.options.of(Thresholds).host_leak_min_bytes
-    findings = [to_finding(study.trace, c) for c in _causes(study) if _is_reported(study, c)]
+    findings = [
+        to_finding(study.trace, *each) for each in _judged(study) if _is_reported(study, *each)
+    ]
     findings += find_copies(study.trace, 2 * least)
     findings.sort(key=lambda finding: -finding.bytes)
     return fold(findings, lambda finding: (finding.kind, finding.location))
 
 
 def explained_growth(study: Study) -> list[ExplainedGrowth]:
-    causes = [cause for cause in _causes(study) if not _is_reported(study, cause)]
-    explained = [to_explained(study.trace, cause) for cause in causes]
+    unreported = [each for each in _judged(study) if not _is_reported(study, *each)]
+    explained = [to_explained(study.trace, *each) for each in unreported]
     return list({(each.location, each.holder): each for each in explained}.values())
 
 
@@ -38,16 +41,21 @@ def blind_spots(study: Study) -> dict[str, str]:
     return {} if len(study.trace.host_memory) else {"host_leak": "host memory was not sampled"}
 
 
-def _causes(study: Study) -> list[Cause]:
+def _judged(study: Study) -> list[tuple[Cause, Verdict]]:
+    trace, least = study.trace, study.options.of(Thresholds).host_leak_min_bytes
     by_process = defaultdict(list)
-    for census in notes_of(study.trace, Census):
+    for census in notes_of(trace, Census):
         by_process[census.process].append(census)
-    thresholds = study.options.of(Thresholds)
-    return [c for each in by_process.values() for c in find_causes(study.trace, each, thresholds)]
+    return [
+        (cause, verdict)
+        for process, censuses in by_process.items()
+        for cause in find_causes(trace, censuses)
+        if (verdict := judge(cause, least, trace.processes[process].state == "finished"))
+    ]
 
 
-def _is_reported(study: Study, cause: Cause) -> bool:
-    if cause.verdict not in (Verdict.READ, Verdict.IN_OPERATORS, Verdict.UNKNOWN):
-        return cause.verdict is Verdict.LEAK
+def _is_reported(study: Study, cause: Cause, verdict: Verdict) -> bool:
+    if verdict not in (Verdict.READ, Verdict.IN_OPERATORS, Verdict.UNKNOWN):
+        return verdict is Verdict.LEAK
     least = _ADVISED_TIMES * study.options.of(Thresholds).host_leak_min_bytes
     return bool(cause.bytes >= max(least, _ADVISED_SHARE * cause.trend.samples.anonymous.max()))

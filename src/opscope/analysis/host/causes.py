@@ -1,17 +1,12 @@
-"""Share a process's growth among the holders and lines that were found, and judge each."""
+"""Share a process's growth among the holders and lines that were found."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Annotated
-
-from msgspec import Struct
 
 from opscope.analysis.host.trend import Trend, find_trend
-from opscope.analysis.options import threshold
 from opscope.analysis.results import Place, place
 from opscope.log.notes.holders import Holder
 from opscope.log.notes.host import Census, HostHolder, Line, LineGrowth, Lines, Use
@@ -20,31 +15,11 @@ from opscope.trace.notes import Logged, notes_of
 from opscope.trace.sites import Frame
 
 _EXPLAINED = 0.7  # holders that weigh this share of the growth are taken to be all of it
-_LEAST_PART_OF_RUN = 0.25  # that growth must have gone on for, unless it is plainly large
-_PLAINLY_LARGE = 16  # times the least that counts
-_STEADY = 0.7  # a rate that has fallen below this share of what it was is slowing down
 _LIKE_IN_SIZE = 0.3
 _LEAST_LINE_BYTES = 2**19  # while lines were followed
 _MANY_NODES = 1000
-
-
-class Thresholds(Struct, frozen=True):
-    host_leak_min_bytes: Annotated[
-        int, threshold("SIZE", "the least growth of host memory, in all, that is a leak", ge=1)
-    ] = 8 * 2**20
-
-
-class Verdict(Enum):
-    """Each is the reason, as `--full` gives it."""
-
-    LEAK = "nothing reads it"
-    READ = "the program reads it"
-    IN_OPERATORS = "torch's operators keep it, as they do a plan for each new shape"
-    UNKNOWN = "its holder was not found"
-    BOUNDED = "it has a bound"
-    LEVELLED = "it levelled off"
-    SLOWING = "it is slowing down"
-    BRIEF = "it grew only briefly"
+_OVERWEIGHT = 4
+_GARBAGE_BYTES = 2048  # that one object in a cycle of garbage may well hold, on average
 
 
 @dataclass
@@ -63,37 +38,47 @@ class Cause:
     allocated: list[Frame] = field(default_factory=list)
     ran_operators: bool = False
     accumulates: bool = False
-    verdict: Verdict = Verdict.LEAK
+    may_be_garbage: bool = False
 
 
-def find_causes(
-    trace: Trace, censuses: list[Logged[Census]], thresholds: Thresholds
-) -> Iterator[Cause]:
+def find_causes(trace: Trace, censuses: list[Logged[Census]]) -> list[Cause]:
     """The censuses are those of one process."""
-    process, least = censuses[0].process, thresholds.host_leak_min_bytes
-    traced = [note.data for note in notes_of(trace, Lines, process)]
-    census = censuses[-1]
+    process = censuses[0].process
+    traced = notes_of(trace, Lines, process)
+    # What grows after the loop, or between two loops, must not hide what grew in one.
+    phases: dict[tuple[str, bool], list[Logged[Census]]] = defaultdict(list)
+    for census in censuses:
+        if trend := find_trend(trace, process, census.data.since_ns, census.time_ns):
+            phases[trend.unit, trend.is_timed].append(census)
+    causes: dict[object, Cause] = {}
+    for phase in phases.values():
+        for cause in _causes_in_phase(trace, phase, traced):
+            causes.setdefault(cause.holder.path if cause.holder else cause.added, cause)
+    return list(causes.values())
+
+
+def _causes_in_phase(
+    trace: Trace, censuses: list[Logged[Census]], traced: list[Logged[Lines]]
+) -> Iterator[Cause]:
+    census, process = censuses[-1], censuses[-1].process
     for holder in census.data.holders:
         seen = [c for c in censuses if any(h.path == holder.path for h in c.data.holders)]
         trend = find_trend(trace, process, seen[0].data.since_ns, census.time_ns)
-        if trend and holder.path:
-            cause = _weigh_holder(
-                trend, census, holder, _sizes(trend, census, censuses)[holder.path]
-            )
-            _describe_holder(cause, holder, traced)
-            if cause.bytes >= least:
-                cause.verdict = _judge(cause, least)
-                yield cause
+        if trend and holder.path and (size := _sizes(trend, censuses).get(holder.path)):
+            cause = _weigh_holder(trend, census, holder, size)
+            _describe_holder(cause, holder, [note.data for note in traced])
+            yield cause
 
-    trend = find_trend(trace, process, census.data.since_ns, census.time_ns)
-    if trend:
-        share = 1 - sum(_sizes(trend, census, censuses).values()) / _grown(trend, census)
-        trend.begin = min(trend.begin, max(trend.at_time(censuses[0].data.since_ns), trend.end / 4))
+    if trend := find_trend(trace, process, census.data.since_ns, census.time_ns):
+        grown, since_ns = _grown(trend, census), censuses[0].data.since_ns
+        share = 1 - sum(_sizes(trend, censuses).values()) / grown
+        trend.begin = min(trend.begin, max(trend.at_time(since_ns), trend.end / 4))
         cause = _weigh_rest(process, trend, share)
-        _describe_lines(cause, traced)
-        is_tensors = (cause.ran_operators or not cause.added) and _keeps_tensors(trace, process)
-        if cause.bytes >= least * (2 if cause.added else _PLAINLY_LARGE) and not is_tensors:
-            cause.verdict = _judge(cause, least)
+        # The objects that the holders gained are accounted for, at a few for each item.
+        loose = census.data.new_objects - 4 * sum(each.added for each in census.data.holders)
+        cause.may_be_garbage = loose * _GARBAGE_BYTES > grown
+        _describe_lines(cause, [note.data for note in traced if note.time_ns > since_ns])
+        if not ((cause.ran_operators or not cause.added) and _keeps_tensors(trace, process)):
             yield cause
 
 
@@ -111,15 +96,15 @@ def _grown(trend: Trend, census: Logged[Census]) -> float:
     return max(trend.rise(*_span(trend, census)), 1)
 
 
-def _sizes(
-    trend: Trend, census: Logged[Census], censuses: list[Logged[Census]]
-) -> dict[str, float]:
-    """Each holder's part of the process's growth since the census before."""
-    grown, holders = _grown(trend, census), census.data.holders
+def _sizes(trend: Trend, censuses: list[Logged[Census]]) -> dict[str, float]:
+    """Each holder's part of the process's growth between the last two censuses."""
+    grown = _grown(trend, censuses[-1])
+    # What weighs far more than the growth is objects that were there before.
+    holders = [h for h in censuses[-1].data.holders if h.numpy + h.python < _OVERWEIGHT * grown]
     sizes = {holder.path: holder.numpy + holder.python + 1.0 for holder in holders}
     weighed = sum(sizes.values())
     if weighed > _EXPLAINED * grown:
-        # A little is missed in weighing. Much more than the growth is objects that were not new.
+        # A little is missed in weighing.
         scale = min(grown / weighed, 1.1) if len(holders) == 1 or weighed > grown else 1
         return {path: size * scale for path, size in sizes.items()}
     # The rest is in extensions' objects, if some keep coming and it cannot be in tensors' graphs.
@@ -174,13 +159,11 @@ def _describe_holder(cause: Cause, holder: HostHolder, traced: list[Lines]) -> N
 
 
 def _describe_lines(cause: Cause, traced: list[Lines]) -> None:
-    notes = [note for note in traced if note.measure != "items"]
-    notes = [note for note in notes if sum(x.growth for x in _risen(note)) >= _LEAST_LINE_BYTES]
-    if not notes:
+    found = [(note, _growing_line(note)) for note in traced if note.measure != "items"]
+    note, line = next(((note, line) for note, line in reversed(found) if line), (None, None))
+    if not (note and line):
         return
-    note, rose = notes[-1], _risen(notes[-1])
-    sites = [place(arrays.site.location) for arrays in note.arrays[:1] if note.measure == "numpy"]
-    line = next((one for one in note.lines if Place(one.file, one.line) in sites), rose[0])
+    rose = _risen(note)
     cause.kind, cause.added = note.measure, Line(line.file, line.line)
     cause.accumulates = line.accumulates
     cause.ran_operators = line.ran_operators and cause.kind == "native"
@@ -193,6 +176,17 @@ def _describe_lines(cause: Cause, traced: list[Lines]) -> None:
     if line.accumulates:
         cause.reads = _reads(line.uses, cause.added)
     cause.name = line.name if cause.reads or cause.kind != "native" else ""
+
+
+def _growing_line(note: Lines) -> LineGrowth | None:
+    if adding := [x for x in note.lines if x.accumulates and x.growth >= _LEAST_LINE_BYTES]:
+        return adding[0]
+    if note.measure == "numpy" and note.arrays and note.arrays[0].bytes >= _LEAST_LINE_BYTES:
+        made = place(note.arrays[0].site.location)
+        if line := next((x for x in note.lines if Place(x.file, x.line) == made), None):
+            return line
+    rose = _risen(note)
+    return rose[0] if sum(line.growth for line in rose) >= _LEAST_LINE_BYTES else None
 
 
 def _risen(note: Lines) -> list[LineGrowth]:
@@ -229,29 +223,3 @@ def _reads(uses: list[Use], added: Line | None) -> list[Use]:
 def _only_looks_up(reads: list[Use], uses: list[Use], added: Line | None) -> bool:
     here = _use_at(uses, added)
     return bool(reads and here and all(use.how == "key" and _is_near(use, here) for use in reads))
-
-
-def _judge(cause: Cause, least: int) -> Verdict:
-    trend, holder = cause.trend, cause.holder
-    if holder and holder.bounded:
-        return Verdict.BOUNDED
-    if not trend.goes_on():
-        return Verdict.LEVELLED
-    large = cause.bytes >= _PLAINLY_LARGE * least
-    if trend.unit and trend.end - trend.begin < _LEAST_PART_OF_RUN * trend.end and not large:
-        return Verdict.BRIEF
-    # The user's own container that nothing reads is a leak at any rate. Others may be caches.
-    is_users = holder is not None and any(use.how == "add" for use in holder.uses)
-    first, middle, last = trend.thirds()
-    is_slowing = last < _STEADY * (max(first, middle) if cause.is_cache else middle)
-    if is_slowing and (cause.is_cache or cause.reads or not is_users):
-        return Verdict.SLOWING
-    if cause.ran_operators and not large:
-        return Verdict.IN_OPERATORS
-    # Something must hold an array or an object, and it may have a good reason.
-    if not (holder or cause.kind == "native" or cause.accumulates or cause.reads or large):
-        return Verdict.UNKNOWN
-    # A worker lives for an epoch or more, and a cache has no hits in its first.
-    if cause.is_cache:
-        return Verdict.READ if trend.unit == "batch" else Verdict.LEAK
-    return Verdict.READ if cause.reads else Verdict.LEAK

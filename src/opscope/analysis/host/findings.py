@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from opscope.analysis.host.causes import Cause, Verdict
+from opscope.analysis.host.causes import Cause
 from opscope.analysis.host.usage import KIND_NAMES, headroom
+from opscope.analysis.host.verdicts import Verdict
 from opscope.analysis.results import ExplainedGrowth, Finding, place, related
 from opscope.common.units import format_bytes
 from opscope.log.notes.host import Line, Use
@@ -26,8 +27,8 @@ _PLAN_CACHES = (
 )
 
 
-def to_finding(trace: Trace, cause: Cause) -> Finding:
-    is_leak = cause.verdict is Verdict.LEAK
+def to_finding(trace: Trace, cause: Cause, verdict: Verdict) -> Finding:
+    is_leak = verdict is Verdict.LEAK
     location = _location(cause)
     reads = [] if cause.is_cache else cause.reads
     others = [
@@ -54,9 +55,9 @@ def to_finding(trace: Trace, cause: Cause) -> Finding:
     )
 
 
-def to_explained(trace: Trace, cause: Cause) -> ExplainedGrowth:
+def to_explained(trace: Trace, cause: Cause, verdict: Verdict) -> ExplainedGrowth:
     return ExplainedGrowth(
-        reason=cause.verdict.value,
+        reason=verdict.value,
         location=place(_location(cause)),
         holder=cause.holder.path if cause.holder else None,
         bytes=cause.bytes,
@@ -92,6 +93,8 @@ def _message(cause: Cause) -> str:
     what = "native memory" if cause.kind == "native" else KIND_NAMES[cause.kind]
     each = f"by {format_bytes(rate)} {f'a {unit}' if unit else 'an item'}" if rate else "steadily"
     message = f"{whose} memory grows {each}, {format_bytes(cause.bytes)} in all, in {what}"
+    if not (cause.holder or cause.added):
+        return message.rpartition(", in ")[0]
     if cause.kind == "native" and not cause.name:
         return f"{message} {'inside operators' if cause.ran_operators else 'that no object holds'}"
     if cause.is_cache:
@@ -118,7 +121,7 @@ def _remedy(cause: Cause) -> str:
         return _REMEDIES[holder.via]
     if cause.is_cache:
         return "bound the cache, as functools.lru_cache(maxsize=...) does, or use a key that recurs"
-    if cause.verdict is Verdict.READ:
+    if cause.reads:
         return "if it will not fit, reduce each item before keeping it, or write it out in parts"
     if holder and holder.path.endswith("Gcf.figs"):
         return "call plt.close(figure) once it is saved: pyplot keeps every figure until then"

@@ -25,7 +25,9 @@ class Trend:
     samples: HostMemory
     progress: Column  # at each sample
     floor: Column  # the lowest that memory was from each sample on
-    begin: float
+    begin: float = 0
+    is_timed: bool = False  # nothing but the clock moved
+    last_level: int | None = None  # as the recording stopped, if the process finished
 
     @property
     def end(self) -> float:
@@ -64,6 +66,11 @@ class Trend:
         pauses = np.diff(reached[_LEVELS // 2 - 1 :])
         return self.end - reached[-1] <= max(_LONGEST_PAUSE * pauses.max(), 2 * bool(self.unit))
 
+    def is_released(self) -> bool:
+        """Whether most of it was given back after the loop."""
+        left = self.floor[-1] - self.rise(self.begin, self.end) / 2
+        return self.last_level is not None and bool(self.last_level < left)
+
     def resident_rise(self) -> float:
         """That of the pages that were touched, but for tensors and what malloc keeps."""
         samples = self.samples
@@ -77,20 +84,27 @@ def find_trend(trace: Trace, process: int, since_ns: int, until_ns: int) -> Tren
     """For growth that was seen between these times."""
     samples = samples_of(trace, process)
     samples = samples.take(samples.allocations >= 0)
-    if trace.processes[process].state == "finished":
+    last_level = None
+    if trace.processes[process].state == "finished" and len(samples):
+        last_level = int(samples.allocated[-1] - samples.warm_up[-1])
         samples = samples.take(slice(-1))  # by its last sample, the program has let go of things
     if len(samples) < _LEAST_PROGRESS:
         return None
     seen = np.searchsorted(samples.time_ns, [since_ns, until_ns], side="right") - 1
     unit, progress = _progress(trace, process, samples, *np.maximum(seen, 0))
+    is_timed = not unit and progress is not samples.allocations
     # Setting up comes before the first step, and saving results after the last.
     first = int(np.searchsorted(progress, 1)) if unit else 0
     rows = slice(first, int(np.searchsorted(progress, progress[-1])) + 1)
     samples, progress = samples.take(rows), progress[rows].astype(float)
     if len(samples) < _LEAST_PROGRESS:
         return None
-    trend = Trend(unit, samples, progress, _floor(samples.allocated - samples.warm_up), 0)
-    trend.begin = trend.at_time(since_ns)
+    trend = Trend(unit, samples, progress, _floor(samples.allocated - samples.warm_up))
+    trend.begin, trend.is_timed, trend.last_level = trend.at_time(since_ns), is_timed, last_level
+    # The last sample of the loop may have caught a step's temporaries.
+    is_inflated = len(samples) > 8 and trend.thirds()[2] > 2 * trend.thirds()[1]
+    if is_inflated and last_level is not None and last_level > trend.floor[len(samples) // 2]:
+        trend.floor = np.minimum(trend.floor, last_level)
     return trend if trend.end > trend.begin else None
 
 

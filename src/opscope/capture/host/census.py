@@ -8,9 +8,11 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
+from types import FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 from opscope.capture.holders import find_holders, roots
+from opscope.capture.holders.objects import class_file, class_name
 from opscope.capture.holders.walk import Walk
 from opscope.capture.host import sizes
 from opscope.capture.host.lines import Gauge
@@ -27,6 +29,7 @@ _LEAST_SHARE = 0.05  # of the growth, for a holder to be worth a search
 _MAX_HOLDERS, _MAX_WATCHED, _MAX_TYPES = 6, 16, 3
 _WALK_WORK = 1_000_000
 _TEE_LINK = vars(itertools)["_tee_dataobject"]
+_LINKS = (_TEE_LINK, dict, FunctionType, FrameType)
 
 
 class _Longer(NamedTuple):
@@ -67,11 +70,13 @@ class Census:
         self._engine: Any = session.engine
         self._known: dict[int, tuple[int, HostHolder]] = {}  # a container's last length and holder
         self._in_iterators: set[int] = set()
+        self.new_objects = self._count = 0  # that the collector tracks
 
     def take(self, grown: int) -> list[Growing]:
         """`grown` is how far the process's memory has risen since the last census."""
         objects = self._objects()
         longer, commoner = self._engine.take_census(objects, deque)
+        self.new_objects, self._count = len(objects) - self._count, len(objects)
         if not grown:
             return []
         cycles = [value for value in objects if type(value) is itertools.cycle] if longer else []
@@ -158,7 +163,10 @@ class Census:
                 found.update(dict.fromkeys(map(id, containers), holder))
             if not results:
                 break
-        found = {key: found.get(key) or HostHolder("") for key in rows}
+        for key, row in rows.items():
+            if key not in found:
+                path = _name_by_owner(row.container) if row.size.bytes >= least else ""
+                found[key] = self._holder(Holder(path), row.container) if path else HostHolder("")
         self._known = {key: (rows[key].items, holder) for key, holder in found.items()}
         return found
 
@@ -192,7 +200,8 @@ class Census:
         self, objects: list[Any], commoner: list[tuple[Any, int, int]], grown: int
     ) -> list[Growing]:
         """Objects that hold each other, in a linked list or a cycle, have no container."""
-        counts = {id(type(one)): (count, added) for one, count, added in commoner}
+        # A library's cycles, such as closed figures, are garbage that the collector will get to.
+        counts = {id(type(one)): (n, added) for one, n, added in commoner if _may_link(type(one))}
         by_type = defaultdict(list)
         for value in itertools.compress(objects, map(counts.__contains__, _type_ids(objects))):
             by_type[id(type(value))].append(value)
@@ -214,6 +223,29 @@ class Census:
                     holder.via = "iterator" if type(instances[0]) is _TEE_LINK else "chain"
                 return [Growing(holder, [])]
         return []
+
+
+def _may_link(cls: type) -> bool:
+    return class_file(cls) is not None or any(cls is link for link in _LINKS)
+
+
+def _name_by_owner(container: Any) -> str:
+    """Nothing names the iterator of a `for` loop, nor so a generator or a data set made in it."""
+    owners = [owner for owner in gc.get_referrers(container) if type(owner) is not tuple]
+    spaces = [owner for owner in owners if type(owner) is dict]
+    owners += (owner for owner in gc.get_referrers(*spaces) if class_file(type(owner)) is not None)
+    for owner in owners:
+        if type(owner) is GeneratorType and owner.gi_frame:
+            code, variables = owner.gi_code, roots.local_values(owner.gi_frame)
+            prefix = f"{code.co_name}(): " if roots.is_users(code.co_filename) else ""
+        elif class_file(type(owner)) is not None:
+            prefix, variables = f"{class_name(type(owner))}.", sizes.fields(owner)
+        else:
+            continue
+        names = [name for name, value in variables.items() if value is container]
+        if prefix and names:
+            return prefix + names[0]
+    return ""
 
 
 def _type_ids(objects: list[Any]) -> Iterator[int]:

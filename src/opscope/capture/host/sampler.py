@@ -159,7 +159,11 @@ class Sampler:
     def _plan_next_check(self) -> None:
         steps, allocations = self._steps, self._engine.tensor_allocations()
         parts = _PARTS_WHILE_RISING if self._is_rising else _PARTS_WHILE_LEVEL
-        self._due_step = steps + min(steps // parts + 1, _MOST_STEPS)
+        # A check within a step must not put off the one at its end, which has no temporaries.
+        due_step = steps + min(steps // parts + 1, _MOST_STEPS)
+        self._due_step = min(due_step, self._due_step) if steps < self._due_step else due_step
         # Where there are steps, checks at their ends come first and put this one off.
         wait = allocations // (_PARTS_WHILE_LEVEL if steps else parts)
-        self._due_allocations = allocations + min(max(wait, _FIRST_ALLOCATIONS), _MOST_ALLOCATIONS)
+        due = allocations + min(max(wait, _FIRST_ALLOCATIONS), _MOST_ALLOCATIONS)
+        is_waiting = allocations < self._due_allocations and not steps
+        self._due_allocations = min(due, self._due_allocations) if is_waiting else due

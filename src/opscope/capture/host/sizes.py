@@ -108,7 +108,7 @@ class Sizer:
             parts = self._count(value, weight, size)
             stride = len(parts) // _LONG + 1
             stride += stride > 1 and not stride % 2  # a dict gives keys and values by turns
-            pending += ((part, weight * stride) for part in parts[::stride])
+            pending += ((part, max(weight, stride)) for part in parts[::stride])
         return None if pending else size
 
     def _count(self, value: Any, weight: float, size: Size) -> Sequence[Any]:
@@ -165,7 +165,7 @@ def _is_opaque(cls: type) -> bool:
 
 def heavy_field(engine: Any, items: Sequence[Sequence[Any]]) -> str:
     """The key or attribute under which these like items keep nearly all their bytes, if any."""
-    records = [_fields(item[-1]) for item in items[:4]]
+    records = [fields(item[-1]) for item in items[:4]]
     names = [name for name in records[0] if all(name in r for r in records)] if records else []
     sizer = Sizer(engine, ())
     sizes = {name: sizer.of_typical([[r[name]] for r in records]).bytes for name in names[:64]}
@@ -173,7 +173,8 @@ def heavy_field(engine: Any, items: Sequence[Sequence[Any]]) -> str:
     return heaviest if heaviest and sizes[heaviest] > 0.9 * sum(sizes.values()) else ""
 
 
-def _fields(record: Any) -> dict[str, Any]:
+def fields(record: Any) -> dict[str, Any]:
+    """Those of a dict, a named tuple, or an instance of a class of the user's."""
     cls = type(record)
     if issubclass(cls, tuple):
         names = objects.class_dict(cls).get("_fields", ())

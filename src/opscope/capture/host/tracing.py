@@ -99,7 +99,9 @@ class Tracing:
         )
         growing = self._census.take(grown)
         holders = [each.holder for each in growing]
-        self._session.write_note(notes.Census(before.time_ns, holders), site=0)
+        self._session.write_note(
+            notes.Census(before.time_ns, holders, self._census.new_objects), site=0
+        )
         # The checker follows lines too, and a thread has one tracer.
         if last or self._session.settings.check:
             return

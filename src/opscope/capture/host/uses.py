@@ -17,15 +17,17 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from opscope.capture.holders import objects, roots
-from opscope.capture.holders.source import Sources
+from opscope.capture.holders.source import ATTRIBUTE, Sources
 from opscope.log.notes.host import Use
 
-_MAX_FILES, _MAX_LINES, _MAX_USES = 24, 20_000, 48
+_MAX_FILES, _MAX_LINES, _MAX_USES = 24, 20_000, 16
 _ADDS = {"append", "appendleft", "extend", "insert", "add", "put", "put_nowait", "update"}
 _ADDS |= {"heappush", "insort", "setattr"}
 _LOOKUPS = {"get", "setdefault", "pop"}
 _GLANCES = {"len", "bool", "isinstance", "type", "id", "qsize", "empty", "clear", "getsizeof"}
 _LOADS_A_LIBRARY = {"CDLL", "PyDLL", "LoadLibrary", "load_library", "dlopen", "load", "load_inline"}
+_SAVES = {"dump", "dumps", "save", "savez", "vars", "asdict", "astuple", "__dict__"}
+_LINK = re.compile(r"""(\.|\[['"])?([^\W\d]\w*)""")  # a name in a path, and what leads to it
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _TESTS = (ast.If, ast.IfExp, ast.While, ast.Assert)
@@ -60,6 +62,7 @@ class Uses:
     def __init__(self, files: Iterable[str] = ()) -> None:
         self._sources = Sources()
         self._files: dict[str, _File] = {}
+        self._unnamed: dict[ast.AST, bool] = {}
         frames = [frame for stack in roots.running_frames() for frame in stack]
         # The line that each running function of the user's has come to.
         self._running = {(f.f_code.co_filename, f.f_code.co_name): f.f_lineno or 0 for f in frames}
@@ -71,26 +74,41 @@ class Uses:
 
     def of_path(self, path: str, heavy_field: str = "") -> list[Use]:
         """Those of the last name in a reference path that the user's source knows."""
-        named = re.sub(r" -> (\w+\(\): |closure |default argument )", ".", path)
-        for name in reversed(re.findall(r"\w+", re.sub(r" -> \w+", "", named))):
-            if uses := self.of_name(name, heavy_field):
-                return uses
+        links = _LINK.findall(re.sub(r" -> \w+(?![\w(]| \w)", "", path))
+        while links:
+            mark, name = links.pop()
+            if uses := self.of_name(name, heavy_field, is_member=bool(mark)):
+                owners = self._of_owner(links[-1], is_dict=mark != ".") if links and mark else []
+                return uses + owners
         return []
 
-    def of_name(self, name: str, heavy_field: str = "") -> list[Use]:
-        files = self._mentioning(name)
+    def _of_owner(self, link: tuple[str, str], is_dict: bool) -> list[Use]:
+        """Where a dict or an object is read whole, and the holder within it too."""
+        uses = self.of_name(link[1], is_member=bool(link[0]))
+        if is_dict:
+            return [use for use in uses if use.how in ("whole", "call")]
+        own = self.of_name("self") if link[1] != "self" else []
+        return [use for use in uses + own if use.how == "whole" and use.method in _SAVES]
+
+    def of_name(self, name: str, heavy_field: str = "", is_member: bool = False) -> list[Use]:
+        """A member is an attribute or a key, and has nothing to do with a variable of its name."""
         uses = []
-        for file in files:
+        for file in self._mentioning(name):
             source = self._sources[file.name]
-            names = {name, *(alias for _, alias in source.aliases(source.symbols.get(name, ())))}
+            symbols = {(ATTRIBUTE, name)} if is_member else source.symbols.get(name, set())
+            others = {alias for _, alias in source.aliases(symbols) - symbols}
             for node in file.nodes:
-                if _name(node) in names and not self._is_never_run(file, node):
+                is_named = _name(node) == name and not (is_member and _is_variable(file, node))
+                if (is_named or _name(node) in others) and not self._is_never_run(file, node):
                     how, method = _use(file, node, heavy_field)
-                    if how and (how != "assign" or _name(node) == name):
+                    if how and (how != "assign" or is_named):
                         uses.append(_locate(file, node, how, method))
         uses = [use for use in uses if not self._is_past(use)]
-        uses.sort(key=lambda use: (use.file, use.line))
-        return uses[:: len(uses) // _MAX_USES + 1]
+        # Of very many, some of each sort are enough.
+        sorts = defaultdict(list)
+        for use in sorted(uses, key=lambda use: (use.file, use.line)):
+            sorts[use.how, use.method in _SAVES].append(use)
+        return [use for some in sorts.values() for use in some[:_MAX_USES]]
 
     def accumulator(self, file: str, line: int) -> str:
         """The variable that a line adds to, as `total += x` and `a = np.append(a, x)` do."""
@@ -136,7 +154,10 @@ class Uses:
             return False
         if function.name.startswith("__") or function.decorator_list:
             return False
-        return not any(function.name in f.mentioned for f in self._mentioning(function.name))
+        if function not in self._unnamed:
+            files = self._mentioning(function.name)
+            self._unnamed[function] = not any(function.name in each.mentioned for each in files)
+        return self._unnamed[function]
 
 
 def _name(node: ast.AST) -> str:
@@ -147,6 +168,12 @@ def _name(node: ast.AST) -> str:
     if isinstance(node, ast.Attribute):
         return node.attr
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def _is_variable(file: _File, node: ast.AST) -> bool:
+    """In the body of a class, a name is an attribute."""
+    in_class = isinstance(file.parents.get(file.parents[node]), ast.ClassDef)
+    return isinstance(node, ast.Name) and not in_class
 
 
 def _is_library(file: _File, receiver: ast.expr) -> bool:
@@ -193,7 +220,7 @@ def _use_of_value(file: _File, node: ast.AST, heavy_field: str) -> tuple[str, st
     if isinstance(parent, ast.Attribute):
         method = parent.attr
         if not (isinstance(outer, ast.Call) and outer.func is parent):
-            return ("whole" if isinstance(parent.ctx, ast.Load) else ""), ""
+            return ("whole" if isinstance(parent.ctx, ast.Load) else ""), method
         if method in _LOOKUPS:
             return ("add" if _is_added_to(file, outer) else "key"), method
         if method == "values":
@@ -206,7 +233,7 @@ def _use_of_value(file: _File, node: ast.AST, heavy_field: str) -> tuple[str, st
         unread = callee in _GLANCES or callee in file.defined
         if callee in _ADDS and len(call.args) > 1 and call.args[0] is node:
             return "add", callee
-        return ("" if unread else "whole"), ""
+        return ("" if unread else "whole"), callee
     if isinstance(parent, ast.Compare):
         return ("key" if isinstance(parent.ops[0], (ast.In, ast.NotIn)) else ""), ""
     if isinstance(parent, (ast.For, ast.comprehension)) and parent.iter is node:

@@ -24,7 +24,7 @@ class Use:
     how: str
     function: str = ""
     loop: int = 0  # the first line of the outermost loop around it, within its function
-    method: str = ""
+    method: str = ""  # that is called on it, or the function that it is given to
 
 
 @dataclass
@@ -62,6 +62,7 @@ class Census:
     KIND: ClassVar[str] = "host_census"
     since_ns: int
     holders: list[HostHolder]
+    new_objects: int = 0  # how many more the collector tracks
 
 
 @dataclass
