@@ -109,7 +109,7 @@ def _sizes(trend: Trend, censuses: list[Logged[Census]]) -> dict[str, float]:
         return {path: size * scale for path, size in sizes.items()}
     # The rest is in extensions' objects, if some keep coming and it cannot be in tensors' graphs.
     seen = Counter(holder.path for each in censuses for holder in each.data.holders)
-    opaque = [h.path for h in holders if h.opaque and h.path and not h.tensors]
+    opaque = [h.path for h in holders if h.opaque and h.path and not (h.tensors or h.weak)]
     opaque = [path for path in opaque if seen[path] >= min(len(censuses), 2)]
     scale = 1 + (grown - weighed) / max(sum(sizes[path] for path in opaque), 1)
     return sizes | {path: sizes[path] * scale for path in opaque}

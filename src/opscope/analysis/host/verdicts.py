@@ -52,6 +52,8 @@ def judge(cause: Cause, least: int, has_finished: bool) -> Verdict | None:
     # With neither steps nor tensors, it is the program's loading or saving, unless that killed it.
     if (is_brief and not is_large) or (trend.is_timed and has_finished and not holder):
         return Verdict.BRIEF
+    if holder and holder.weak and not is_large:  # its entries go when their keys are collected
+        return Verdict.GARBAGE
     if _is_slowing(cause):
         return Verdict.SLOWING
     if cause.is_cache:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import sys
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
@@ -130,6 +131,8 @@ class Census:
     def _holders(self, longer: list[_Longer], grown: int) -> list[Growing]:
         """Small containers are looked for only if they matter together, as a dict's lists may."""
         least = _LEAST_SHARE * grown
+        # One new item is no pattern, and not worth a search unless it is most of the growth.
+        longer = [row for row in longer if row.added > 1 or not least < row.size.bytes < grown / 2]
         large = [row for row in longer if row.size.bytes >= least]
         small = [row for row in longer if row.size.bytes < least]
         sought = large + (small if sum(row.size.bytes for row in small) >= 4 * least else [])
@@ -173,6 +176,8 @@ class Census:
     def _holder(self, note: Holder, container: Any) -> HostHolder:
         holder = self._from_note(note, container)
         holder.keyed = issubclass(type(container), dict)
+        newest = sizes.newest_items(container, 1)
+        holder.weak = bool(newest) and issubclass(type(newest[0][0]), weakref.ref)
         if issubclass(type(container), deque):
             holder.bounded |= vars(deque)["maxlen"].__get__(container) is not None
         return holder

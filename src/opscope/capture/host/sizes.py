@@ -91,7 +91,7 @@ class Sizer:
     def of_instances(self, instances: Sequence[Any]) -> Size:
         """For objects that were left out, so that one does not count those that it leads to."""
         size = self.of_typical([gc.get_referents(instance) for instance in instances])
-        size.python += object.__sizeof__(instances[0]) + _HEADER
+        size.python += _basic_size(type(instances[0])) + _HEADER
         size.opaque |= _is_opaque(type(instances[0]))
         return size
 
@@ -127,7 +127,8 @@ class Sizer:
         if kind is Kind.ARRAY:
             size.numpy += weight * sys.modules["numpy"].ndarray.__sizeof__(value)
             return [objects.array_field(value, "base"), *gc.get_referents(value)]
-        own = sized.__sizeof__(value) + _HEADER * gc.is_tracked(value)
+        own = _basic_size(cls) if sized is object else sized.__sizeof__(value)
+        own += _HEADER * gc.is_tracked(value)
         size.python += weight * (own + -own % 16)
         size.opaque |= opaque
         if kind is Kind.FUNCTION:
@@ -144,6 +145,11 @@ class Sizer:
             return 0
         plain = type(tensor) is sys.modules["torch"].Tensor and not base.is_sparse.__get__(tensor)
         return base.numel(tensor) * base.element_size(tensor) if plain else 0
+
+
+def _basic_size(cls: type) -> int:
+    """`object.__sizeof__` would take part of a frame or a generator for a count of items."""
+    return int(vars(type)["__basicsize__"].__get__(cls))
 
 
 def _is_opaque(cls: type) -> bool:

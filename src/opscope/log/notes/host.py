@@ -40,6 +40,7 @@ class HostHolder:
     tensors: bool = False  # they hold tensors, whose size is not counted here
     via: str = "reference"  # as in a `holder` note, or "iterator", or "chain"
     bounded: bool = False
+    weak: bool = False  # its keys or items are weak references
     keyed: bool = False  # it is a dict
     heavy_field: str = ""  # the key or attribute of an item that holds nearly all its bytes
     stores: list[Line] = field(default_factory=list)  # those that may add to it, likeliest first
