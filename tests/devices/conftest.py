@@ -67,12 +67,12 @@ def test_device():
 def pretend_gpu(request, tmp_path_factory):
     import torch
 
-    from opscope.capture.devices import cuda
+    from opscope.capture.devices import cuda, tracker
 
     if not torch.version.cuda:
         pytest.skip("this torch was built without CUDA")
     folder = tmp_path_factory.mktemp("pretend_gpu")
-    headers = [f"-I{include}" for include in (*cuda._header_folders(), cuda._TRACKER.parent)]
+    headers = [f"-I{include}" for include in (*cuda._header_folders(), tracker.FOLDER)]
     driver = folder / "libcuda.so.1"
     request.getfixturevalue("compile_c")(
         "pretend_gpu.c", driver, f"-Wl,-soname,{driver.name}", *headers

@@ -51,7 +51,10 @@ def test_blocks_have_their_lines_and_streams_on_every_thread(training, gpu):
         assert trace.sites[block.site[0]].location.line == gpu.line(TRAINING, text)
         assert bool(block.stream[0]) == (size == 1005)
     waiting = block_of_size(trace, 200 * 2**20 + 1)
-    assert trace.sites[waiting.free_site[0]].location.line == gpu.line(TRAINING, "del waiting")
+    if way in ("history", "python_engine"):  # a stack at a free would take the GIL
+        assert waiting.free_site[0] == 0
+    else:
+        assert trace.sites[waiting.free_site[0]].location.line == gpu.line(TRAINING, "del waiting")
     gradients = trace.blocks.site[trace.blocks.size == 256 * 512 * 4]
     in_backward = [trace.sites[site] for site in gradients if trace.sites[site].node]
     assert len(in_backward) >= 5

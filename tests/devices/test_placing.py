@@ -67,3 +67,13 @@ def test_outputs_are_placed_in_their_operators_though_addresses_recur(seed):
     times = [entry.time for entry in place(entries, sightings, Ledger(Log(), 1), 10**6)]
     assert times == sorted(set(times))
     assert all(begin < entry.time < begin + 900 for entry, begin in truth)
+
+
+@pytest.mark.parametrize("skew", [-300_000, 0, 2000])
+def test_a_historys_own_times_place_a_free_that_nothing_follows(skew):
+    ledger, times = Ledger(Log(), 1), {"alloc": 1_000_500, "free_completed": 2_000_000}
+    entries = [Entry(action, 64, 8, 0, 0, own_ns=time + skew) for action, time in times.items()]
+    made = Sighting(64, 8, 1_009_000, 7, allocated_after=1_000_000)
+    allocated, freed = place(entries, [made], ledger, 10**9)
+    assert 1_000_000 < allocated.time <= 1_009_000
+    assert 2_000_000 <= freed.time < 2_010_000

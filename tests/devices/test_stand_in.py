@@ -108,7 +108,7 @@ def test_without_operators_stacks_come_from_the_history(scenes, test_device):
     assert (scene.trace.segments.alloc_ns == BEFORE).all()
     for site, size in zip(scene.new.site, ("1001", "1002"), strict=True):
         assert test_device.line(PROGRAM, size) in [f.line for f in scene.trace.sites[site].stack]
-    assert scene.lines(scene.new.free_site[:1]) == [test_device.line(PROGRAM, "del first")]
+    assert not scene.new.free_site.any()  # a stack at a free would take the GIL
 
 
 def test_a_long_run_without_steps_is_read_in_batches_and_outlives_its_log(scenes):
@@ -118,7 +118,9 @@ def test_a_long_run_without_steps_is_read_in_batches_and_outlives_its_log(scenes
     assert scene.device.peak_allocated_bytes == scene.facts["peak"]
 
 
-def test_the_programs_own_history_is_left_whole(scenes):
+def test_the_programs_own_history_is_left_whole(scenes, test_device):
+    new = scenes["own_history"].new
+    assert scenes["own_history"].lines(new.free_site[1:2]) == [test_device.line(PROGRAM, "(2002)")]
     assert scenes["own_history"].facts["own"] == [2002, 2003]
 
 

@@ -37,6 +37,8 @@ def categorise_sharded(trace: Trace, category: Column) -> None:
         bool(site.stack and not own) for site, own in zip(trace.sites, callers, strict=True)
     ]
     kept = np.array(by_program)[blocks.free_site] | (blocks.free_ns == NEVER)
+    # A device's history does not say what freed a block. Either way it holds gradients.
+    kept |= (blocks.free_site == 0) & (blocks.device != trace.strings.find("cpu"))
     made[(made == number(_REDUCED)) & ~kept] = number(_COMMUNICATION)
     # A gathered parameter stands in its module for a while, where it is tagged as any other.
     is_open = np.isin(blocks.category, [0, number("parameter")]) & (made > 0)

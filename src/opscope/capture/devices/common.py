@@ -78,8 +78,8 @@ def observe_ooms(
             log_failure(index, size, free)
         session.write_note(OomDetail(limit=limit), site=0)
 
-    attach = getattr(native, f"_{type}_attach_out_of_memory_observer")
-    _listen(session, f"{type} oom", attach, observer)
+    if attach := getattr(native, f"_{type}_attach_out_of_memory_observer", None):  # not on XPU
+        _listen(session, f"{type} oom", attach, observer)
 
 
 def note_card(

@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import os
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from opscope.capture import engine as engines
-from opscope.capture.devices import history
+from opscope.capture.devices import history, tracker
 from opscope.capture.devices.common import (
     FEATURES,
-    DriverTotals,
     Rows,
-    extents,
     feature_rows,
     note_card,
-    observe_ooms,
     on_first_use,
 )
 from opscope.capture.faults import say_once
-from opscope.capture.native.build import BuildError, load_extension
 from opscope.capture.session import Session
-from opscope.log.notes.devices import Attached
 
 _PROVIDER = "CUDA"
-_TRACKER = Path(__file__).parent / "cuda_tracker" / "tracker.cpp"
 _DEFAULT_WORKSPACE_KIB = (8320, 32 * 1024, 128 * 1024)  # by the card's generation and maker
 
 
@@ -55,14 +49,14 @@ def _start(session: Session) -> None:
     elif why := _why_no_tracker(session.engine):
         _admit(
             session,
-            "CUDA memory is read from the allocator's history, which is slower, estimates the times"
-            f" of frees, and loses the latest ones if the process is killed: {why}",
+            "CUDA memory is read from the allocator's history, which is slower, has no lines for"
+            f" frees, and loses the latest ones if the process is killed: {why}",
         )
         options, sizes = {"clear_history": True}, _workspace_sizes()
         history.follow(session, history.Allocator("cuda", torch.cuda, torch._C, options, sizes))
         missing = {"crash_proof": why}
     else:
-        _track(session)
+        tracker.follow(session, load_tracker(), "cuda", torch.cuda, torch._C)
         missing = {}
     session.add_features(feature_rows(_PROVIDER, missing))
 
@@ -101,22 +95,17 @@ def _why_no_tracker(engine: engines.Engine) -> str:
     if torch.version.hip:
         return "the tracker is not built for ROCm"
     if engine.reporter() is None:
-        return "the tracker needs the native engine"
-    tracker = load_tracker()
-    return f"the tracker is unavailable: {tracker}" if isinstance(tracker, str) else ""
+        return tracker.NEEDS_NATIVE
+    built = load_tracker()
+    return built if isinstance(built, str) else ""
 
 
-@cache
 def load_tracker() -> Any:
     """The extension, or why there is none."""
     headers = next((f for f in _header_folders() if (f / "cuda_runtime_api.h").is_file()), None)
     if not headers:
-        return "CUDA's headers were not found; set CUDA_HOME to a toolkit"
-    flags = [f"-I{headers}", f"-I{_TRACKER.parent}", "-lc10_cuda"]
-    try:
-        return load_extension("_opscope_cuda", _TRACKER, "the CUDA tracker", flags)
-    except BuildError as error:
-        return str(error)
+        return "the tracker needs CUDA's headers, which were not found; set CUDA_HOME to a toolkit"
+    return tracker.build("CUDA", f"-I{headers}", f"-I{tracker.FOLDER}", "-lc10_cuda")
 
 
 def _header_folders() -> list[Path]:
@@ -128,21 +117,3 @@ def _header_folders() -> list[Path]:
     for toolkit in map(Path, filter(None, [*toolkits, "/usr/local/cuda", "/usr"])):
         roots += [toolkit, *toolkit.glob("targets/*")]
     return [root / "include" for root in roots]
-
-
-def _track(session: Session) -> None:
-    engine = session.engine
-
-    def live_already() -> list[tuple[int, ...]]:
-        return [
-            (engine.device_number(f"cuda:{segment['device']}"), *extent)
-            for segment in torch.cuda.memory_snapshot()
-            for extent in extents(segment)
-        ]
-
-    load_tracker().attach(engine.reporter())
-    engine.seed_from(live_already)
-    session.write_note(Attached("cuda"), site=0)
-    observe_ooms(session, "cuda", torch._C)
-    driver = DriverTotals(session, torch.cuda, "cuda", lambda: engine.reserving_devices() or b"")
-    session.on_stop.append(driver.finish)

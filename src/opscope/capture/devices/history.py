@@ -47,8 +47,10 @@ class Allocator:
         return getattr(self.native, f"_{self.type}_{name}", None)
 
     def start_afresh(self) -> None:
+        # A stack at each free would take the GIL, which torch_npu can hold while it waits for the
+        # thread that frees.
         self.runtime.memory._record_memory_history(
-            "all", context="all", stacks="python", max_entries=MAX_ENTRIES, **self.record_options
+            "all", context="alloc", stacks="python", max_entries=MAX_ENTRIES, **self.record_options
         )
 
     def stop(self) -> None:
@@ -142,7 +144,8 @@ class History:
             state[segment["device"]] += extents(segment)
 
         for index, trace in enumerate(snapshot["device_traces"]):
-            entries = [] if first else self._stacks.entries(self._unread(trace))
+            unread = [] if first else self._unread(trace)
+            entries = self._stacks.entries(unread, with_free_sites=self._programs_own)
             if not (entries or index in state or index in self._ledgers):
                 continue
             if index not in self._ledgers:

@@ -1,4 +1,4 @@
-"""Ascend NPUs, through torch_npu's allocator history, and CANN's table of features."""
+"""Ascend NPUs, through torch_npu's tracker or else its history, and CANN's table of features."""
 
 from __future__ import annotations
 
@@ -8,19 +8,21 @@ import sys
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from opscope.capture import engine as engines
 from opscope.capture import patches
-from opscope.capture.devices import history
+from opscope.capture.devices import history, tracker
 from opscope.capture.devices.common import FEATURES, Rows, feature_rows, note_card, on_first_use
 from opscope.capture.faults import say_once
 from opscope.capture.session import Session
 from opscope.common.features import Feature, negotiate
 
 _PROVIDER = "Ascend NPU"
-_MISSING = {"crash_proof": "blocks are read from the allocator's history, at steps and in batches"}
+_HEADER = "include/torch_npu/csrc/core/npu/NPUCachingAllocator.h"
 
 _CANN_LIBRARY = "libmsprofiler.so"
 _CALLS = ("aclprofGetSupportedFeaturesV2", "aclprofGetSupportedFeatures")
@@ -30,8 +32,12 @@ _MOST_RECORDS = 4096
 
 
 def features() -> Rows:
-    reason = _why_unavailable()
-    rows = feature_rows(_PROVIDER, dict.fromkeys(FEATURES, reason) if reason else _MISSING)
+    if reason := _why_unavailable():
+        missing = dict.fromkeys(FEATURES, reason)
+    else:
+        built = _load_tracker(engines.load().engine)
+        missing = {"crash_proof": built} if isinstance(built, str) else {}
+    rows = feature_rows(_PROVIDER, missing)
     return rows + cann_features(expected=bool(find_spec("torch_npu")))
 
 
@@ -68,13 +74,31 @@ def _wait_for_use(session: Session, runtime: Any) -> None:
 def _start(session: Session, runtime: Any) -> None:
     for index in range(runtime.device_count()):
         note_card(session, f"npu:{index}", "ASCEND_RT_VISIBLE_DEVICES")
-    missing = _MISSING
+    built, native = _load_tracker(session.engine), sys.modules["torch_npu"]._C
+    missing = {"crash_proof": built} if isinstance(built, str) else {}
     try:
-        history.follow(session, history.Allocator("npu", runtime, sys.modules["torch_npu"]._C))
-    except history.Unsupported as error:
+        if missing:
+            history.follow(session, history.Allocator("npu", runtime, native))
+        else:
+            tracker.follow(session, built, "npu", runtime, native)
+    except (history.Unsupported, RuntimeError) as error:  # as with a pluggable allocator
         say_once(f"NPU memory is approximate, and lacks reserved memory and OOMs: {error}")
         missing = dict.fromkeys(FEATURES, str(error))
     session.add_features(feature_rows(_PROVIDER, missing) + cann_features(expected=True))
+
+
+def _load_tracker(engine: engines.Engine) -> Any:
+    """The extension, or why there is none. torch_npu's wheel has CANN's headers as well."""
+    root = Path(str(sys.modules["torch_npu"].__file__)).parent
+    if engine.reporter() is None:
+        return tracker.NEEDS_NATIVE
+    if not tracker.is_declared_in(root / _HEADER):
+        return "this torch_npu has no tracker, so its history is read at steps and in batches"
+    api = Path(torch.__file__).parent / "include/torch/csrc/api/include"
+    includes = root / "include", root / "include/third_party/acl/inc", api
+    version = getattr(sys.modules["torch_npu"], "__version__", "")  # so that each has its own build
+    flags = [f"-DOPSCOPE_NPU_VERSION={version}", f"-L{root / 'lib'}", "-ltorch_npu"]
+    return tracker.build("NPU", *(f"-I{folder}" for folder in includes), *flags)
 
 
 def cann_features(expected: bool) -> Rows:

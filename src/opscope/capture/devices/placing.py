@@ -1,9 +1,9 @@
-"""Places the entries of an allocator's history, which have an order and no times, among operators.
+"""Places the entries of an allocator's history, which may have no times, among operators.
 
 The engine notes when an operator first meets each storage. That is an upper bound on the time of
 its allocation, and of every entry before it. Entries go as late as those bounds allow, so a block
 never seems to be freed before its last use. Their order, and so the peak, is the history's own
-whatever is matched.
+whatever is matched. An entry's own time, where it has one, is a closer bound.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from opscope.capture.devices.ledger import Ledger
 
 _CAPTURE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CLOCK_SLACK_NS = 5000
 _NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cu", ".h")
 _ACTIONS = {"alloc", "free_completed", "oom"}
 _ACTIONS |= {"segment_alloc", "segment_free", "segment_map", "segment_unmap"}
@@ -36,6 +37,7 @@ class Entry:
     site: int
     time: int = 0
     pool: int = 0
+    own_ns: int | None = None  # by the allocator's clock, rounded up
 
 
 class Sighting(NamedTuple):
@@ -53,7 +55,8 @@ class Stacks:
         self._engine = engine
         self._sites: dict[tuple[tuple[str, int, str], ...], int] = {(): 0}
 
-    def entries(self, trace: list[dict[str, Any]]) -> list[Entry]:
+    def entries(self, trace: list[dict[str, Any]], with_free_sites: bool) -> list[Entry]:
+        """A free that took no stack of its own repeats that of its allocation."""
         entries = []
         known: dict[tuple[int, ...], int] = {}  # within a snapshot, equal frames are one object
         requested: dict[int, int] = {}
@@ -65,10 +68,12 @@ class Stacks:
                 key = tuple(map(id, frames))
                 site = known[key] if key in known else known.setdefault(key, self._site(frames))
             if action == "free_requested":
-                requested[address] = site
+                requested[address] = site if with_free_sites else 0
             elif action in _ACTIONS:
                 pool = pool_number(item.get("pool_id", (0, 0)))
-                entries.append(Entry(action, address, item["size"], item["stream"], site, 0, pool))
+                own_ns = 1000 * (item["time_us"] + 1) if "time_us" in item else None
+                fields = address, item["size"], item["stream"], site
+                entries.append(Entry(action, *fields, pool=pool, own_ns=own_ns))
         return entries
 
     def _site(self, frames: list[dict[str, Any]]) -> int:
@@ -96,6 +101,13 @@ def place(
         bounds[last] = min(bounds.get(last, until), matches[position].time)
     for position in outputs:
         entries[position].site = matches[position].site
+    # The allocator's clock is only close to ours. If it puts an output before its operator began,
+    # or an entry before the last reading, it is behind by at least that.
+    earliest = {0: ledger.read_ns} | {at: matches[at].allocated_after + 1 for at in outputs}
+    own = {at: entry.own_ns for at, entry in enumerate(entries) if entry.own_ns is not None}
+    behind = max([0, *(time - own[at] for at, time in earliest.items() if at in own)])
+    for position, own_ns in own.items():
+        bounds[position] = min(bounds.get(position, until), own_ns + behind + _CLOCK_SLACK_NS)
     time = until + 1
     for position in reversed(range(len(entries))):
         entries[position].time = time = min(time - 1, bounds.get(position, until))

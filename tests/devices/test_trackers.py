@@ -1,0 +1,57 @@
+"""The tracker on XPU and NPU, built against torch's TraceEntry and a stand-in for each library."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from opscope.analysis.options import Options
+from opscope.analysis.summary import summarise
+from opscope.api.loading import load_trace
+
+MIB = 2**20
+NPU_HEADER = """
+#include <c10/core/CachingDeviceAllocator.h>
+namespace c10::xpu::XPUCachingAllocator {
+using CachingDeviceAllocator::TraceEntry;
+void attachAllocatorTraceTracker(CachingDeviceAllocator::AllocatorTraceTracker);
+}
+namespace c10_npu {
+namespace NPUCachingAllocator = c10::xpu::XPUCachingAllocator;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(test_device, tmp_path_factory):
+    from opscope.capture.devices import npu, tracker, xpu
+    from opscope.capture.native.build import torch_flags
+
+    if not tracker.is_declared_in(xpu._HEADER):
+        pytest.skip("this torch has no tracker for XPU")
+    folder = tmp_path_factory.mktemp("trackers")
+    header, library = folder / npu._HEADER, folder / "lib/libc10_xpu.so"
+    header.parent.mkdir(parents=True)
+    header.write_text(NPU_HEADER)
+    library.parent.mkdir()
+    source = Path(__file__).with_name("stand_in") / "tracked.cpp.in"
+    flags = [*torch_flags(), "-O0", "-fvisibility=default", f"-Wl,-soname,{library.name}"]
+    subprocess.run(["c++", "-x", "c++", source, *flags, "-o", library], check=True)
+    library.with_name("libtorch_npu.so").symlink_to(library)
+    machine = type(test_device)(**test_device.environment | {"LIBRARY_PATH": str(library.parent)})
+    machine.run_each((0, "trackers.py", folder, "xpu"), (0, "trackers.py", folder, "npu"))
+    return folder
+
+
+@pytest.mark.parametrize("type", ["xpu", "npu"])
+def test_blocks_segments_and_failures_are_logged_as_they_happen(folder, test_device, type):
+    trace = load_trace(folder / type)
+    report = summarise(trace, Options())
+    device = report.devices[f"{type}:0"]
+    assert "crash_proof" in trace.features and not device.approximate
+    assert (device.peak_allocated_bytes, device.final_allocated_bytes) == (3 * MIB + 1001, 1001)
+    assert (device.peak_reserved_bytes, device.capacity_bytes) == (22 * MIB, 64 * MIB)
+    assert trace.ooms.size.tolist() == [100 * MIB] and trace.ooms.device_free[0] == 40 * MIB
+    (freed,) = trace.blocks.free_site[trace.blocks.size == 3 * MIB]
+    lines = [frame.line for frame in trace.sites[freed].stack]
+    assert test_device.line("trackers.py", "free_requested") in lines
