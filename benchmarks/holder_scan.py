@@ -18,8 +18,8 @@ from torch import nn
 
 import opscope
 from opscope.analysis import leaks
+from opscope.analysis.context import Context
 from opscope.analysis.options import Options
-from opscope.analysis.study import Study
 from opscope.capture.holders.scan import Scan
 from opscope.trace.model import NEVER, Accesses, Blocks, Ops, Process, Steps, Trace
 from opscope.trace.sites import Frame, Site
@@ -121,11 +121,11 @@ def main():
         shares = (f"{level} {scan_share(build, level)}" for level in ("ops", "memory"))
         print(f"{build.__name__:13}", *shares, sep="   ")
 
-    study = Study(long_trace(count), Options())
-    assert study.timelines  # shared with the other passes
+    context = Context(long_trace(count), Options())
+    assert context.timelines  # shared with the other passes
     tracemalloc.start()
     began = time.process_time()
-    (finding,) = leaks.find(study)
+    (finding,) = leaks.find(context)
     seconds, peak = time.process_time() - began, tracemalloc.get_traced_memory()[1]
     print(f"{count:,} blocks: {seconds:.2f} s, {peak / 1e6:.0f} MB; {finding.message}")
 

@@ -15,9 +15,9 @@ import torch
 
 import opscope
 from opscope.analysis import postmortem, waste
+from opscope.analysis.context import Context
 from opscope.analysis.diff.compare import compare
 from opscope.analysis.options import Options
-from opscope.analysis.study import Study
 from opscope.api.loading import load_trace
 from opscope.trace.model import NEVER
 
@@ -95,12 +95,12 @@ def main(operators=10_000_000):
     trace = long_run(False, operators)
     sizes = len(trace.ops), len(trace.accesses), len(trace.blocks)
     print("{:,} operators, {:,} accesses, {:,} blocks".format(*sizes))
-    study = Study(trace, Options())
-    _, baseline = measure("timeline", lambda: Study(trace, Options()).timelines)
-    assert study.timelines
-    findings, _ = measure("waste", lambda: waste.find(study), baseline)
+    context = Context(trace, Options())
+    _, baseline = measure("timeline", lambda: Context(trace, Options()).timelines)
+    assert context.timelines
+    findings, _ = measure("waste", lambda: waste.find(context), baseline)
     assert findings[0].kind == "late_free", findings
-    measure("post-mortem", lambda: postmortem.find(study), baseline)
+    measure("post-mortem", lambda: postmortem.find(context), baseline)
     other = long_run(True, operators)
     measure("diff", lambda: compare(trace, other), baseline)
 

@@ -10,8 +10,8 @@ from support import cli, line_of, python, report, write_program
 
 import opscope
 from opscope.analysis import leaks
+from opscope.analysis.context import Context
 from opscope.analysis.options import Options
-from opscope.analysis.study import Study
 from opscope.trace.model import NEVER, Blocks, Process, Steps, Trace
 
 PROGRAM = """
@@ -128,7 +128,7 @@ def test_a_leak_among_blocks_with_no_stacks(seed):
         )
         trace.blocks = Blocks(sizes, trace.strings.add("npu:0"), alloc_ns=alloc, free_ns=free)
         trace.steps = Steps(100 * np.arange(steps), 100 * np.arange(steps) + 100, np.arange(steps))
-        study = Study(trace, Options())
-        found = [finding.bytes_per_step for finding in leaks.find(study)]
+        context = Context(trace, Options())
+        found = [finding.bytes_per_step for finding in leaks.find(context)]
         assert found == [pytest.approx(size, rel=0.1)] * leaking
-        assert leaks.explained_blocks(study)[sizes == size].any() == leaking
+        assert leaks.explained_blocks(context)[sizes == size].any() == leaking

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from opscope.capture.part import Part
+from opscope.capture.log_files import LogFiles
 from opscope.log import reader
 from opscope.log.notes import SiteRef
 from opscope.trace.notes import notes_of
@@ -27,7 +27,7 @@ class Cache:
 
 
 def test_notes_are_validated_and_their_sites_resolved(tmp_path):
-    log = Part(str(tmp_path), 2**20, print)
+    log = LogFiles(str(tmp_path), 2**20, print)
     log.write_meta({"pid": 1})
     log.define("string", 1, "train.py")
     log.define("frame", 1, 0, 1, 7, 1)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from opscope.analysis.context import Context
 from opscope.analysis.results import MAX_FINDING_BLOCKS, SEVERITIES, Finding, place, related
-from opscope.analysis.study import Study
 from opscope.common.units import counted
 from opscope.log.codes import Role
 from opscope.log.notes.checks import (
@@ -30,9 +30,9 @@ from opscope.trace.sites import Frame, Site, user_frame
 KINDS = RULES | WATCH
 
 
-def find(study: Study) -> list[Finding]:
+def find(context: Context) -> list[Finding]:
     """Errors first, and among them the earliest: what comes later may only follow from it."""
-    trace = study.trace
+    trace = context.trace
     counts = {
         (note.process, cause): count
         for note in notes_of(trace, Counts)
@@ -61,16 +61,16 @@ def find(study: Study) -> list[Finding]:
     return sorted(findings.values(), key=lambda finding: SEVERITIES.index(finding.severity))
 
 
-def blind_spots(study: Study) -> dict[str, str]:
-    ran = {rule for note in notes_of(study.trace, Scope) for rule in note.data.rules}
+def blind_spots(context: Context) -> dict[str, str]:
+    ran = {rule for note in notes_of(context.trace, Scope) for rule in note.data.rules}
     if ran:
         why = "left out by --check-rules"
-    elif "check" in study.trace.features:
+    elif "check" in context.trace.features:
         why = "the checker did not start"
     else:
         why = "needs run --check"
     missing = {rule: why for rule in RULES if rule not in ran}
-    if ran and any(device != "cpu" for device in study.timelines):
+    if ran and any(device != "cpu" for device in context.timelines):
         missing["races between streams"] = "--check waits for each operator, which hides them"
         if "out_of_bounds" in ran:
             missing["writes past a device's blocks"] = "only CPU blocks have red zones"

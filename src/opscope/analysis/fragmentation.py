@@ -9,9 +9,9 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
+from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, fold, place, related
-from opscope.analysis.study import Study
 from opscope.analysis.timeline import replay
 from opscope.common.units import counted, format_bytes
 from opscope.trace.model import BEFORE, Blocks, Segments, Trace
@@ -159,24 +159,24 @@ def _describe_cap(limit: int) -> str:
     return "So a cap on the process, such as a memory fraction, was most likely in the way."
 
 
-def find(study: Study) -> list[Finding]:
-    trace = study.trace
+def find(context: Context) -> list[Finding]:
+    trace = context.trace
     caches = set(zip(trace.segments.process.tolist(), trace.segments.device.tolist(), strict=True))
-    found = [f for process, device in sorted(caches) if (f := _examine(study, device, process))]
+    found = [f for process, device in sorted(caches) if (f := _examine(context, device, process))]
     found.sort(key=lambda finding: -finding.bytes)
     return fold(found, lambda finding: finding.location or finding.device)
 
 
-def blind_spots(study: Study) -> dict[str, str]:
-    trace = study.trace
-    only_cpu = set(study.timelines) == {"cpu"}  # which has no cache to fragment
+def blind_spots(context: Context) -> dict[str, str]:
+    trace = context.trace
+    only_cpu = set(context.timelines) == {"cpu"}  # which has no cache to fragment
     if only_cpu or "segments" in trace.features or len(trace.segments):
         return {}
     return {"fragmentation": "the allocator's segments were not recorded"}
 
 
-def _examine(study: Study, device: int, process: int) -> Finding | None:
-    trace, ooms = study.trace, study.trace.ooms
+def _examine(context: Context, device: int, process: int) -> Finding | None:
+    trace, ooms = context.trace, context.trace.ooms
     for row in np.flatnonzero((ooms.device == device) & (ooms.process == process))[-1:]:
         if (cause := explain_oom(trace, row)) and cause.fragmented:
             cache, pool = _cache_at(trace, device, process, ooms.time_ns[row]), ooms.pool[row]
@@ -188,7 +188,7 @@ def _examine(study: Study, device: int, process: int) -> Finding | None:
     allocated = replay(blocks.alloc_ns[own], blocks.free_ns[own], blocks.size[own])
     own = (segments.device == device) & (segments.process == process)
     reserved = replay(segments.alloc_ns[own], segments.free_ns[own], segments.size[own])
-    enough = max(_MIN_BYTES, study.options.of(Thresholds).fragmentation_min_share * reserved.peak)
+    enough = max(_MIN_BYTES, context.options.of(Thresholds).fragmentation_min_share * reserved.peak)
     if reserved.peak - allocated.peak < enough:
         return None
     # Between peaks most of a healthy cache is free. Gaps cost only when it is fullest, or grows.

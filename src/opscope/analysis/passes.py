@@ -1,6 +1,6 @@
 """The passes that make findings, in order, and what they declare.
 
-Each has `KINDS`, `find(study)` for its findings, worst first, and `blind_spots(study)` for the
+Each has `KINDS`, `find(context)` for its findings, worst first, and `blind_spots(context)` for the
 kinds that it cannot look for, each with the reason. One that can be tuned has `Thresholds`.
 """
 

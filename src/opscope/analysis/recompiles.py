@@ -10,9 +10,9 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
+from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
 from opscope.analysis.results import Finding, fold, place, related
-from opscope.analysis.study import Study
 from opscope.common.paths import Owner, owner
 from opscope.common.units import counted, format_bytes, format_duration
 from opscope.log.notes.compiling import Compilation
@@ -45,8 +45,8 @@ class Thresholds(Struct, frozen=True):
     ] = 4
 
 
-def find(study: Study) -> list[Finding]:
-    trace, least = study.trace, study.options.of(Thresholds).recompile_min_count
+def find(context: Context) -> list[Finding]:
+    trace, least = context.trace, context.options.of(Thresholds).recompile_min_count
     by_guard: dict[object, list[Logged[Compilation]]] = defaultdict(list)
     latest: dict[object, list[Logged[Compilation]]] = {}  # the group of a function's last compile
     for note in notes_of(trace, Compilation):
@@ -60,8 +60,8 @@ def find(study: Study) -> list[Finding]:
     return fold(found, lambda finding: finding.location)
 
 
-def blind_spots(study: Study) -> dict[str, str]:
-    if "endings" in study.trace.features:
+def blind_spots(context: Context) -> dict[str, str]:
+    if "endings" in context.trace.features:
         return {}
     return {"recompile": "only a recording made by opscope tells what was compiled"}
 

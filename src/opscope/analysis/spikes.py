@@ -9,10 +9,10 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.steps import main_steps
-from opscope.analysis.study import Study
 from opscope.analysis.timeline import envelope, in_detail, live_blocks
 from opscope.common.units import format_bytes
 from opscope.trace.lookup import at_rows
@@ -58,14 +58,14 @@ class _Spike:
         return f"Its input is {self.input.size}, where {self.input.typical_size} is typical."
 
 
-def find(study: Study) -> list[Finding]:
+def find(context: Context) -> list[Finding]:
     findings = []
-    ratio = study.options.of(Thresholds).spike_ratio
-    for device, timeline in study.timelines.items():
-        peak, ooms = timeline.peak, study.trace.ooms
-        if study.trace.strings.find(device) in ooms.device:  # the OOM's own finding tells of it
+    ratio = context.options.of(Thresholds).spike_ratio
+    for device, timeline in context.timelines.items():
+        peak, ooms = timeline.peak, context.trace.ooms
+        if context.trace.strings.find(device) in ooms.device:  # the OOM's own finding tells of it
             continue
-        spike = _spike_at(study, device, timeline.peak_ns, peak, ratio)
+        spike = _spike_at(context, device, timeline.peak_ns, peak, ratio)
         if not spike or peak - spike.other_peak < _LEAST_BYTES:
             continue
         finding = Finding(
@@ -86,21 +86,21 @@ def find(study: Study) -> list[Finding]:
     return findings
 
 
-def blind_spots(study: Study) -> dict[str, str]:
-    if "allocations" in study.trace.features or len(study.trace.blocks):
+def blind_spots(context: Context) -> dict[str, str]:
+    if "allocations" in context.trace.features or len(context.trace.blocks):
         return {}
     return dict.fromkeys(KINDS, "no allocations were recorded")
 
 
-def add_to_oom(study: Study, finding: Finding) -> None:
+def add_to_oom(context: Context, finding: Finding) -> None:
     """Say so if the request that ended the job came in a step with an unusual input."""
-    trace, device = study.trace, finding.device or ""
+    trace, device = context.trace, finding.device or ""
     failures = trace.ooms.time_ns[trace.ooms.device == trace.strings.find(device)]
     if finding.severity != "error" or not len(failures):
         return
     time_ns = int(failures.max())
-    needed = int(study.timelines[device].at(time_ns)) + finding.bytes
-    if spike := _spike_at(study, device, time_ns, needed, _LARGER):
+    needed = int(context.timelines[device].at(time_ns)) + finding.bytes
+    if spike := _spike_at(context, device, time_ns, needed, _LARGER):
         finding.message += (
             f" Step {spike.step} is unlike the others, whose typical peak is"
             f" {format_bytes(spike.typical_peak)}. {spike.describe_input()}"
@@ -110,8 +110,10 @@ def add_to_oom(study: Study, finding: Finding) -> None:
         finding.remedy = f"{_REMEDY} {finding.remedy}"
 
 
-def _spike_at(study: Study, device: str, time_ns: int, level: int, ratio: float) -> _Spike | None:
-    trace, timeline = study.trace, study.timelines[device]
+def _spike_at(
+    context: Context, device: str, time_ns: int, level: int, ratio: float
+) -> _Spike | None:
+    trace, timeline = context.trace, context.timelines[device]
     steps = main_steps(trace)
     row = int(np.searchsorted(steps.end_ns, time_ns, "right"))
     if len(steps) <= _FEWEST_STEPS or row == 0:  # the first step also sets things up

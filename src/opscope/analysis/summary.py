@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from opscope.analysis import host, leaks
+from opscope.analysis.context import Context
 from opscope.analysis.device_time import device_time
 from opscope.analysis.host.usage import host_usage
 from opscope.analysis.operators import operator_costs
@@ -12,7 +13,6 @@ from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import SEVERITIES, Counts, Finding, ProcessSummary, Report, Source
 from opscope.analysis.step_time import step_time
 from opscope.analysis.steps import main_steps
-from opscope.analysis.study import Study
 from opscope.analysis.suppressions import unsuppressed
 from opscope.analysis.what_if import what_if
 from opscope.log.codes import Origin
@@ -20,14 +20,14 @@ from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace
 
 
 def summarise(trace: Trace, options: Options) -> Report:
-    study = Study(trace, options)
+    context = Context(trace, options)
     findings: list[Finding] = []
     not_analysed: dict[str, str] = {}
     for analysis in PASSES:
-        findings += analysis.find(study)
-        not_analysed |= analysis.blind_spots(study)
+        findings += analysis.find(context)
+        not_analysed |= analysis.blind_spots(context)
     kept = unsuppressed(findings, options.suppress)
-    devices = {name: explain_peak(trace, name, line) for name, line in study.timelines.items()}
+    devices = {name: explain_peak(trace, name, line) for name, line in context.timelines.items()}
     if "cpu" in devices:
         devices["cpu"].lower_bound = any(process.engine == "python" for process in trace.processes)
     begin, end = trace.span()
@@ -51,8 +51,8 @@ def summarise(trace: Trace, options: Options) -> Report:
         operators=operator_costs(trace),
         step_time=step_time(trace),
         device_time=device_time(trace),
-        explained_growth=leaks.explained_growth(study) + host.explained_growth(study),
-        what_if=what_if(study, kept),
+        explained_growth=leaks.explained_growth(context) + host.explained_growth(context),
+        what_if=what_if(context, kept),
         not_analysed=not_analysed,
         caveats=list(trace.caveats),
     )

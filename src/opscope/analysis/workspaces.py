@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from opscope.analysis.context import Context
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place
-from opscope.analysis.study import Study
 from opscope.common.units import format_bytes
 from opscope.trace.model import NEVER, WORKSPACE, Trace
 from opscope.trace.sites import user_frame
@@ -17,8 +17,8 @@ _MIN_STEPS = 5
 _POOLED_STREAMS = 32  # `torch.cuda.Stream()` hands these out in turn, so the growth ends there
 
 
-def find(study: Study) -> list[Finding]:
-    trace, blocks = study.trace, study.trace.blocks
+def find(context: Context) -> list[Finding]:
+    trace, blocks = context.trace, context.trace.blocks
     rows = np.flatnonzero(blocks.category == trace.strings.find(WORKSPACE))
     rows = rows[blocks.free_ns[rows] == NEVER]
     owners = np.stack([blocks.process[rows], blocks.device[rows]], axis=1)
@@ -26,7 +26,7 @@ def find(study: Study) -> list[Finding]:
     return [finding for group in groups if (finding := _growth(trace, group))]
 
 
-def blind_spots(study: Study) -> dict[str, str]:
+def blind_spots(context: Context) -> dict[str, str]:
     return {}
 
 

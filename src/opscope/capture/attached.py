@@ -236,6 +236,6 @@ def _name_holders(session: Session) -> None:
         for name in sorted(held, key=size, reverse=True)[:_MAX_HOLDERS]:
             for key, block in held[name]:
                 if not block.category:
-                    engine.tag(walk.seen[key], session.part.label(f"held by {name}"), 0, True)
+                    engine.tag(walk.seen[key], session.files.label(f"held by {name}"), 0, True)
                 elif not block.module:
-                    engine.tag(walk.seen[key], block.category, session.part.module(name, ""), True)
+                    engine.tag(walk.seen[key], block.category, session.files.module(name, ""), True)

@@ -43,12 +43,12 @@ class Block(NamedTuple):
 
 
 class Engine(Protocol):
-    """Labels and modules are numbers from `Part`. Between recordings, calls do nothing."""
+    """Labels and modules are numbers from `LogFiles`. Between recordings, calls do nothing."""
 
     def start(
         self,
         folder: bytes,
-        volume_bytes: int,
+        quota_bytes: int,
         spare_bytes: int,
         clock_offset: int,
         inherited: list[int] | None,

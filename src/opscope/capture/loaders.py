@@ -29,7 +29,7 @@ def attach(session: Session) -> None:
 class _Waits:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._notes_left = min(_MOST_NOTES, session.part.volume_bytes // _BYTES_A_NOTE)
+        self._notes_left = min(_MOST_NOTES, session.files.quota_bytes // _BYTES_A_NOTE)
         self._shortest_ns = 0  # the first is noted however short, to show that loaders are timed
 
     def wrap(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -155,7 +155,7 @@ class _Modules:
         for path, module in reversed(list(Module.named_modules(root))):
             # torch.compile's wrapper is not part of the path that the user knows.
             path = ".".join(part for part in path.split(".") if part != "_orig_mod")
-            key, number = id(module), self.session.part.module(root_name, path)
+            key, number = id(module), self.session.files.module(root_name, path)
             named[key] = weakref.ref(module, lambda _, key=key: forget(key)), number  # type: ignore[misc]
             engine.name_module(key, number)
             self._tag(module, number)

@@ -21,7 +21,7 @@ _BYTES_A_NOTE = 256  # four times its size, so that these take a quarter of the 
 class _Saves:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._notes_left = session.part.volume_bytes // _BYTES_A_NOTE
+        self._notes_left = session.files.quota_bytes // _BYTES_A_NOTE
         self._sites: set[int] = set()
 
     def note(self, storage: Any) -> None:
@@ -63,13 +63,13 @@ def _watch_escapes(session: Session) -> None:
     native: Any = session.engine
     with session.muted():
         sample = torch.empty(0, device="cpu")
-    native.watch_escapes(exits, sample, session.part.volume_bytes // (4 * _BYTES_A_NOTE))
+    native.watch_escapes(exits, sample, session.files.quota_bytes // (4 * _BYTES_A_NOTE))
     session.cleanup.callback(native.unwatch_escapes)
 
 
 def _watch_collector(session: Session) -> None:
     native: Any = session.engine
-    callback = partial(native.on_collection, session.part.label(COLLECTOR_SCOPE))
+    callback = partial(native.on_collection, session.files.label(COLLECTOR_SCOPE))
     gc.callbacks.append(callback)
 
     @session.cleanup.callback

@@ -17,8 +17,8 @@ import torch
 from opscope.capture import custom_ops
 from opscope.capture import engine as engines
 from opscope.capture.faults import contained
+from opscope.capture.log_files import LogFiles, disk_budget
 from opscope.capture.names import Names
-from opscope.capture.part import Part, disk_budget
 from opscope.capture.tensors import sparse_parts, tensors_in
 from opscope.common.paths import Owner, owner
 from opscope.common.secrets import mask_command, mask_text
@@ -62,20 +62,20 @@ class Session:
         self._detailed = parse_steps(settings.steps) if settings.steps else None
         self._thread = _ThreadState()
         self._max_size, spare_bytes = disk_budget(settings.path, settings.max_size)
-        self.part = Part(settings.path, self._max_size, self.engine.fail)
-        self._pauses_left = self.part.volume_bytes // _BYTES_A_PAUSE
-        self._names = Names(self.part.volume_bytes, self.caveat)
+        self.files = LogFiles(settings.path, self._max_size, self.engine.fail)
+        self._pauses_left = self.files.quota_bytes // _BYTES_A_PAUSE
+        self._names = Names(self.files.quota_bytes, self.caveat)
         self.write_meta()
-        folder, part = os.fsencode(self.part.folder), self.part
+        folder, files = os.fsencode(self.files.folder), self.files
         self.engine.start(
-            folder, part.volume_bytes, spare_bytes, part.clock_offset, inherited, self._serve
+            folder, files.quota_bytes, spare_bytes, files.clock_offset, inherited, self._serve
         )
         self._choose_detail()
         custom_ops.observe("recording", settings.level == "ops")
         self.cleanup.callback(custom_ops.observe, "recording", False)
 
     def write_meta(self) -> None:
-        self.part.write_meta(
+        self.files.write_meta(
             {
                 "pid": os.getpid(),
                 "parent_pid": os.getppid(),
@@ -102,11 +102,6 @@ class Session:
         if handler := self.requests.get(request):
             self._timed(handler)
 
-    def note(self, kind: str, data: dict[str, Any], site: int | None = None) -> None:
-        """Log evidence. Keys named `site` or `*_site`, at any depth, hold sites' numbers."""
-        site = self.engine.site() if site is None else site
-        self.part.define("note", kind, self.engine.now() or self.part.now(), site or 0, data)
-
     def _timed(self, task: Callable[[], None]) -> None:
         """Note opscope's own long tasks, so that their time is not blamed on the program."""
         began = time.monotonic_ns()
@@ -119,7 +114,7 @@ class Session:
     def write_note(self, note: Note, site: int | None = None) -> None:
         """Log one of `opscope.log.notes`, by default at the caller's site."""
         site = self.engine.site() if site is None else site
-        self.part.write_note(note, self.engine.now() or self.part.now(), site or 0)
+        self.files.write_note(note, self.engine.now() or self.files.now(), site or 0)
 
     def caveat(self, text: str) -> None:
         """A sentence for the report, on what this recording lacks."""
@@ -169,7 +164,7 @@ class Session:
 
     def _write_step(self, source: str, time_ns: int, levels: list[tuple[int, int, int]]) -> None:
         code = contract.STEP_SOURCES.index(source)
-        self.part.write_steps(
+        self.files.write_steps(
             (time_ns, self.step, allocated, peak, self.driver_bytes(device), device, code)
             for device, allocated, peak in levels
         )
@@ -180,7 +175,7 @@ class Session:
         self.engine.record_operators(self.settings.level == "ops" and chosen)
 
     def mark(self, name: str) -> None:
-        self.engine.mark(self.part.label(self._names.bounded(name)))
+        self.engine.mark(self.files.label(self._names.bounded(name)))
 
     @contextlib.contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -195,9 +190,9 @@ class Session:
         self._thread.scope = path
         if self.closed:  # the engine may be making another recording, with other numbers
             return
-        label = self.part.label(self._names.bounded(path)) if path else 0
+        label = self.files.label(self._names.bounded(path)) if path else 0
         submitter = self._thread.submitter
-        self.engine.set_scope(self.part.submitted(submitter, label) if submitter else label)
+        self.engine.set_scope(self.files.submitted(submitter, label) if submitter else label)
 
     def submitting_site(self) -> int:
         """Work that submits more work passes its own submitter on, so that sites stay few."""
@@ -222,12 +217,12 @@ class Session:
 
     def tag(self, value: Any, category: str, module: int = 0, earlier: bool = False) -> None:
         """Give a category to the tensors in `value`."""
-        number = self.part.label(category)
+        number = self.files.label(category)
         self._tag_tensors(tensors_in(value), number, module, earlier)
 
     @contained
     def label(self, value: Any, name: str) -> None:
-        number = self.part.label(self._names.bounded(name), by_user=True)
+        number = self.files.label(self._names.bounded(name), by_user=True)
         self._tag_tensors(tensors_in(value, attributes=True), number, 0, False)
 
     def _tag_tensors(self, tensors: Iterable[Any], label: int, module: int, earlier: bool) -> None:
@@ -247,11 +242,11 @@ class Session:
         finally:
             self.closed = True
             self.engine.stop()
-            self.part.close()
+            self.files.close()
 
     def abandon(self) -> None:
         """Let go of the parent's recording, in a forked child."""
         self.closed = True
-        self.part.abandon()
+        self.files.abandon()
         self.engine.stop()
         contained(self.cleanup.close)()

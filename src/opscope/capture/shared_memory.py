@@ -28,7 +28,7 @@ class _Transfers:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._notes_left = session.part.volume_bytes // _BYTES_A_NOTE
+        self._notes_left = session.files.quota_bytes // _BYTES_A_NOTE
 
     def wrap(self, store: Callable[..., None]) -> Callable[..., None]:
         def note_and_store(cache: Any, key: Any, reference: Any) -> None:

@@ -44,7 +44,7 @@ class _Sources:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._began_ns = loaded_by_ns or time.time_ns()
-        self._bytes_left = min(_MAX_BYTES, session.part.volume_bytes // 4)
+        self._bytes_left = min(_MAX_BYTES, session.files.quota_bytes // 4)
         self._noted: dict[str, bool] = {}
         self._offset = 0
         self._steps = 0
@@ -67,7 +67,7 @@ class _Sources:
                 self._session.write_note(AllSources(), site=0)
 
     def _files_in_stacks(self) -> list[str]:
-        with open(self._session.part.folder / contract.DEFINITIONS, "rb") as definitions:
+        with open(self._session.files.folder / contract.DEFINITIONS, "rb") as definitions:
             definitions.seek(self._offset)
             new = definitions.read().rpartition(b"\n")[0]
         self._offset += len(new)

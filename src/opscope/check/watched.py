@@ -103,7 +103,7 @@ class Dumps:
         if array.nbytes > self._budget:
             return None
         self._budget -= array.nbytes
-        folder = self._tools.session.part.folder / "watch"
+        folder = self._tools.session.files.folder / "watch"
         stem = re.sub(r"[^\w.-]+", "_", name)[:100]
         file = folder / f"{next(self._numbers):06}-{stem}.npy"
         try:

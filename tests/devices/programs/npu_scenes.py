@@ -24,7 +24,7 @@ def scene(function, **options):
         books.peak = books.level
         sys.modules["torch_npu"].allocator.lifetimes.clear()
     with opscope.record(f"{folder}/{name}", engine=engine, **options):
-        offset = lifecycle.current.part.clock_offset
+        offset = lifecycle.current.files.clock_offset
         facts[name] = function() or {}
     allocator = sys.modules["torch_npu"].allocator
     books = allocator.devices[0]

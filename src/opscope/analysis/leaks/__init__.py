@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from opscope.analysis.context import Context
 from opscope.analysis.leaks import marks
 from opscope.analysis.leaks.findings import explained, to_finding
 from opscope.analysis.leaks.history import History, Thresholds
 from opscope.analysis.leaks.verdicts import grows_in_a_short_run, verdicts
 from opscope.analysis.results import ExplainedGrowth, Finding, fold
-from opscope.analysis.study import Study
 from opscope.trace.table import Column
 
 __all__ = [
@@ -27,13 +27,13 @@ KINDS = ("leak", "pinned_view", "growth")
 
 
 class _Results:
-    def __init__(self, study: Study) -> None:
+    def __init__(self, context: Context) -> None:
         self.findings: list[Finding] = []
         self.explained: list[ExplainedGrowth] = []
         self.leaked_rows: list[Column] = []
         self.grows_briefly = False
-        for process in range(len(study.trace.processes)):
-            history = History(study, process)
+        for process in range(len(context.trace.processes)):
+            history = History(context, process)
             found = verdicts(history)
             reported = [cause for cause, reason in found if not reason]
             self.findings += [to_finding(history, cause, reported) for cause in reported]
@@ -43,60 +43,60 @@ class _Results:
 
 
 # The advice on waste asks too, in order to leave the leaks' blocks out.
-_results: WeakKeyDictionary[Study, _Results] = WeakKeyDictionary()
+_results: WeakKeyDictionary[Context, _Results] = WeakKeyDictionary()
 
 
-def _results_of(study: Study) -> _Results:
-    if study not in _results:
-        _results[study] = _Results(study)
-    return _results[study]
+def _results_of(context: Context) -> _Results:
+    if context not in _results:
+        _results[context] = _Results(context)
+    return _results[context]
 
 
-def find(study: Study) -> list[Finding]:
-    found = sorted(_results_of(study).findings, key=lambda finding: -finding.bytes)
-    return fold(found, lambda f: (f.kind, f.location or id(f))) + marks.find(study)
+def find(context: Context) -> list[Finding]:
+    found = sorted(_results_of(context).findings, key=lambda finding: -finding.bytes)
+    return fold(found, lambda f: (f.kind, f.location or id(f))) + marks.find(context)
 
 
-def explained_growth(study: Study) -> list[ExplainedGrowth]:
+def explained_growth(context: Context) -> list[ExplainedGrowth]:
     """What grew and has no finding, the largest first."""
     firsts: dict[object, ExplainedGrowth] = {}
-    for growth in sorted(_results_of(study).explained, key=lambda growth: -growth.bytes):
+    for growth in sorted(_results_of(context).explained, key=lambda growth: -growth.bytes):
         firsts.setdefault((growth.location, growth.reason), growth)
     return list(firsts.values())
 
 
-def explained_blocks(study: Study) -> Column:
+def explained_blocks(context: Context) -> Column:
     """A mask of all the blocks that `leak` and `pinned_view` findings are about."""
-    mask = np.zeros(len(study.trace.blocks), bool)
-    for rows in (*_results_of(study).leaked_rows, marks.survivors(study, study.trace.blocks)):
+    mask = np.zeros(len(context.trace.blocks), bool)
+    for rows in (*_results_of(context).leaked_rows, marks.survivors(context, context.trace.blocks)):
         mask[rows] = True
     return mask
 
 
-def too_few_steps(study: Study) -> str | None:
+def too_few_steps(context: Context) -> str | None:
     """Why a run is too short to show that it has no leak. Its first step is taken for warm-up."""
-    thresholds = study.options.of(Thresholds)
-    steps = int(np.bincount(study.trace.steps.process).max(initial=0))
+    thresholds = context.options.of(Thresholds)
+    steps = int(np.bincount(context.trace.steps.process).max(initial=0))
     if steps > thresholds.leak_min_steps or thresholds.leak_marks:
         return None
     needed = thresholds.leak_min_steps + 1
     return f"too few steps: it had {steps}, and a leak shows over {needed} or more"
 
 
-def blind_spots(study: Study) -> dict[str, str]:
-    trace, results = study.trace, _results_of(study)
+def blind_spots(context: Context) -> dict[str, str]:
+    trace, results = context.trace, _results_of(context)
     if "allocations" not in trace.features and not len(trace.blocks):
         return dict.fromkeys(KINDS, "no allocations were recorded")
     spots = {}
     has_holders = "holders" in trace.features
     if not has_holders:
         spots["pinned_view"] = "only a recording made by opscope tells what holds a storage"
-    why = too_few_steps(study)
+    why = too_few_steps(context)
     if why and not any(finding.kind == "leak" for finding in results.findings):
         if results.grows_briefly:
             spots["leak"] = f"memory grows, but the run has {why} (--leak-min-steps)"
         elif not has_holders:
             spots["leak"] = f"{why} (--leak-min-steps)"
-    if problem := marks.problem(study):
+    if problem := marks.problem(context):
         spots["leak"] = problem
     return spots

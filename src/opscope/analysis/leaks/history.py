@@ -7,9 +7,9 @@ from typing import Annotated
 
 from msgspec import Struct
 
+from opscope.analysis.context import Context
 from opscope.analysis.leaks.holders import Scans
 from opscope.analysis.options import threshold
-from opscope.analysis.study import Study
 from opscope.analysis.timeline import allocations_between
 
 
@@ -48,10 +48,10 @@ class Thresholds(Struct, frozen=True):
 
 
 class History:
-    def __init__(self, study: Study, process: int) -> None:
-        trace = study.trace
-        self.study, self.trace, self.process = study, trace, process
-        self.thresholds = study.options.of(Thresholds)
+    def __init__(self, context: Context, process: int) -> None:
+        trace = context.trace
+        self.context, self.trace, self.process = context, trace, process
+        self.thresholds = context.options.of(Thresholds)
         self.min_steps = self.thresholds.leak_min_steps
         self.scans = Scans(trace, process)
         self.step_ends = trace.steps.end_ns[trace.steps.process == process]

@@ -6,10 +6,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from opscope.analysis.context import Context
 from opscope.analysis.leaks.history import Thresholds
 from opscope.analysis.leaks.holders import Scans
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
-from opscope.analysis.study import Study
 from opscope.common.units import format_bytes
 from opscope.log.codes import Origin
 from opscope.trace.model import Blocks, Trace
@@ -33,22 +33,22 @@ def _times(trace: Trace, process: int, names: tuple[str, ...]) -> list[int] | st
     return times[1:]
 
 
-def _checks(study: Study) -> list[list[int] | str]:
-    names = study.options.of(Thresholds).leak_marks
-    processes = range(len(study.trace.processes) if names else 0)
-    return [_times(study.trace, process, names) for process in processes]
+def _checks(context: Context) -> list[list[int] | str]:
+    names = context.options.of(Thresholds).leak_marks
+    processes = range(len(context.trace.processes) if names else 0)
+    return [_times(context.trace, process, names) for process in processes]
 
 
-def problem(study: Study) -> str | None:
-    checks = _checks(study)
+def problem(context: Context) -> str | None:
+    checks = _checks(context)
     if checks and all(isinstance(check, str) for check in checks):
         return f"--leak-marks was not checked: {checks[0]}"
     return None
 
 
-def survivors(study: Study, blocks: Blocks) -> Column:
+def survivors(context: Context, blocks: Blocks) -> Column:
     found = [np.zeros(0, np.int64)]
-    for process, times in enumerate(_checks(study)):
+    for process, times in enumerate(_checks(context)):
         if not isinstance(times, str):
             made = (times[0] <= blocks.alloc_ns) & (blocks.alloc_ns <= times[1])
             own = (blocks.process == process) & (blocks.origin != Origin.INHERITED)
@@ -56,20 +56,20 @@ def survivors(study: Study, blocks: Blocks) -> Column:
     return np.concatenate(found)
 
 
-def find(study: Study) -> list[Finding]:
-    from_driver = _find(study, study.trace.driver_blocks)
+def find(context: Context) -> list[Finding]:
+    from_driver = _find(context, context.trace.driver_blocks)
     for finding in from_driver:
         finding.message += ", outside the framework's pools"
         finding.remedy = "free it through the runtime, unless it is the runtime's own"
         finding.blocks = []  # it may only name rows of `Trace.blocks`
     return sorted(
-        _find(study, study.trace.blocks) + from_driver, key=lambda finding: -finding.bytes
+        _find(context, context.trace.blocks) + from_driver, key=lambda finding: -finding.bytes
     )
 
 
-def _find(study: Study, blocks: Blocks) -> list[Finding]:
+def _find(context: Context, blocks: Blocks) -> list[Finding]:
     """One finding for each line and device of each process."""
-    trace, rows = study.trace, survivors(study, blocks)
+    trace, rows = context.trace, survivors(context, blocks)
     keys = np.stack([blocks.process[rows], blocks.device[rows], blocks.site[rows]], axis=1)
     distinct, inverse = np.unique(keys, axis=0, return_inverse=True)
     order = np.argsort(inverse.ravel(), kind="stable")
@@ -79,15 +79,15 @@ def _find(study: Study, blocks: Blocks) -> list[Finding]:
         lines[process, device, trace.sites[site].location].append(part)
     scans = {process: Scans(trace, process) for process in {key[0] for key in lines}}
     return [
-        _finding(study, blocks, scans[process], np.concatenate(found), frame)
+        _finding(context, blocks, scans[process], np.concatenate(found), frame)
         for (process, _, frame), found in lines.items()
     ]
 
 
 def _finding(
-    study: Study, blocks: Blocks, scans: Scans, rows: Column, frame: Frame | None
+    context: Context, blocks: Blocks, scans: Scans, rows: Column, frame: Frame | None
 ) -> Finding:
-    trace, names = study.trace, study.options.of(Thresholds).leak_marks
+    trace, names = context.trace, context.options.of(Thresholds).leak_marks
     first = rows[0]
     size = int(blocks.size[rows].sum())
     a, b, c = (names[position % len(names)] for position in range(3))

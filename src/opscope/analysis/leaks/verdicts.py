@@ -44,7 +44,7 @@ def verdicts(history: History) -> list[Verdict]:
 
 def timeline_of(history: History, cause: Cause) -> Timeline:
     trace = history.trace
-    return history.study.timelines[trace.strings[trace.blocks.device[cause.growths[0].rows[0]]]]
+    return history.context.timelines[trace.strings[trace.blocks.device[cause.growths[0].rows[0]]]]
 
 
 def lasts(history: History, cause: Cause) -> bool:

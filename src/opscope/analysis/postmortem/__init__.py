@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from opscope.analysis import spikes
+from opscope.analysis.context import Context
 from opscope.analysis.postmortem.crashes import find_crashes
 from opscope.analysis.postmortem.device_faults import find_device_faults
 from opscope.analysis.postmortem.ooms import find_ooms
 from opscope.analysis.results import Finding, fold
-from opscope.analysis.study import Study
 
 KINDS = ("oom", "crash")
 
 
-def find(study: Study) -> list[Finding]:
-    ooms, starved = find_ooms(study.trace)
+def find(context: Context) -> list[Finding]:
+    ooms, starved = find_ooms(context.trace)
     for oom in ooms:
-        spikes.add_to_oom(study, oom)
-    found = ooms + find_crashes(study.trace, starved) + find_device_faults(study.trace, starved)
+        spikes.add_to_oom(context, oom)
+    found = ooms + find_crashes(context.trace, starved) + find_device_faults(context.trace, starved)
     return fold(found, lambda f: (f.kind, f.severity, f.location, f.op))
 
 
-def blind_spots(study: Study) -> dict[str, str]:
-    trace = study.trace
+def blind_spots(context: Context) -> dict[str, str]:
+    trace = context.trace
     if "endings" in trace.features or trace.complete:
         return {}
     return {"crash": "the file does not say how its program ended"}

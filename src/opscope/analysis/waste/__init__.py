@@ -17,12 +17,12 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
+from opscope.analysis.context import Context
 from opscope.analysis.flow import Source
 from opscope.analysis.leaks import explained_blocks
 from opscope.analysis.opaque import opaque_ops
 from opscope.analysis.options import threshold
 from opscope.analysis.results import Finding, fold
-from opscope.analysis.study import Study
 from opscope.analysis.timeline import live_blocks
 from opscope.analysis.waste.fixes import Fix, allocate_later, free_sooner, set_aside
 from opscope.analysis.waste.holders import find_candidates, members
@@ -47,15 +47,15 @@ class Thresholds(Struct, frozen=True):
     ] = 3000
 
 
-def blind_spots(study: Study) -> dict[str, str]:
-    trace = study.trace
+def blind_spots(context: Context) -> dict[str, str]:
+    trace = context.trace
     if "accesses" not in trace.features:
         why = "the tensors that operators use were not recorded"
         if "endings" in trace.features:
             why = "needs run --level ops, without --steps"
     elif (sites := Sites(trace)).graphed.any():
         why = "what a replayed device graph uses cannot be seen"
-    elif _beside_own_streams(study, Source(trace)):
+    elif _beside_own_streams(context, Source(trace)):
         why = "a stream that the program chose may still be using what its lines are done with"
     elif sites.compiled.any():
         why = "what torch.compile's kernels use cannot be seen, so only the rest was examined"
@@ -66,35 +66,35 @@ def blind_spots(study: Study) -> dict[str, str]:
     return dict.fromkeys(KINDS, why)
 
 
-def find(study: Study) -> list[Finding]:
-    trace = study.trace
+def find(context: Context) -> list[Finding]:
+    trace = context.trace
     if "accesses" not in trace.features or not len(trace.accesses):
         return []
-    search = _Search(study)
+    search = _Search(context)
     if search.sites.graphed.any():  # a replay uses its tensors with no event at all
         return []
-    devices = sorted(set(study.timelines) - _beside_own_streams(study, search.source))
+    devices = sorted(set(context.timelines) - _beside_own_streams(context, search.source))
     found = [finding for device in devices for finding in search.findings(device)]
     found.sort(key=lambda finding: -finding.bytes)
     return fold(found, lambda finding: (finding.kind, finding.location or finding.message))
 
 
-def _beside_own_streams(study: Study, source: Source) -> set[str]:
+def _beside_own_streams(context: Context, source: Source) -> set[str]:
     """The accelerators, if the user's code makes streams: then a variable may be a guard."""
     makes_streams = any("Stream(" in each.text for each in source.files.values())
-    return set(study.timelines) - {"cpu"} if makes_streams else set()
+    return set(context.timelines) - {"cpu"} if makes_streams else set()
 
 
 class _Search:
-    def __init__(self, study: Study) -> None:
-        self.study, self.trace = study, study.trace
-        self.thresholds = study.options.of(Thresholds)
-        self.sites, self.source = Sites(study.trace), Source(study.trace)
-        self.explained = explained_blocks(study)
-        self.unobserved = used_unobserved(study.trace, self.sites)
+    def __init__(self, context: Context) -> None:
+        self.context, self.trace = context, context.trace
+        self.thresholds = context.options.of(Thresholds)
+        self.sites, self.source = Sites(context.trace), Source(context.trace)
+        self.explained = explained_blocks(context)
+        self.unobserved = used_unobserved(context.trace, self.sites)
 
     def findings(self, device: str) -> Iterator[Finding]:
-        trace, timelines = self.trace, self.study.timelines
+        trace, timelines = self.trace, self.context.timelines
         timeline, min_saving = timelines[device], self.thresholds.min_saving
         # Beside an accelerator, the host's few tensors are not worth anyone's time.
         scale = max(each.peak for each in timelines.values()) if device == "cpu" else timeline.peak
@@ -130,7 +130,7 @@ class _Search:
         return finding
 
     def _fixes(self, program: Program, device: str, enough: float) -> list[Fix]:
-        trace, source, timeline = self.trace, self.source, self.study.timelines[device]
+        trace, source, timeline = self.trace, self.source, self.context.timelines[device]
         peak_ns = timeline.peak_ns
         live = live_blocks(trace, device, peak_ns)
         live = live[~self.explained[live]]

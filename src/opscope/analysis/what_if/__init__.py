@@ -11,9 +11,9 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
+from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
 from opscope.analysis.results import Finding, WhatIf
-from opscope.analysis.study import Study
 from opscope.analysis.timeline import Timeline, replay
 from opscope.analysis.what_if.changes import CHANGES, Change
 from opscope.analysis.what_if.training import TICK, Training
@@ -29,9 +29,9 @@ class Thresholds(Struct, frozen=True):
     budget: Annotated[int, threshold("SIZE", "name the cheapest changes that fit this", ge=0)] = 0
 
 
-def what_if(study: Study, findings: Sequence[Finding]) -> list[WhatIf]:
+def what_if(context: Context, findings: Sequence[Finding]) -> list[WhatIf]:
     """For the fullest device, the lowest peak first. A fatal OOM is told which would make room."""
-    trace, timelines = study.trace, study.timelines
+    trace, timelines = context.trace, context.timelines
     oom = next((f for f in findings if f.kind == "oom" and f.severity == "error"), None)
     device = max(timelines, key=lambda d: (d != "cpu", timelines[d].peak), default=None)
     device = oom.device if oom and oom.device in timelines else device
@@ -46,7 +46,7 @@ def what_if(study: Study, findings: Sequence[Finding]) -> list[WhatIf]:
     results = []
     if trains and (trace.blocks.category == trace.strings.find("activation")).any():
         job = Training(trace, device, timelines[device].peak_ns, failed)
-        results = _try_changes(job, device, study.options.of(Thresholds).budget or room)
+        results = _try_changes(job, device, context.options.of(Thresholds).budget or room)
     if oom and starved and "endings" in trace.features:
         _advise(oom, results, room, trace.processes[trace.ooms.process[failed]])
     return results

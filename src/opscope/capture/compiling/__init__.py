@@ -45,7 +45,7 @@ class _Compiler:
     def __init__(self, session: Session) -> None:
         self._session, self._watching = session, False
         self._bytes_left = (
-            session.part.volume_bytes
+            session.files.quota_bytes
         )  # notes are never dropped, so they need a limit
         self._functions: dict[str, tuple[str, int, str]] = {}  # by the number of Dynamo's frame
         self._graphs: dict[str, list[Statement]] = {}  # by compile id

@@ -30,7 +30,7 @@ class PythonEngine:
     def start(
         self,
         folder: bytes,
-        volume_bytes: int,
+        quota_bytes: int,
         spare_bytes: int,
         clock_offset: int,
         inherited: list[int] | None,
@@ -38,7 +38,7 @@ class PythonEngine:
     ) -> None:
         path = Path(os.fsdecode(folder))
         self._forked = inherited is not None
-        self._log = Log(path, volume_bytes, spare_bytes, clock_offset, self._all_live)
+        self._log = Log(path, quota_bytes, spare_bytes, clock_offset, self._all_live)
         self._sites = Sites(self._log, lambda: serve("modules"))
         self._growth = Growth(lambda: serve("holders"))
         self._blocks = DeviceBlocks(self._log, self._sites, self._growth, lambda: serve("devices"))

@@ -41,7 +41,7 @@ class Log:
     def __init__(
         self,
         folder: Path,
-        volume_bytes: int,
+        quota_bytes: int,
         spare_bytes: int,
         clock_offset: int,
         live: Callable[[], Iterable[Block]],
@@ -55,8 +55,8 @@ class Log:
         self._waiting: deque[list[int]] = deque()
         self._state = File(folder / contract.STATE)
         self._definitions = File(folder / contract.DEFINITIONS, os.O_APPEND)
-        self._volume_bytes = min(volume_bytes, contract.VOLUME_BYTES)
-        self._most_volumes = contract.EVENT_SHARES * volume_bytes // self._volume_bytes
+        self._volume_bytes = min(quota_bytes, contract.VOLUME_BYTES)
+        self._most_volumes = contract.EVENT_SHARES * quota_bytes // self._volume_bytes
         self._kept: list[int] = []
         self._first = 1
         self._peak_volumes: dict[int, tuple[int, int]] = {}  # by device: the level and the volume

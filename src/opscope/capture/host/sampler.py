@@ -65,8 +65,10 @@ class Sampler:
         self._meter = Meter(session)
         self._tracing = Tracing(session, self._meter)
         self._copies = Copies(session)
-        part = session.part
-        self._file = SampleFile(part.folder / host.OWN_SAMPLES, part.volume_bytes * contract.SHARES)
+        files = session.files
+        self._file = SampleFile(
+            files.folder / host.OWN_SAMPLES, files.quota_bytes * contract.SHARES
+        )
         self._busy = threading.Lock()
         self._batches = -1
         self._due_step = self._due_allocations = self._due_ns = 0

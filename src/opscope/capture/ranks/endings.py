@@ -64,7 +64,7 @@ def watch_termination(session: Session) -> None:
     """
     if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return
-    path = session.part.folder / TERMINATED
+    path = session.files.folder / TERMINATED
     # The program may close it, as `os.closerange` does. A high number is the last to be reused.
     limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _MAX_DESCRIPTORS)
     with open(path, "wb") as stream:

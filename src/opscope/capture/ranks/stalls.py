@@ -69,7 +69,7 @@ def watch(session: Session) -> None:
 
 class _Watcher:
     def __init__(self, session: Session) -> None:
-        self._file, self._now = session.part.folder / STALL_FILE, session.part.now
+        self._file, self._now = session.files.folder / STALL_FILE, session.files.now
         self._progress: object = None
         self._since_ns = self._now()
         self._stall: Stall | None = None

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from rich.console import RenderableType
 
+from opscope.analysis.context import Context
 from opscope.analysis.leaks import too_few_steps
 from opscope.analysis.options import Options
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import Device
-from opscope.analysis.study import Study
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import allocated, device_names
 from opscope.common.errors import OpscopeError
@@ -64,7 +64,7 @@ class Verdict:
     unchecked: list[str] = field(default_factory=list)
 
 
-def judge(trace: Trace, expected: Expectations, options: Options) -> Verdict:
+def evaluate(trace: Trace, expected: Expectations, options: Options) -> Verdict:
     peaks, begin_ns = _own_peaks(trace), trace.span()[0]
     verdict = Verdict(max((peak.peak_allocated_bytes for peak in peaks.values()), default=0))
     verdict.problems += [_plain(part) for part in _overruns(peaks, expected.budgets, begin_ns)]
@@ -75,7 +75,7 @@ def judge(trace: Trace, expected: Expectations, options: Options) -> Verdict:
         verdict.problems += [_plain(render_finding(finding, begin_ns)) for finding in found]
         reasons |= {kind: why for kind, why in report.not_analysed.items() if kind in kinds}
         leaked = any(finding.kind in _LEAKS for finding in found)
-        if expected.leaks and not leaked and (why := too_few_steps(Study(trace, options))):
+        if expected.leaks and not leaked and (why := too_few_steps(Context(trace, options))):
             reasons["leak"] = f"{why}. Loop in the test, or give opscope_no_leaks a larger repeat=N"
         reasons |= _unmatched(trace, expected.ops)
     if any(process.dropped for process in trace.processes):

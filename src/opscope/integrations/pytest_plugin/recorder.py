@@ -18,7 +18,7 @@ from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
 from opscope.common.units import format_bytes
 from opscope.integrations.pytest_plugin import MARKERS
-from opscope.integrations.pytest_plugin.expectations import Expectations, Verdict, judge
+from opscope.integrations.pytest_plugin.expectations import Expectations, Verdict, evaluate
 
 _PEAK = "opscope_peak_bytes"  # a property of the test, so it reaches xdist's controller and JUnit
 _LARGEST = 5
@@ -80,7 +80,7 @@ class _Recorder:
         return None
 
     def _judge(self, item: pytest.Item, path: Path, expected: Expectations) -> Verdict:
-        verdict = judge(load_trace(path), expected, self._options)
+        verdict = evaluate(load_trace(path), expected, self._options)
         item.user_properties.append((_PEAK, verdict.peak))
         return verdict
 

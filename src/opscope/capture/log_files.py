@@ -35,15 +35,15 @@ def disk_budget(folder: str, max_size: int | None) -> tuple[int, int]:
     return max(min(_DEFAULT_MAX_SIZE, int(free * _SHARE_OF_FREE_DISK)), MIN_SIZE), free // 2
 
 
-class Part:
+class LogFiles:
     def __init__(self, recording: str, max_size: int, fail: Callable[[int], None]) -> None:
-        self.volume_bytes = max_size // contract.SHARES
+        self.quota_bytes = max_size // contract.SHARES  # for each of the files beside the events
         self.clock_offset = time.time_ns() - time.monotonic_ns()
         self.folder = _new_folder(Path(recording))
         self._fail = fail
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._counter = itertools.count(1)
-        volume_bytes = min(self.volume_bytes, contract.VOLUME_BYTES)
+        volume_bytes = min(self.quota_bytes, contract.VOLUME_BYTES)
         state = contract.STATE_ROW.pack(0, 0, volume_bytes, 1, 0, *[0] * contract.PEAK_VOLUMES)
         (self.folder / contract.STATE).write_bytes(state)
         self._unlock = _lock(self.folder / contract.STATE)
@@ -56,7 +56,7 @@ class Part:
         return time.monotonic_ns() + self.clock_offset
 
     def write_meta(self, meta: dict[str, Any]) -> None:
-        """A folder is a part once it has this file."""
+        """Readers take a folder for a process's once it has this file."""
         draft = self.folder / f"{contract.META}.new"
         draft.write_text(json.dumps({"version": contract.VERSION, "begin_ns": self.now(), **meta}))
         draft.replace(self.folder / contract.META)
@@ -90,7 +90,7 @@ class Part:
         data = b"".join(contract.STEP_ROW.pack(*row) for row in rows)
         self._append(self._steps, data)
         self._step_bytes += len(data)
-        if self._step_bytes > self.volume_bytes:
+        if self._step_bytes > self.quota_bytes:
             try:
                 self._fold_old_steps()
             except OSError as error:

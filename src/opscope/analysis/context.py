@@ -11,7 +11,7 @@ from opscope.trace.model import Trace
 
 
 @dataclass(eq=False)
-class Study:
+class Context:
     """A trace, with the results that several analyses need, each computed once."""
 
     trace: Trace
