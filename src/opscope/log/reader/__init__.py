@@ -85,6 +85,8 @@ def _join(traces: Sequence[Trace], problems: Sequence[str]) -> Trace:
     if not traces:
         raise OpscopeError(problems[0])
     kept = [trace for trace in traces if has_events(trace) or trace.processes[0].rank is not None]
+    for trace in kept:
+        trace.complete |= _ended_with_its_parent(trace, traces)
     separate_hosts(kept)
     trace = merge(kept or traces[:1])
     trace.complete &= not problems
@@ -92,3 +94,14 @@ def _join(traces: Sequence[Trace], problems: Sequence[str]) -> Trace:
         trace.caveats.append(SHARED_PEAK_CAVEAT)
     trace.caveats += [f"A process is left out: {problem}." for problem in problems]
     return trace
+
+
+def _ended_with_its_parent(trace: Trace, traces: Sequence[Trace]) -> bool:
+    """Python terminates a daemon worker at a normal exit, after the parent's log has closed."""
+    child = trace.processes[0]
+    unseen = child.state == "died" and child.exit_status is None and not trace.caveats
+    return unseen and any(
+        (parent.host, parent.pid, parent.rank) == (child.host, child.parent_pid, child.rank)
+        and (parent.state, parent.exit_status) == ("finished", 0)
+        for parent in (each.processes[0] for each in traces)
+    )
