@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import threading
 import types
 import weakref
 from collections import deque
@@ -122,9 +123,17 @@ def tensor_parts(tensor: Any) -> list[Any]:
     node = TENSOR.grad_fn.__get__(tensor if base is None else base)
     if node is not None:
         parts.append(node)
-    if base is None and (node is None or TENSOR.retains_grad.__get__(tensor)):
+    has_grad = base is None and (node is None or TENSOR.retains_grad.__get__(tensor))
+    if has_grad and not _backward_on_another_thread():
         parts.append(TENSOR.grad.__get__(tensor))
     return parts
+
+
+def _backward_on_another_thread() -> bool:
+    """It sets gradients and frees saved tensors without the GIL, so reading them could crash."""
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return any(top.f_code.co_name == "_engine_run_backward" for top in tops.values())
 
 
 class NodeParts(NamedTuple):
@@ -136,6 +145,8 @@ class NodeParts(NamedTuple):
 
 
 def node_parts(node: Any) -> NodeParts:
+    if _backward_on_another_thread():
+        return NodeParts([], [], [], False, -1)
     cls: Any = node_class(node)
     values = [value for field in saved_fields(cls) for value in field.read(node, packed=True)]
     saved = [value for value in values if value is not None]
