@@ -18,7 +18,7 @@ from opscope.analysis.fit.formulas import fit_formulas
 from opscope.analysis.timeline import Timeline, counted_blocks, replay
 from opscope.common.paths import Owner, owner
 from opscope.trace.lookup import at_rows
-from opscope.trace.model import BEFORE, NEVER, Blocks, Trace
+from opscope.trace.model import BEFORE, NEVER, Accesses, Blocks, Trace
 from opscope.trace.table import Column, Pool
 
 
@@ -123,7 +123,9 @@ class Model:
         blocks = Blocks.concatenate([blocks, replace(others, size=scaled).take(scaled > 0)])
         unexplained = self.peak(size) - int(blocks.size.sum())
         return breakdown(
-            replace(self.run.trace, blocks=blocks), np.arange(len(blocks)), unexplained
+            replace(self.run.trace, blocks=blocks, accesses=Accesses()),
+            np.arange(len(blocks)),
+            unexplained,
         )
 
 
