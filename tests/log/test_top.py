@@ -160,7 +160,8 @@ def test_on_a_terminal_it_waits_for_the_ranks_and_ends_with_them(tmp_path):
     assert [row(frame, f"rank {n}", "cpu")[5] for n in (0, 1)] == ["+4.0 KiB", "+8.0 KiB"]
     assert row(frame, "batch * 2", "cpu")[:2] == ["120.0 KiB", "+12.0 KiB a step"]
     assert b"\x1b[31m.py" not in shown and b"\\x1b[31m.py" in shown
-    assert b"finished after" in shown.rpartition(b"\x1b[?1049l")[2]  # back on the main screen
+    main_screen = shown.rpartition(b"\x1b[?1049l")[2]
+    assert b"finished after" in b" ".join(main_screen.split())  # a long path wraps the line
 
 
 def test_what_cannot_be_followed_gets_one_line(tmp_path):

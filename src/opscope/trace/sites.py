@@ -67,8 +67,9 @@ def user_frame(stack: Sequence[Frame]) -> Frame | None:
     program = stack[-1].file if stack else ""  # under `python -c`, generated code is the user's
 
     def distance(frame: Frame) -> tuple[Owner, bool]:
-        generated = is_generated(frame.file) and frame.file not in (program, WORKSPACE_FRAME.file)
-        return max(owner(frame.file), Owner.LIBRARY if generated else Owner.USER), generated
+        generated = is_generated(frame.file) and frame.file != WORKSPACE_FRAME.file
+        least = Owner.LIBRARY if generated and frame.file != program else Owner.USER
+        return max(owner(frame.file), least), generated
 
     best = min(stack, key=distance, default=None)
     return best if best and owner(best.file) != Owner.RUNTIME else None
