@@ -64,8 +64,8 @@ def test_rounding_alone(divergence, name):
 @pytest.mark.parametrize(
     ("name", "cause", "module"),
     [
-        ("activation", "operator", "model.layers.1.mlp.act_fn"),
-        ("epsilon", "scalar", "model.layers.0.input_layernorm"),
+        ("activation", "operator", "model.model.layers.1.mlp.act_fn"),
+        ("epsilon", "scalar", "model.model.layers.0.input_layernorm"),
     ],
 )
 def test_a_planted_change_is_named(divergence, name, cause, module):

@@ -183,6 +183,9 @@ def _builds_something_bounded(history: History, cause: Cause) -> bool:
     if cause.store and cause.store.how == "gather":
         return True
     made = history.allocations_between(growth.began_ns, growth.peak_ns)
+    runs_a_model = any(history.trace.sites[other].module for other in np.flatnonzero(made))
+    if holder and site.library_location and not (runs_a_model or is_fed_by_user(holder)):
+        return True  # a library's own working list, which the user cannot shorten
     own = made[list({one.site for one in cause.growths})]
     return int(made.sum() - own.sum()) < growth.additions - 1
 
