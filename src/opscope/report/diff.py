@@ -10,9 +10,16 @@ import numpy as np
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from opscope.analysis.diff.results import Alignment, Diff, Entry, MemoryChange, Pair, Side
+from opscope.analysis.diff.results import (
+    Alignment,
+    Diff,
+    Entry,
+    LineChange,
+    MemoryChange,
+    Pair,
+    Side,
+)
 from opscope.analysis.diff.sequences import Aligned, Sequence
-from opscope.analysis.results import Place
 from opscope.common.text import printable
 from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, print_sections, text
@@ -66,10 +73,6 @@ def _from_to(a: int, b: int) -> str:
     return f"{format_bytes(a)} -> {format_bytes(b)}"
 
 
-def _place(at: Place | None) -> str:
-    return short_place(at.file, at.line) if at else short_place("", 0)
-
-
 def _memory(
     title: str, memory: MemoryChange, rows: int | None, source_ns: int | None
 ) -> Iterator[RenderableType]:
@@ -82,12 +85,10 @@ def _memory(
     table = columns("lrrc")
     for number, line in enumerate([line for line in memory.by_line if line.change][:rows]):
         a, b = line.a_location, line.b_location
-        label = cut(_place(b or a), "bold")
-        if a and b and a.line != b.line:
-            label.append(f" (was {a.line})")
-        elif bool(a) != bool(b):
-            label.append(f" (only in {'A' if a else 'B'})")
-        label.append_text(text(f"  {source_line(b.file, b.line, source_ns)}" if b else "", "dim"))
+        label = cut(short_place(b or a), "bold")
+        if note := line_note(line):
+            label.append(f" ({note})")
+        label.append_text(text(f"  {source_line(b, source_ns)}" if b else "", "dim"))
         kind = text("" if number else "  line", "dim")
         table.add_row(kind, _signed(line.change), _from_to(line.a, line.b), label)
     for what, changes in {"category": memory.by_category, "module": memory.by_module}.items():
@@ -96,6 +97,14 @@ def _memory(
             table.add_row(kind, _signed(part.change), _from_to(part.a, part.b), cut(part.name))
     if table.row_count:
         yield table
+
+
+def line_note(change: LineChange) -> str:
+    """How a line's place differs between the two sides, if it does."""
+    a, b = change.a_location, change.b_location
+    if a and b:
+        return f"was {a.line}" if a.line != b.line else ""
+    return "only in A" if a else "only in B" if b else ""
 
 
 def _operators(diff: Diff, rows: int | None) -> Iterator[RenderableType]:
@@ -134,7 +143,9 @@ def _alignment(alignment: Alignment | None, rows: int | None) -> Iterator[Render
         entry = each.first.b or each.first.a
         change = _signed(each.b_allocated_bytes - each.a_allocated_bytes)
         how = f"only in {each.only_in.upper()}" if each.only_in else "resized"
-        label = cut(f"{each.name}  {_place(entry.location) if entry and entry.location else ''}")
+        label = cut(
+            f"{each.name}  {short_place(entry.location) if entry and entry.location else ''}"
+        )
         table.add_row(Text("  ") + change, f"x{each.count:,}", how, label)
     if table.row_count:
         yield text("Largest differences")
@@ -153,7 +164,7 @@ def _pair(pair: Pair) -> RenderableType:
 
 
 def _entry(entry: Entry) -> Text:
-    where = f" ({_place(entry.location)})" if entry.location else ""
+    where = f" ({short_place(entry.location)})" if entry.location else ""
     step = "" if entry.step is None else f" in step {entry.step}"
     return text(
         f"#{entry.index} {entry.name}{where}{step}: allocates"

@@ -17,7 +17,7 @@ from opscope.analysis.divergence.results import (
     ValueComparison,
 )
 from opscope.report.console import columns, cut, sparkline, text
-from opscope.report.source import short_place, source_line
+from opscope.report.source import place_and_code
 
 _DECADES = 8  # that a plot spans, up to a difference of 1
 
@@ -72,9 +72,7 @@ def divergence_section(
             ("B", found.location, found.op, found.statistics),
         )
         for (name, at, op, figures), begin_ns in zip(sides, source_ns, strict=True):
-            file, line = (at.file, at.line) if at else ("", 0)
-            code = text(f"  {source_line(file, line, begin_ns)}", "dim")
-            table.add_row(text(name), cut("") + text(short_place(file, line), "bold") + code)
+            table.add_row(text(name), place_and_code(at, begin_ns))
             table.add_row(text(""), cut(f"{op}: {statistics(figures)}"))
         yield table
     yield from map(text, remarks(found, values))

@@ -11,7 +11,7 @@ from opscope.analysis.ranks import describe_ranks
 from opscope.analysis.results import ExplainedGrowth, Finding, LineBytes, Place, Report
 from opscope.common.units import format_bytes
 from opscope.report.console import columns, cut, text
-from opscope.report.source import short_place, source_line
+from opscope.report.source import Located, place_and_code, short_place, source_line
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "advice": "bold cyan"}
 
@@ -25,17 +25,15 @@ def render_finding(finding: Finding, source_ns: int | None, brief: bool = False)
     )
     table = columns("lw")
 
-    def add_place(label: str, file: str, line: int, style: str) -> None:
-        code = source_line(file, line, source_ns)
-        place = cut(short_place(file, line), style).append_text(text(f"  {code}", "dim"))
-        table.add_row(text(f"  {label}", "dim"), place)
+    def add_place(label: str, at: Located, style: str) -> None:
+        table.add_row(text(f"  {label}", "dim"), place_and_code(at, source_ns, style))
 
     if finding.location and finding.kind != "hang":  # whose lines each come with their ranks
-        add_place("at", finding.location.file, finding.location.line, "bold")
+        add_place("at", finding.location, "bold")
     if not brief:
         for other in finding.related:
             if other.role != "allocated" or Place(other.file, other.line) != finding.location:
-                add_place(other.role, other.file, other.line, "")
+                add_place(other.role, other, "")
     details = [] if brief else [("held by", finding.holder), *evidence_rows(finding)]
     for label, value in [*details, ("fix", finding.remedy)]:
         if value:
@@ -48,8 +46,8 @@ def line_table(lines: list[LineBytes], source_ns: int | None, sign: str = "") ->
     for line in lines:
         table.add_row(
             f"  {sign}{format_bytes(line.bytes)}",
-            text(short_place(line.file, line.line), "bold"),
-            cut(source_line(line.file, line.line, source_ns)),
+            text(short_place(line), "bold"),
+            cut(source_line(line, source_ns)),
         )
     return table
 

@@ -34,7 +34,7 @@ def _first_death(ranks: Sequence[RankSummary]) -> Iterator[Text]:
     for rank in ranks:
         if rank.first_to_die:
             at = rank.failure_location
-            where = f" at {short_place(at.file, at.line)}" if at else ""
+            where = f" at {short_place(at)}" if at else ""
             yield text(f"  Rank {rank.rank} died first: it {rank.failure}{where}.", "bold red")
 
 

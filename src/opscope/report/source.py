@@ -7,15 +7,36 @@ from __future__ import annotations
 
 import linecache
 import os
+from typing import Protocol
+
+from rich.text import Text
 
 from opscope.common.paths import installed_name
+from opscope.report.console import cut, text
 
 _MAX_FILE_BYTES = 2**22
 
 
-def source_line(file: str, line: int, source_ns: int | None) -> str:
-    lines = [] if source_ns is None else _lines(file, source_ns)
-    return lines[line - 1].strip() if 0 < line <= len(lines) else ""
+class Located(Protocol):
+    """Any result that names a line. Its file is "" where the line is unknown."""
+
+    @property
+    def file(self) -> str: ...
+    @property
+    def line(self) -> int: ...
+
+
+def place_and_code(at: Located | None, source_ns: int | None, style: str = "bold") -> Text:
+    """One cell of a table, which loses the end of the code if it is too narrow."""
+    code = text(f"  {source_line(at, source_ns)}", "dim")
+    return cut("") + text(short_place(at), style) + code
+
+
+def source_line(at: Located | None, source_ns: int | None) -> str:
+    if not at or source_ns is None:
+        return ""
+    lines = _lines(at.file, source_ns)
+    return lines[at.line - 1].strip() if 0 < at.line <= len(lines) else ""
 
 
 def _lines(file: str, begin_ns: int) -> list[str]:
@@ -45,13 +66,13 @@ def short_path(file: str) -> str:
     return "/".join(file.replace("\\", "/").split("/")[-2:])
 
 
-def short_place(file: str, line: int) -> str:
-    if not file:
+def short_place(at: Located | None) -> str:
+    if not at or not at.file:
         return "(no line)"
-    return f"{short_path(file)}:{line}" if line > 0 else short_path(file)
+    return f"{short_path(at.file)}:{at.line}" if at.line > 0 else short_path(at.file)
 
 
-def library_place(file: str, line: int, whole: bool) -> str:
+def library_place(at: Located, whole: bool) -> str:
     """The package and the file say enough, and leave room for the code."""
-    parts = short_place(file, line).split("/")
+    parts = short_place(at).split("/")
     return "/".join(parts if whole or len(parts) < 4 else [parts[0], "...", parts[-1]])

@@ -36,8 +36,8 @@ def render_step_time(report: Report, full: bool, source_ns: int | None) -> Itera
     yield text(", ".join(shares))
     table = columns("rrc")
     for each in time.by_line:
-        place = f"{_ACTIVITIES[each.activity]} at {short_place(each.file, each.line)}"
-        code = source_line(each.file, each.line, source_ns)
+        place = f"{_ACTIVITIES[each.activity]} at {short_place(each)}"
+        code = source_line(each, source_ns)
         share = text(f"{each.time_ns / time.typical_ns:.0%}", "dim")
         table.add_row(format_duration(each.time_ns), share, cut(f"{place}  {code}"))
     yield table
@@ -47,7 +47,7 @@ def _main_wait(time: StepTime) -> str:
     for activity, time_ns in time.by_activity.items():
         if activity not in ("python", "operators") and time_ns >= _NOTABLE * time.typical_ns:
             lines = (each for each in time.by_line if each.activity == activity and each.file)
-            at = next((f" at {short_place(each.file, each.line)}" for each in lines), "")
+            at = next((f" at {short_place(each)}" for each in lines), "")
             return f"{time_ns / time.typical_ns:.0%} {_ACTIVITIES[activity]}{at}"
     return ""
 

@@ -28,7 +28,7 @@ from opscope.report.findings import (
     render_finding,
 )
 from opscope.report.ranks import render_ranks
-from opscope.report.source import library_place, short_place, source_line
+from opscope.report.source import library_place, place_and_code, short_place, source_line
 from opscope.report.step_time import render_step_time
 from opscope.report.what_if import render_what_if
 
@@ -143,9 +143,7 @@ def _explained_growth(
     yield text("Growth that is no leak", "bold")
     table = columns("rw")
     for each in growth:
-        file, line = (each.location.file, each.location.line) if each.location else ("", 0)
-        code = text(f"  {source_line(file, line, source_ns)}", "dim")
-        table.add_row(f"  {format_bytes(each.bytes)}", text(short_place(file, line), "bold") + code)
+        table.add_row(f"  {format_bytes(each.bytes)}", place_and_code(each.location, source_ns))
         table.add_row("", text(growth_details(each)))
     yield table
 
@@ -158,7 +156,7 @@ def _peak_heading(name: str, device: Device) -> Text:
         device.peak_time_ns is not None and f"at {format_duration(device.peak_time_ns)}",
         device.peak_step is not None and f"in step {device.peak_step}",
         device.peak_op and f"during {device.peak_op}",
-        (at := device.peak_location) and f"({short_place(at.file, at.line)})",
+        (at := device.peak_location) and f"({short_place(at)})",
     ]
     details = "".join(f" {part}" for part in when if part)
     return Text.assemble(text(f"Peak on {name}: {size}", "bold"), text(details))
@@ -232,11 +230,11 @@ def _lines(device: Device, rows: int | None, source_ns: int | None) -> Renderabl
         table.add_row(text(format_bytes(size), style), text(f"{size / peak:.0%}", "dim"), label)
 
     def with_code(label: str, line: LineBytes, style: str) -> Text:
-        code = source_line(line.file, line.line, source_ns)
+        code = source_line(line, source_ns)
         return cut("").append(text(label, style)).append(text(f"  {code}"))
 
     # Only the user's lines are aligned: a library's long paths would leave no room for their code.
-    places = [short_place(line.file, line.line) for line in shown]
+    places = [short_place(line) for line in shown]
     width = max(map(len, places), default=0)
     for line, place in zip(shown, places, strict=True):
         add(line.bytes, with_code(place.ljust(width), line, "bold"))
@@ -245,7 +243,7 @@ def _lines(device: Device, rows: int | None, source_ns: int | None) -> Renderabl
         if rows is None or line.bytes >= _DOMINANT_LINE * peak:
             for part in line.inside[: rows and 3]:
                 inside = f"  {part.phase} in " if part.phase else "  in "
-                inside += library_place(part.file, part.line, rows is None)
+                inside += library_place(part, rows is None)
                 add(part.bytes, with_code(inside, part, "dim"), "dim")
     if rest := device.by_line[len(shown) :]:
         add(sum(line.bytes for line in rest), text(counted(len(rest), "other line"), "dim"))

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from opscope.analysis.status import Activity, JobStatus, Line, Memory, ProcessStatus
+from opscope.analysis.status import JobStatus, Line, Memory, ProcessStatus
 from opscope.common.units import format_bytes, format_duration
 from opscope.report.console import columns, cut, sparkline, text
 from opscope.report.findings import render_finding
-from opscope.report.source import short_place, source_line
+from opscope.report.source import place_and_code
 
 _LINES = 10
 _FEWEST_LINES = 3
@@ -137,7 +137,7 @@ def _lines(job: JobStatus, count: int, begin_ns: int) -> RenderableType:
             text(format_bytes(line.bytes)),
             _growth(line.growth, " a step") if line.growth else text(""),
             text(line.device),
-            _place(line, begin_ns),
+            place_and_code(line.place, begin_ns),
         )
     return table
 
@@ -156,12 +156,6 @@ def _activities(statuses: list[ProcessStatus], now_ns: int, begin_ns: int) -> Re
                 _name(status),
                 cut(f"{name} (backward)" if activity.backward else name),
                 cut(when, "" if activity.in_flight else "dim"),
-                _place(activity, begin_ns),
+                place_and_code(activity.place, begin_ns),
             )
     return table
-
-
-def _place(of: Line | Activity, begin_ns: int) -> Text:
-    file, line = (of.place.file, of.place.line) if of.place else ("", 0)
-    code = text(f"  {source_line(file, line, begin_ns)}", "dim")
-    return cut("").append_text(text(short_place(file, line), "bold")).append_text(code)

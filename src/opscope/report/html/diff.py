@@ -8,8 +8,9 @@ from opscope.analysis.diff.results import Alignment, Diff, Entry, LineChange, Me
 from opscope.analysis.divergence.results import Divergence, ValueComparison
 from opscope.analysis.overview.payload import first_rows
 from opscope.report import divergence
+from opscope.report.diff import line_note
 from opscope.report.html.document import document, line_data, pack, source_name
-from opscope.report.source import short_path
+from opscope.report.source import short_path, short_place
 from opscope.trace.table import Column
 
 SourceTimes = tuple[int | None, int | None]  # of A and of B
@@ -61,7 +62,7 @@ def _values(
             (found.location, found.op, found.statistics),
         )
         for (at, op, figures), source_ns in zip(ends, begins, strict=True):
-            line = line_data(at.file, at.line, source_ns) if at else None
+            line = line_data(at, source_ns) if at else None
             sides.append({"line": line, "text": f"{op}: {divergence.statistics(figures)}"})
     plots = {"By step": values.by_step, "By module": values.by_module}
     return {
@@ -91,17 +92,15 @@ def _memory(memory: MemoryChange, begins: SourceTimes) -> dict[str, Any]:
 
 
 def _line(change: LineChange, begins: SourceTimes) -> dict[str, Any]:
-    a, b = change.a_location, change.b_location
-    note = ""
-    if a and b and a.line != b.line:
-        note = f"was {a.line}"
-    elif bool(a) != bool(b):
-        note = f"only in {'A' if a else 'B'}"
-    at = b or a
-    line = (
-        line_data(at.file, at.line, begins[bool(b)]) if at else {"place": "(no line)", "code": ""}
-    )
-    return {"name": line["place"], "note": note, "code": line["code"], "a": change.a, "b": change.b}
+    at = change.b_location or change.a_location
+    code = line_data(at, begins[bool(change.b_location)])["code"]
+    return {
+        "name": short_place(at),
+        "note": line_note(change),
+        "code": code,
+        "a": change.a,
+        "b": change.b,
+    }
 
 
 def _alignment(alignment: Alignment, begins: SourceTimes) -> dict[str, Any]:
@@ -135,12 +134,11 @@ def _alignment(alignment: Alignment, begins: SourceTimes) -> dict[str, Any]:
 def _entry(entry: Entry | None, source_ns: int | None) -> dict[str, Any] | None:
     if not entry:
         return None
-    at = entry.location
     return {
         "index": entry.index,
         "name": entry.name,
         "step": entry.step,
         "allocated": entry.allocated_bytes,
         "level": entry.level_bytes,
-        **(line_data(at.file, at.line, source_ns) if at else {"place": "", "code": ""}),
+        **line_data(entry.location, source_ns),
     }

@@ -22,8 +22,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from opscope.analysis.results import Place
 from opscope.common.text import printable
-from opscope.report.source import short_place, source_line
+from opscope.report.source import Located, short_place, source_line
 from opscope.trace.table import Column
 
 _CODE_WIDTH = 200
@@ -67,10 +68,10 @@ def source_name(path: str) -> str:
     return os.path.basename(os.path.abspath(path)) if path else "trace"
 
 
-def line_data(file: str, line: int, source_ns: int | None) -> dict[str, str]:
+def line_data(at: Located | None, source_ns: int | None) -> dict[str, str]:
     """The only way in which source reaches a page: the one line that something names."""
-    code = source_line(file, line, source_ns)[:_CODE_WIDTH]
-    return {"place": short_place(file, line) if file else "", "code": code}
+    code = source_line(at, source_ns)[:_CODE_WIDTH]
+    return {"place": short_place(at) if at and at.file else "", "code": code}
 
 
 def pack(data: object, source_ns: int | None = None) -> str:
@@ -88,7 +89,7 @@ def pack(data: object, source_ns: int | None = None) -> str:
         if isinstance(value, Struct):
             value = dict(zip(value.__struct_encode_fields__, astuple(value), strict=True))
             if "file" in value:
-                value |= line_data(value.pop("file"), value["line"], source_ns)
+                value |= line_data(Place(value.pop("file"), value["line"]), source_ns)
         if isinstance(value, dict):
             return {printable(key): encode(item) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
