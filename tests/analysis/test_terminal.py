@@ -9,7 +9,7 @@ from rich.console import Console
 from support import run_program
 
 from opscope.analysis.options import Options
-from opscope.analysis.results import ExplainedGrowth, Place, ShapeBytes
+from opscope.analysis.results import ExplainedGrowth, Finding, Place, ShapeBytes
 from opscope.api.reporting import report_path
 from opscope.report.terminal import print_report, report_text
 
@@ -69,6 +69,21 @@ def test_growth_that_is_no_leak_is_listed_in_full_only(ran):
         print_report(replace(ran[0], explained_growth=[growth]), console, full)
         pattern = r"2.0 KiB +a.py:7\n +it is bounded \(on rank 1, held by self.cache\)"
         assert bool(re.search(pattern, console.file.getvalue())) == full
+
+
+def test_the_summary_is_short_and_full_has_the_rest(ran):
+    summary = report_text(replace(ran[0], findings=[]))
+    assert len(summary.splitlines()) <= 20
+    assert "By category: temporary 4.0 MiB" in summary
+    console = Console(file=io.StringIO(), width=120)
+    print_report(ran[0], console, full=True)
+    for detail in ("Operators by time", "Python objects"):
+        assert detail in console.file.getvalue() and detail not in summary
+
+
+def test_host_memory_is_divided_when_a_finding_is_about_it(ran):
+    leak = Finding(kind="host_leak", severity="warning", message="", device="host")
+    assert "Python objects" in report_text(replace(ran[0], findings=[leak]))
 
 
 def test_a_program_that_ended_before_using_a_tensor(tmp_path):

@@ -116,7 +116,7 @@ def test_terminal_report_fits_a_screen_and_reading_needs_no_torch(tmp_path):
     recording, done = run_program(tmp_path, TRAINING, cwd=tmp_path)
     assert done.stdout == ""
     assert done.stderr.endswith(cli("report", recording, cwd=tmp_path).stdout)
-    assert len(done.stderr.splitlines()) <= 45
+    assert len(done.stderr.splitlines()) <= 25
     assert (
         f"program.py:{line_of(TRAINING, 'spike =')}  spike = torch.ones(1_000_000)" in done.stderr
     )

@@ -11,13 +11,14 @@ from itertools import pairwise, zip_longest
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from opscope.analysis.breakdown import NO_MODULE, UNKNOWN
 from opscope.analysis.overview.bands import (
     describe_shapes,
     host_division,
     peak_divisions,
-    rows_to_show,
 )
-from opscope.analysis.results import Device, DeviceTime, ExplainedGrowth, Host, LineBytes, Report
+from opscope.analysis.overview.payload import Amount
+from opscope.analysis.results import Device, DeviceTime, ExplainedGrowth, LineBytes, Report
 from opscope.common.units import counted, format_bytes, format_duration
 from opscope.log.settings import CHECK_RULES
 from opscope.report.console import columns, cut, open_console, print_sections, sparkline, text
@@ -32,9 +33,10 @@ from opscope.report.source import library_place, place_and_code, short_place, so
 from opscope.report.step_time import render_step_time
 from opscope.report.what_if import render_what_if
 
-_ROWS = 5
+_ROWS = 4
+_LIBRARY_LINES = 3
 _FINDINGS = 3
-_FEW_BYTES = 1024  # the summary has no row for less, unless the peak is as small
+_LEAST_LINE = 0.02  # of the peak: the summary has no row for less
 _DOMINANT_LINE = 0.25  # of the peak: such a line shows the library lines inside it
 _LARGE_LINE = 0.1  # of the peak: such a line shows its shapes
 _NOTHING_RECORDED = "Nothing to report: no operator or tensor was recorded."
@@ -67,14 +69,15 @@ def print_report(
         else:
             sections[-1].append(_peak_heading(name, device))
     sections.append(list(render_what_if(report, what_if, full)))
-    if report.host:
-        sections.append(list(_host(report.host, rows, console)))
     timed = list(report.device_time.items()) if report.source.duration_ns is not None else []
     sections += [
         list(_device_time(name, time, rows)) for name, time in timed[: None if full else 1]
     ]
+    host = list(_host(report, full, console))
     timing = list(render_step_time(report, full, source_ns))
-    sections += [timing + list(_operators(report, None if full else 3))]
+    if full or report.source.format != "opscope":  # another profiler's file may hold little else
+        timing += _operators(report, None if full else 3)
+    sections += [host, timing] if len(host) > 1 else [host + timing]
     print_sections(console, sections)
     command = f"opscope report {shlex.quote(report.source.path)} --html report.html"
     step = f"open {page} in a browser" if page else command
@@ -181,27 +184,39 @@ def _peak(
 
     yield _lines(device, rows, source_ns)
 
-    divisions = peak_divisions(device, rows and rows + 1)
+    divisions = peak_divisions(device, rows)
+    del divisions["line"]
+    if rows:
+        for what, amounts in divisions.items():
+            if any(each.label not in (UNKNOWN, NO_MODULE) for each in amounts):
+                yield Text.assemble(text(f"By {what}: ", "bold"), text(_listed(amounts)))
+        return
     yield text("")
     yield _side_by_side(
         {
             f"By {what}": [(format_bytes(each.bytes), str(each.label)) for each in amounts]
             for what, amounts in divisions.items()
-            if what != "line"
         }
     )
 
 
-def _host(host: Host, rows: int | None, console: Console) -> Iterator[RenderableType]:
+def _listed(amounts: list[Amount]) -> str:
+    return ", ".join(f"{each.label} {format_bytes(each.bytes)}" for each in amounts)
+
+
+def _host(report: Report, full: bool, console: Console) -> Iterator[RenderableType]:
+    """One line, unless host memory may be what is wrong."""
+    if not (host := report.host):
+        return
     where = f" on {host.name}" if host.name else ""
     heading = text(f"Host memory{where}: {format_bytes(host.peak_resident_bytes)} at most", "bold")
     if host.limit_bytes:
         used = f"used up to {format_bytes(host.peak_cgroup_bytes or 0)} of its"
         heading += Text(f" (the cgroup {used} {format_bytes(host.limit_bytes)})", "not bold")
     yield heading
-    yield _curve(host.timeline, host.final_resident_bytes, console)
-    kinds = host_division(host, rows and rows - 1)
-    yield text(", ".join(f"{each.label} {format_bytes(each.bytes)}" for each in kinds))
+    if full or any(f.device == "host" or f.kind == "crash" for f in report.findings):
+        yield _curve(host.timeline, host.final_resident_bytes, console)
+        yield text(_listed(host_division(host, None if full else _ROWS)))
 
 
 def _curve(levels: list[int], final_bytes: int, console: Console) -> Text:
@@ -214,39 +229,30 @@ def _curve(levels: list[int], final_bytes: int, console: Console) -> Text:
 
 
 def _lines(device: Device, rows: int | None, source_ns: int | None) -> RenderableType:
-    peak, table = device.peak_allocated_bytes, columns("rrc")
-    shown = device.by_line[
-        : rows_to_show([line.bytes for line in device.by_line], rows and rows + 1)
-    ]
-
-    def is_trifle(size: int) -> bool:
-        return rows is not None and size < min(_FEW_BYTES, peak / 1000)
-
-    shown = [line for line in shown if not is_trifle(line.bytes)]
+    peak, table, full = device.peak_allocated_bytes, columns("rrc"), rows is None
+    least = 0 if full else _LEAST_LINE * peak
+    shown = [line for line in device.by_line[:rows] if line.bytes >= least] or device.by_line[:rows]
 
     def add(size: int, label: Text, style: str = "") -> None:
-        if is_trifle(size):
-            return
         table.add_row(text(format_bytes(size), style), text(f"{size / peak:.0%}", "dim"), label)
 
     def with_code(label: str, line: LineBytes, style: str) -> Text:
-        code = source_line(line, source_ns)
-        return cut("").append(text(label, style)).append(text(f"  {code}"))
+        return cut("") + text(label, style) + text(f"  {source_line(line, source_ns)}")
 
     # Only the user's lines are aligned: a library's long paths would leave no room for their code.
-    places = [short_place(line) for line in shown]
-    width = max(map(len, places), default=0)
-    for line, place in zip(shown, places, strict=True):
-        add(line.bytes, with_code(place.ljust(width), line, "bold"))
-        if line.shapes and (rows is None or line.bytes >= _LARGE_LINE * peak):
+    width = max((len(short_place(line)) for line in shown), default=0)
+    for line in shown:
+        add(line.bytes, with_code(short_place(line).ljust(width), line, "bold"))
+        if line.shapes and (full or line.bytes >= _LARGE_LINE * peak):
             table.add_row("", "", cut(f"  {describe_shapes(line)}", "dim"))
-        if rows is None or line.bytes >= _DOMINANT_LINE * peak:
-            for part in line.inside[: rows and 3]:
-                inside = f"  {part.phase} in " if part.phase else "  in "
-                inside += library_place(part, rows is None)
-                add(part.bytes, with_code(inside, part, "dim"), "dim")
-    if rest := device.by_line[len(shown) :]:
-        add(sum(line.bytes for line in rest), text(counted(len(rest), "other line"), "dim"))
+        if full or line.bytes >= _DOMINANT_LINE * peak:
+            for part in line.inside[: None if full else _LIBRARY_LINES]:
+                if part.bytes >= least:
+                    label = f"{part.phase} in {library_place(part, full)}".lstrip()
+                    add(part.bytes, with_code(f"  {label}", part, "dim"), "dim")
+    rest = device.by_line[len(shown) :]
+    if (size := sum(line.bytes for line in rest)) and size >= least:
+        add(size, text(f"{counted(len(rest), 'other line')}: add --full", "dim"))
     return table
 
 

@@ -61,13 +61,13 @@ def _rolled_up(by_module: Mapping[str, int]) -> dict[str, int]:
 
 def _first_rows(sizes: Mapping[Any, int], rows: int | None) -> list[Amount]:
     amounts = [Amount(label, size) for label, size in sizes.items()]
-    count = rows_to_show(list(sizes.values()), rows)
+    count = _rows_to_show(list(sizes.values()), rows)
     if rest := amounts[count:]:
         amounts[count:] = [Amount(counted(len(rest), "other"), sum(each.bytes for each in rest))]
     return amounts
 
 
-def rows_to_show(largest_first: Sequence[int], rows: int | None) -> int:
+def _rows_to_show(largest_first: Sequence[int], rows: int | None) -> int:
     """How many amounts to list, so that with one row for the others there are at most `rows`."""
     if rows is None:
         return len(largest_first)
