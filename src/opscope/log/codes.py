@@ -2,6 +2,20 @@
 
 from enum import IntEnum
 
+_C10_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "ComplexHalf": "complex32",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+
 
 class Role(IntEnum):
     """What an operator does with a tensor."""
@@ -24,3 +38,8 @@ class Origin(IntEnum):
     OBSERVED = 4  # a storage seen through operators, so its lifetime is approximate
     SEGMENT = 5  # not a block: memory that a caching allocator reserved
     MAPPED_RANGE = 6  # the same, as part of an expandable segment
+
+
+def dtype_name(name: str) -> str:
+    """As Python spells it. The native engine and torch's flight recorder give c10's name."""
+    return _C10_DTYPES.get(name, name.lower())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opscope.capture import roles
-from opscope.log.codes import Role
+from opscope.log.codes import Role, dtype_name
 
 # Operators that ship with torch. Any other is a custom one, whose insides are the user's business.
 TORCH_NAMESPACES = (
@@ -25,11 +25,6 @@ WRITES = (Role.WRITE, Role.UPDATE)
 _NO_DATA = (Role.VIEW, roles.VIEW_OR_READ)
 # torch runs these while it builds a Parameter or a subclass, and gives the result its class later.
 _CLASS_UNDECIDED = ("detach", "alias", "empty", "to", "lift_fresh", "set_")
-_C10_DTYPES = {
-    "Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32",
-    "Short": "int16", "Char": "int8", "Byte": "uint8", "ComplexHalf": "complex32",
-    "ComplexFloat": "complex64", "ComplexDouble": "complex128",
-}  # fmt: skip
 _FLOATING = frozenset(("float16", "bfloat16", "float32", "float64", "complex64", "complex128"))
 
 
@@ -60,7 +55,7 @@ class Layout:
         shape: tuple[int, ...],
         strides: tuple[int, ...],
     ) -> None:
-        self.dtype = _C10_DTYPES.get(dtype, dtype.lower())
+        self.dtype = dtype_name(dtype)
         self.itemsize, self.device, self.shape, self.strides = itemsize, device, shape, strides
         self.on_cpu = device == "cpu"
         self.floating = self.dtype in _FLOATING

@@ -25,7 +25,6 @@ from opscope.log import contract
 if TYPE_CHECKING:
     from opscope.capture.session import Session
 
-TERMINATED = "terminated"  # the log's reader looks for it
 _MAX_DESCRIPTORS = 2**14  # the kernel's table grows to hold the highest
 _STOPPING = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -64,7 +63,7 @@ def watch_termination(session: Session) -> None:
     """
     if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return
-    path = session.files.folder / TERMINATED
+    path = session.files.folder / contract.TERMINATED
     # The program may close it, as `os.closerange` does. A high number is the last to be reused.
     limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _MAX_DESCRIPTORS)
     with open(path, "wb") as stream:

@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from opscope.capture.faults import contained
+from opscope.log.codes import dtype_name
 from opscope.log.notes.collectives import STALL_FILE, Collective, Stall, WatchingCollectives
 
 if TYPE_CHECKING:
@@ -35,16 +36,6 @@ _COLLECTIVES_A_GROUP = 16  # finished ones, and as many of the earliest unfinish
 _MOST_INPUTS = 4
 _MOST_FRAMES = 60
 _DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")  # gloo's recorder, and NCCL's
-_DTYPES = {
-    "Half": "float16",
-    "Float": "float32",
-    "Double": "float64",
-    "Byte": "uint8",
-    "Char": "int8",
-    "Short": "int16",
-    "Int": "int32",
-    "Long": "int64",
-}
 
 _watched: weakref.WeakSet[Session] = weakref.WeakSet()
 
@@ -167,9 +158,7 @@ def _collective(entry: dict[str, Any]) -> Collective:
         group=entry["process_group"][0],
         sequence=entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"],
         kind=entry["profiling_name"].partition(":")[2],  # after the backend's name
-        inputs=[f"{_DTYPES.get(dtype, dtype.lower())}{list(shape)}" for dtype, shape in inputs][
-            :_MOST_INPUTS
-        ],
+        inputs=[f"{dtype_name(dtype)}{list(shape)}" for dtype, shape in inputs][:_MOST_INPUTS],
         finished=entry["retired"],
         point_to_point=entry["is_p2p"],
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opscope.log.codes import dtype_name
 from opscope.log.reader.generated import GeneratedFiles
 from opscope.trace.model import NEVER, Layout, Note, Trace
 from opscope.trace.sites import Frame, Site
@@ -27,21 +28,6 @@ _FIELDS: dict[str, tuple[Any, ...]] = {
     "oom": (int,) * 7,
 }
 _MAX_NUMBER = 2**28
-
-# The native engine uses c10's names.
-_DTYPES = {
-    "Float": "float32",
-    "Double": "float64",
-    "Half": "float16",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "ComplexHalf": "complex32",
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
-}
 
 
 class Definitions:
@@ -182,4 +168,4 @@ def _layout(dtype: str, itemsize: int, device: str, shape: list[Any], strides: A
     if not whole or (strides is not None and len(strides) != len(shape)):
         raise ValueError(numbers)
     strides = None if strides is None else tuple(strides)
-    return Layout(_DTYPES.get(dtype, dtype.lower()), tuple(shape), strides, itemsize, device)
+    return Layout(dtype_name(dtype), tuple(shape), strides, itemsize, device)
