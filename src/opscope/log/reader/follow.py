@@ -16,6 +16,7 @@ from opscope.log.reader.folder import process_folders
 from opscope.log.reader.process import STEP_ROW, make_trace
 from opscope.log.reader.ranks import sort_into_ranks
 from opscope.log.reader.spans import Span, join
+from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.table import Column
 
@@ -111,7 +112,7 @@ class Follower:
         ops = trace.ops
         if (ops.begin_ns[1:] < ops.begin_ns[:-1]).any():  # as they are with several threads
             order = np.argsort(ops.begin_ns, kind="stable")
-            made_by = np.append(np.argsort(order), -1)[trace.blocks.op]
+            made_by = at_rows(np.argsort(order), trace.blocks.op, -1)
             trace.ops, trace.blocks = ops.take(order), replace(trace.blocks, op=made_by)
         return trace
 

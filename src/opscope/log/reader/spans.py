@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opscope.log.codes import Origin
-from opscope.trace.model import Accesses, Blocks, Ops, Segments, Trace
+from opscope.trace.model import NEVER, Accesses, Blocks, Ops, Segments, Trace
 from opscope.trace.table import Column, T
 
 _SLICE = 1 << 20
@@ -81,18 +81,15 @@ class Span:
 
     @property
     def ops(self) -> Ops:
-        ops: Ops = self.tables["ops"]
-        return ops
+        return self.tables["ops"]
 
     @property
     def blocks(self) -> Blocks:
-        blocks: Blocks = self.tables["blocks"]
-        return blocks
+        return self.tables["blocks"]
 
     @property
     def accesses(self) -> Accesses:
-        accesses: Accesses = self.tables["accesses"]
-        return accesses
+        return self.tables["accesses"]
 
     def is_carried(self, name: str) -> Column:
         """A mask of the blocks or the operators that were there before it began."""
@@ -112,6 +109,23 @@ def _take(table: T, rows: Column) -> T:
 
 def _at(values: Column, rows: Column) -> Column:
     return values[: len(rows)] if values.strides == (0,) else values[rows]
+
+
+def as_of(span: Span, end_ns: int) -> Span:
+    """The span as it stood at that time."""
+    end_ns = min(max(end_ns, span.begin_ns), span.end_ns)
+    masks = {n: t.time_ns <= end_ns for n, t in span.tables.items() if hasattr(t, "time_ns")}
+    span = span.take(
+        ops=(span.ops.begin_ns <= end_ns) | span.is_carried("ops"),
+        blocks=(span.blocks.alloc_ns <= end_ns) | span.is_carried("blocks"),
+        **masks,
+    )
+    ops, blocks, freed = span.ops, span.blocks, span.blocks.free_ns <= end_ns
+    span.tables["blocks"] = replace(
+        blocks, free_ns=np.where(freed, blocks.free_ns, NEVER), free_site=blocks.free_site * freed
+    )
+    span.tables["ops"] = replace(ops, end_ns=np.where(ops.end_ns <= end_ns, ops.end_ns, NEVER))
+    return replace(span, end_ns=end_ns)
 
 
 def join(spans: Sequence[Span]) -> Span:
