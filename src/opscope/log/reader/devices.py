@@ -1,4 +1,4 @@
-"""Completes a process's Trace with what its device adapters noted.
+"""Completes a process's Trace with its failed allocations, and what its device adapters noted.
 
 An allocator that is followed by its history is logged twice: as the storages that operators met,
 which accesses and tags refer to, and as the exact blocks. They are joined here by address and time.
@@ -19,10 +19,41 @@ from opscope.log.notes.devices import (
     PrivateSegment,
     Workspace,
 )
-from opscope.trace.model import BEFORE, NEVER, WORKSPACE, Blocks, Hardware, Levels, Trace, is_time
+from opscope.log.reader.definitions import Definitions
+from opscope.trace.lookup import at_rows
+from opscope.trace.model import (
+    BEFORE,
+    NEVER,
+    WORKSPACE,
+    Blocks,
+    Hardware,
+    Levels,
+    Ooms,
+    Ops,
+    Trace,
+    is_time,
+)
 from opscope.trace.notes import notes_of
 from opscope.trace.sites import WORKSPACE_FRAME, Site
 from opscope.trace.table import Column
+
+
+def read_ooms(trace: Trace, definitions: Definitions) -> None:
+    if not definitions.ooms:
+        return
+    time_ns, site, thread, device, size, device_free, stream = np.array(definitions.ooms).T
+    op = np.full(len(time_ns), -1)
+    for failing in np.unique(thread):
+        op[thread == failing] = _op_in_flight(trace.ops, failing, time_ns[thread == failing])
+    trace.ooms = Ooms(
+        time_ns=time_ns,
+        size=size,
+        device=definitions.translate("device", device),
+        device_free=device_free,
+        stream=stream,
+        site=definitions.translate("site", site),
+        op=op,
+    )
 
 
 def apply_device_notes(trace: Trace) -> None:
@@ -176,15 +207,20 @@ def _live_at(blocks: Blocks, rows: Column, addresses: Column, times: Column) -> 
     return np.where(live, found, -1)
 
 
+def _op_in_flight(ops: Ops, thread: int, times: Column) -> Column:
+    """The row of the thread's operator at each time, or -1."""
+    own = np.flatnonzero(ops.thread == thread)
+    latest = at_rows(own, np.searchsorted(ops.begin_ns[own], times, "right") - 1, -1)
+    return np.where(times <= ops.end_ns[latest], latest, -1) if len(own) else latest
+
+
 def _place_among_operators(trace: Trace, blocks: Blocks, rows: Column) -> None:
     """Give each block the operator in flight at its time, and that one's fuller site."""
     blocks.op[rows] = -1
     ops, rows = trace.ops, rows[blocks.alloc_ns[rows] != BEFORE]
     for thread in np.unique(ops.thread):
-        own = np.flatnonzero(ops.thread == thread)
-        times = blocks.alloc_ns[rows]
-        op = own[np.searchsorted(ops.begin_ns[own], times, "right") - 1]
-        inside = (ops.begin_ns[op] <= times) & (times <= ops.end_ns[op]) & (blocks.op[rows] < 0)
+        op = _op_in_flight(ops, thread, blocks.alloc_ns[rows])
+        inside = (op >= 0) & (blocks.op[rows] < 0)
         placed, op = rows[inside], op[inside]
         pairs, pair = np.unique(
             blocks.site[placed].astype(np.int64) << 32 | ops.site[op], return_inverse=True

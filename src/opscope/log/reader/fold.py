@@ -22,9 +22,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope.log.codes import Origin
+from opscope.log.notes.devices import Attached
 from opscope.log.reader.definitions import Definitions
 from opscope.log.reader.spans import Index, Span, join
 from opscope.trace.model import BEFORE, NEVER, FoldedLevels, OmittedBlocks, OmittedOps, Trace
+from opscope.trace.notes import notes_of
 from opscope.trace.table import Column
 
 _LARGE_VOLUME = 2**19  # operators and blocks. A window of such a volume needs no neighbours.
@@ -54,8 +56,8 @@ def _is_counted(span: Span, trace: Trace) -> Column:
     blocks = span.blocks
     counted = (blocks.origin != Origin.INHERITED) & (blocks.origin < Origin.SEGMENT)
     if (observed := blocks.origin == Origin.OBSERVED).any():
-        notes = (note for note in trace.notes if note.kind == "device" and note.data.get("history"))
-        prefixes = tuple(f"{note.data.get('type')}:" for note in notes)
+        adapters = (note.data for note in notes_of(trace, Attached))
+        prefixes = tuple(f"{adapter.type}:" for adapter in adapters if adapter.history)
         by_history = np.array([name.startswith(prefixes) for name in trace.strings])
         counted &= ~(observed & by_history[blocks.device])
     return counted

@@ -17,12 +17,12 @@ from opscope.log.host import OWN_SAMPLES
 from opscope.log.notes.collectives import Stall
 from opscope.log.notes.process import Caveat, Ended, Features, Rank, RecordsValues
 from opscope.log.reader.definitions import Definitions
-from opscope.log.reader.devices import apply_device_notes
+from opscope.log.reader.devices import apply_device_notes, read_ooms
 from opscope.log.reader.events import LogReader
 from opscope.log.reader.fold import Fold, curves, keep_blocks
 from opscope.log.reader.host import read_host_memory
 from opscope.log.reader.spans import Span, fill, join
-from opscope.trace.model import NEVER, Levels, Note, Ooms, StepMemory, Steps, Trace
+from opscope.trace.model import NEVER, Levels, Note, StepMemory, Steps, Trace
 from opscope.trace.notes import notes_of
 
 FOLD_FROM_BYTES = 2**27  # some 2 million operators, which take 500 MiB when they are read whole
@@ -127,7 +127,7 @@ def make_trace(reader: LogReader, span: Span, steps: bytes) -> Trace:
     trace.host_memory, is_sound = read_host_memory(files.folder, closed_ns)
     if not is_sound and process.state != "running":
         files.damage[OWN_SAMPLES] = "has damaged samples"
-    _read_ooms(trace, definitions)
+    read_ooms(trace, definitions)
     _apply_notes(trace)
     if process.exit_status and isinstance(seen_ns := files.ending.get("time_ns"), int):
         data = {"stopped": files.ending.get("stopped") is True}
@@ -169,30 +169,6 @@ def _read_steps(trace: Trace, data: bytes, definitions: Definitions, until_ns: i
     trace.levels = Levels(rows["time_ns"][known], devices[known], driver=rows["driver"][known])
     ends, first_rows = np.unique(rows["time_ns"], return_index=True)
     trace.steps = Steps(np.append(process.begin_ns, ends[:-1]), ends, rows["step"][first_rows])
-
-
-def _read_ooms(trace: Trace, definitions: Definitions) -> None:
-    if not definitions.ooms:
-        return
-    time_ns, site, thread, device, size, device_free, stream = np.array(definitions.ooms).T
-    ops, rows = trace.ops, np.full(len(time_ns), -1)
-    for failing in np.unique(thread):
-        own, failures = np.flatnonzero(ops.thread == failing), thread == failing
-        if len(own):
-            last = own[np.searchsorted(ops.begin_ns[own], time_ns[failures]) - 1]
-            inside = (ops.begin_ns[last] <= time_ns[failures]) & (
-                time_ns[failures] <= ops.end_ns[last]
-            )
-            rows[failures] = np.where(inside, last, -1)
-    trace.ooms = Ooms(
-        time_ns=time_ns,
-        size=size,
-        device=definitions.translate("device", device),
-        device_free=device_free,
-        stream=stream,
-        site=definitions.translate("site", site),
-        op=rows,
-    )
 
 
 def _apply_notes(trace: Trace) -> None:
