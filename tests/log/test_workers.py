@@ -12,6 +12,7 @@ PERSISTENT = """
 
 
 def test_a_worker_that_a_normal_exit_ends_leaves_the_recording_complete(tmp_path):
-    result = report(run_program(tmp_path, PERSISTENT, "-q")[0])
+    result = report(run_program(tmp_path, PERSISTENT, "-q", "--steps", "0")[0])
+    assert result["caveats"]  # of --steps, which is no sign of a loss
     assert len(result["processes"]) == 2
     assert result["source"]["complete"] and not result["findings"]

@@ -322,6 +322,7 @@ class Process:
     folder: str = ""  # of its log, in a recording
     step_source: str = ""  # "explicit", "optimizer", "loop" or "profiler"; "" without steps
     dropped: int = 0
+    damaged: bool = False  # some of its log is missing or unreadable
     engine: str = ""
     world_size: int | None = None
     features: list[dict[str, Any]] = field(default_factory=list)  # the negotiated table

@@ -64,7 +64,7 @@ def apply_device_notes(trace: Trace) -> None:
         for device in devices if note.data.history else ():
             _join_sightings(trace, device)
             _mark_workspaces(trace, _like_workspaces(trace, device, note.data.workspace_sizes))
-    note_hardware(trace)
+    _note_hardware(trace)
     _add_driver_totals(trace)
     _add_pools(trace)
     _add_oom_details(trace)
@@ -72,7 +72,7 @@ def apply_device_notes(trace: Trace) -> None:
         _mark_workspaces(trace, np.flatnonzero(np.isin(trace.blocks.serial, serials)))
 
 
-def note_hardware(trace: Trace) -> None:
+def _note_hardware(trace: Trace) -> None:
     hardware = trace.processes[0].hardware
     for card in notes_of(trace, Card):
         hardware[card.data.device] = Hardware(card.data.uuid, card.data.capacity)

@@ -141,7 +141,8 @@ def make_trace(reader: LogReader, span: Span, steps: bytes) -> Trace:
     # A running program defines things after they were read here, and a full disk loses some.
     if definitions.damaged and process.state != "running" and not process.dropped:
         files.damage.setdefault(contract.DEFINITIONS, "does not match the events")
-    trace.complete = process.state == "finished" and not process.dropped and not files.damage
+    process.damaged = bool(files.damage)
+    trace.complete = process.state == "finished" and not (process.dropped or process.damaged)
     _add_features(trace, reader)
     if files.damage:
         trace.caveats.append(_damage_caveat(reader, span, is_cut))

@@ -12,7 +12,7 @@ from opscope.log.reader.process import is_long, read_process
 from opscope.log.reader.ranks import RankLog, sort_into_ranks
 from opscope.trace.hosts import separate_hosts
 from opscope.trace.merge import merge
-from opscope.trace.model import Trace
+from opscope.trace.model import Process, Trace
 
 SHARED_PEAK_CAVEAT = (
     "This long run was read in windows: each process's peak is exact, but the peak of a device that"
@@ -86,7 +86,7 @@ def _join(traces: Sequence[Trace], problems: Sequence[str]) -> Trace:
         raise OpscopeError(problems[0])
     kept = [trace for trace in traces if has_events(trace) or trace.processes[0].rank is not None]
     for trace in kept:
-        trace.complete |= _ended_with_its_parent(trace, traces)
+        trace.complete |= _ended_with_its_parent(trace.processes[0], traces)
     separate_hosts(kept)
     trace = merge(kept or traces[:1])
     trace.complete &= not problems
@@ -96,11 +96,11 @@ def _join(traces: Sequence[Trace], problems: Sequence[str]) -> Trace:
     return trace
 
 
-def _ended_with_its_parent(trace: Trace, traces: Sequence[Trace]) -> bool:
+def _ended_with_its_parent(child: Process, traces: Sequence[Trace]) -> bool:
     """Python terminates a daemon worker at a normal exit, after the parent's log has closed."""
-    child = trace.processes[0]
-    unseen = child.state == "died" and child.exit_status is None and not trace.caveats
-    return unseen and any(
+    if child.state != "died" or child.exit_status is not None or child.dropped or child.damaged:
+        return False
+    return any(
         (parent.host, parent.pid, parent.rank) == (child.host, child.parent_pid, child.rank)
         and (parent.state, parent.exit_status) == ("finished", 0)
         for parent in (each.processes[0] for each in traces)
