@@ -15,7 +15,7 @@ import opscope
 
 # The jobs run side by side, since they spend their time waiting.
 PROGRAM = """
-    import datetime, os, time
+    import datetime, os, queue, time
     import torch, torch.distributed as dist
     import opscope
 
@@ -66,7 +66,36 @@ PROGRAM = """
             time.sleep(0.1 * rank)
             (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
 
-    for job in (absent, mismatch, subgroup, receive, timeout, slow, raises, exchange):
+    def evaluates(rank):
+        while rank == 0:
+            torch.ones(8).sum()
+            time.sleep(0.1)
+        dist.barrier()
+
+    def saves(rank):
+        class Slow:
+            def __reduce__(self):
+                time.sleep(600)
+        if rank == 0:
+            torch.save(Slow(), "checkpoint")
+        dist.barrier()
+
+    def serves(rank):
+        if rank == 0:
+            queue.Queue().get()
+        dist.broadcast(torch.ones(1), 0)
+
+    def polls(rank):
+        dist.broadcast(torch.ones(1), 0)
+        time.sleep(600 * (rank == 0))
+        dist.broadcast(torch.ones(1), 0)
+
+    def starves(rank):
+        torch.ones(1, requires_grad=True).exp().backward()
+        serves(rank)
+
+    waits = (evaluates, saves, serves, polls, starves)
+    for job in (absent, mismatch, subgroup, receive, timeout, slow, raises, exchange, *waits):
         size = 3 if job in (mismatch, subgroup) else 2
         for rank in range(size):
             if not os.fork():
@@ -186,6 +215,27 @@ def test_waits_that_end_are_no_hang(jobs):
     report = jobs.ended("raises")
     assert serious(report) == [] and report["ranks"][1]["first_to_die"]
     assert serious(jobs.report("exchange", lambda report: report["counts"]["ops"] > 200)) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("evaluates", "still running operators"),
+        ("saves", "saving"),
+        ("serves", "nothing to send"),
+        ("polls", "nothing to send"),
+    ],
+)
+def test_a_wait_that_the_program_intends_is_only_mentioned(jobs, name, why):
+    report = jobs.report(name, lambda report: why in " ".join(report["caveats"]))
+    assert serious(report) == []
+    assert "Rank 1 waited" in report["caveats"][0] and "program.py:" in report["caveats"][0]
+    assert "Rank 1 waited" in cli_here("top", jobs.folder / name, "--once").stdout
+
+
+def test_a_training_job_is_no_idle_server(jobs):
+    waits = line("Queue().get")
+    jobs.hang("starves", {"rank 0: elsewhere": waits, "rank 1: in broadcast": waits + 1})
 
 
 def test_the_hang_comes_first_after_a_kill(jobs):

@@ -45,7 +45,7 @@ _MOST_ROUNDS = 20  # of lines that use each other's results
 
 def assign_phases(trace: Trace) -> None:
     """It uses the blocks' categories, where there are any."""
-    phases = np.array([_from_frames(site.call_path) for site in trace.sites], object)
+    phases = np.array([phase_of_stack(site.call_path) for site in trace.sites], object)
     phases[backward_sites(trace)] = "backward"
     phases[(phases == "") & [bool(site.module) for site in trace.sites]] = "forward"
     in_graph = _sites_in_a_graph(trace)
@@ -80,7 +80,7 @@ def _of_frame(file: str, function: str) -> str:
     return next((phase for phase, pattern in _FRAMES.items() if re.search(pattern, place)), "")
 
 
-def _from_frames(stack: tuple[Frame, ...]) -> str:
+def phase_of_stack(stack: tuple[Frame, ...]) -> str:
     found = [phase for frame in stack if (phase := _of_frame(frame.file, frame.function))]
     around = [phase for phase in found if phase in _AROUND_MODEL]
     if around[:1] == ["load"] and len(found) > found.count("load"):

@@ -228,7 +228,9 @@ def job_status(statuses: Iterable[ProcessStatus]) -> JobStatus:
                 line.bytes += own.bytes
                 line.growth += own.growth
     by_age = sorted(statuses, key=lambda status: status.process.begin_ns)
-    job.hang = find_hang({s.process.rank: s.position for s in by_age if s.process.rank is not None})
+    positions = {s.process.rank: s.position for s in by_age if s.process.rank is not None}
+    job.hang, caveats = find_hang(positions)
+    job.caveats += caveats
     job.processes.sort(key=_precedence)
     job.allocated = dict(totals.most_common())
     job.lines = sorted(lines.values(), key=lambda line: -line.bytes)

@@ -39,6 +39,11 @@ def is_generated(path: str) -> bool:
     return path.startswith("<") and not _TYPED_IN.match(path)
 
 
+def file_name(path: str) -> str:
+    """Without its folders, whichever system it is from."""
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
 def installed_name(path: str) -> str | None:
     """The path within site-packages, for a file of an installed library."""
     installed = _INSTALLED.search(path.replace("\\", "/"))

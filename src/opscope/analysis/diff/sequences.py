@@ -13,6 +13,7 @@ from opscope.analysis.diff.window import Window
 from opscope.analysis.peak import step_at
 from opscope.analysis.results import Place, place
 from opscope.analysis.timeline import replay
+from opscope.common.paths import file_name
 from opscope.log.codes import Origin
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER
@@ -118,8 +119,7 @@ def _label(at: Place | None, lines: dict[Place, Place] | None) -> str:
     if at is None or (lines is not None and at not in lines):
         return "allocation"
     at = lines[at] if lines else at
-    file = at.file.replace("\\", "/").rpartition("/")[2]
-    return f"allocation at {file}:{at.line}"
+    return f"allocation at {file_name(at.file)}:{at.line}"
 
 
 def _levels(window: Window, time_ns: Column) -> Column:

@@ -69,7 +69,9 @@ def _explain_endings(results: Results, report: Report) -> list[Finding]:
         deaths = [position.death for position in positions.values() if position.death]
         order_deaths(deaths)
         report.not_analysed |= hangs.blind_spots(positions)
-        if hang := hangs.find_hang(positions):
+        hang, caveats = hangs.find_hang(positions)
+        report.caveats += caveats
+        if hang:
             found.append(hang)
             if len(attempts) > 1:
                 hang.evidence["attempt"] = number + 1

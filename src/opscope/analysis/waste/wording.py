@@ -8,6 +8,7 @@ from opscope.analysis.flow import Source, Statement
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Edit, Finding, place, related
 from opscope.analysis.waste.fixes import Fix
 from opscope.analysis.waste.holders import Contents
+from opscope.common.paths import file_name
 from opscope.common.units import counted, format_bytes
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
@@ -88,7 +89,7 @@ class _Words:
         numbers = f"{first}" if first == last else f"{first} to {last}"
         if self.location and file == self.location.file:
             return f"line {numbers}" if first == last else f"lines {numbers}"
-        return file.replace("\\", "/").rpartition("/")[2] + f":{numbers}"
+        return f"{file_name(file)}:{numbers}"
 
     def _at(self, frame: Frame | None, op: int = -1) -> str:
         if frame:
