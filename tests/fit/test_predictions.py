@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import SHARED, cli_here, needs_shared, python
 
-from opscope.analysis.fit.allocator import Allocator
+from opscope.analysis.allocator import Allocator
 from opscope.analysis.fit.formulas import fit_formulas
 from opscope.analysis.timeline import reserved
 from opscope.formats.export.allocations import changes

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import line_of, python, write_program
 
-from opscope.analysis.escapes import escaped_blocks, escapes
+from opscope.analysis.unobserved import escaped_blocks, escapes
 from opscope.api.loading import load_trace
 from opscope.capture.sources import outline
 from opscope.log.notes.uses import SourceFile

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from opscope.analysis.flow import Source, readers
+from opscope.analysis.waste.flow import readers
+from opscope.analysis.waste.source import Source
 from opscope.trace.model import Note, Trace
 
 NAMES = "abc"

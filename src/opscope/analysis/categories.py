@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 
 import numpy as np
 
 from opscope.analysis.backward import backward_sites
-from opscope.analysis.sharding import categorise_sharded
-from opscope.common.paths import installed_name
+from opscope.common.paths import Owner, installed_name, owner
 from opscope.log.codes import Origin, Role
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, Trace
-from opscope.trace.sites import Frame
+from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column
 
 _SLICE = 1 << 21
-_PILED_UP = 3  # more blocks of one site than this, live at once, are being gathered
+_GATHERING = 3  # more blocks of one site than this, live at once, are being gathered
 _JOINS = ("aten::cat", "aten::concat", "aten::concatenate", "aten::hstack", "aten::vstack")
 _LIBRARY_CATEGORIES = {
     "kv_cache": re.compile(r"^transformers/cache_utils\.py:"),
@@ -26,6 +26,19 @@ _LIBRARY_CATEGORIES = {
         r"^transformers/trainer_pt_utils\.py:(nested|distributed)_concat$"
         r"|^accelerate/.*:(gather_for_metrics|pad_across_processes)$"
     ),
+}
+
+# What FSDP and DDP use for themselves is known by the function of torch that made it.
+_GATHERED, _COMMUNICATION, _REDUCED = "gathered_parameter", "communication", "gradient"
+_SHARDING_FILES = ("/distributed/fsdp/", "/nn/parallel/distributed.py")
+_SHARDING_FUNCTIONS = {
+    "init_all_gather_outputs": _GATHERED,
+    "alloc_all_gather_outputs": _GATHERED,
+    "foreach_all_gather": _COMMUNICATION,
+    "foreach_all_gather_copy_out": _COMMUNICATION,
+    "foreach_reduce": _REDUCED,
+    "_ddp_init_helper": _COMMUNICATION,  # DDP's buckets, and then the same in their final order
+    "_pre_forward": _COMMUNICATION,
 }
 
 # How an operator's use of a block bears on its category.
@@ -65,7 +78,7 @@ def categorise(trace: Trace) -> None:
 
     tagged = np.flatnonzero(blocks.category)
     category[tagged] = blocks.category[tagged]
-    categorise_sharded(trace, category)
+    _categorise_sharded(trace, category)
     trace.blocks = replace(blocks, category=category)
 
 
@@ -98,18 +111,18 @@ def _matches(file: str, function: str, pattern: re.Pattern[str]) -> bool:
 
 
 def _outlive_their_pass(trace: Trace, rows: Column) -> Column:
-    """A mask of the rows whose site's blocks pile up: each is still live many allocations later."""
+    """A mask of the rows whose site gathers blocks: each is live many allocations later."""
     blocks = trace.blocks
     names = at_rows(trace.ops.name, blocks.op[rows])  # one line may run several operators
     keys = blocks.site[rows] * np.int64(len(trace.strings)) + names
     _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)
     order = np.lexsort((blocks.alloc_ns[rows], groups))
-    group, now, later = groups[order], rows[order[:-_PILED_UP]], rows[order[_PILED_UP:]]
-    piled = (group[:-_PILED_UP] == group[_PILED_UP:]) & (
+    group, now, later = groups[order], rows[order[:-_GATHERING]], rows[order[_GATHERING:]]
+    outlives = (group[:-_GATHERING] == group[_GATHERING:]) & (
         blocks.free_ns[now] > blocks.alloc_ns[later]
     )
-    piled &= (blocks.op[now] != blocks.op[later]) | (blocks.op[now] < 0)  # not its workspaces
-    often = np.bincount(group[:-_PILED_UP][piled], minlength=len(counts)) * _PILED_UP > counts
+    outlives &= (blocks.op[now] != blocks.op[later]) | (blocks.op[now] < 0)  # not its workspaces
+    often = np.bincount(group[:-_GATHERING][outlives], minlength=len(counts)) * _GATHERING > counts
     return often[groups]
 
 
@@ -182,5 +195,41 @@ def _later_optimizer_state(trace: Trace) -> Column:
     return rows[kept]
 
 
-def _copies_a_parameter(frames: tuple[tuple[str, int, str], ...]) -> bool:
+def _copies_a_parameter(frames: tuple[Frame, ...]) -> bool:
     return any(name == "__deepcopy__" and file.endswith("parameter.py") for file, _, name in frames)
+
+
+def _categorise_sharded(trace: Trace, category: Column) -> None:
+    """Change `category`, which has one item a block. A user's label stays."""
+    callers = [_sharding_callers(site) for site in trace.sites]
+    if not any(callers):
+        return
+    blocks, number = trace.blocks, trace.strings.add
+    made = np.array([number(_made_for(names)) for names in callers])[blocks.site]
+    # A reduction's result becomes the sharded gradient, which the program frees. FSDP and the
+    # backend's threads free the rest.
+    by_program = [
+        bool(site.stack and not own) for site, own in zip(trace.sites, callers, strict=True)
+    ]
+    kept = np.array(by_program)[blocks.free_site] | (blocks.free_ns == NEVER)
+    # A device's history does not say what freed a block. Either way it holds gradients.
+    kept |= (blocks.free_site == 0) & (blocks.device != trace.strings.find("cpu"))
+    made[(made == number(_REDUCED)) & ~kept] = number(_COMMUNICATION)
+    # A gathered parameter stands in its module for a while, where it is tagged as any other.
+    is_open = np.isin(blocks.category, [0, number("parameter")]) & (made > 0)
+    category[is_open] = made[is_open]
+
+
+def _sharding_callers(site: Site) -> list[str]:
+    """Those of FSDP and DDP, innermost first, as far as the program's own code."""
+    frames = takewhile(lambda frame: owner(frame.file) == Owner.RUNTIME, site.stack)
+    return [
+        frame.function
+        for frame in frames
+        if any(part in frame.file for part in _SHARDING_FILES)
+        and not (frame.function == "_pre_forward" and "/fsdp/" in frame.file)
+    ]
+
+
+def _made_for(callers: list[str]) -> str:
+    return next((_SHARDING_FUNCTIONS[name] for name in callers if name in _SHARDING_FUNCTIONS), "")

@@ -9,6 +9,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Struct
 
+from opscope.analysis.allocator import ROUNDING, segment_size
 from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, fold, place, related
@@ -20,7 +21,6 @@ from opscope.trace.table import Column
 
 KINDS = ("fragmentation",)
 
-_ROUNDING = 512  # of block sizes
 _MIN_BYTES = 32 * 2**20  # one segment can waste 20 MiB in the healthiest cache
 _FULL = 0.01  # with less than this share free, the cache is full however its gaps lie
 _DRIVER_RESERVE = 64 * 2**20  # a driver may refuse a request although it counts this much more free
@@ -79,7 +79,7 @@ def explain_oom(trace: Trace, row: int) -> OomCause | None:
     pool, limit = int(ooms.pool[row]), int(ooms.limit[row])
     cache = _cache_at(trace, ooms.device[row], ooms.process[row], ooms.time_ns[row])
     reserved, allocated = int(cache.size.sum()), int(cache.used.sum())
-    needed = _segment_size(requested)
+    needed = segment_size(requested)
     if limit >= 0:
         capped = needed <= device_free and limit < reserved + device_free
         room = min(max(device_free, 0), max(limit - reserved, 0))
@@ -123,14 +123,6 @@ def explain_oom(trace: Trace, row: int) -> OomCause | None:
         )
     message, remedy = " ".join(sentences), " ".join(remedies)
     return OomCause(fragmented, in_other_pools, capped, allocated, reserved, gap, message, remedy)
-
-
-def _segment_size(requested: int) -> int:
-    """What the allocator asks the driver for."""
-    mib = 2**20
-    if requested <= mib:
-        return 2 * mib
-    return 20 * mib if requested < 10 * mib else -(-requested // (2 * mib)) * 2 * mib
 
 
 def _defragment(cache: _Cache, device: str) -> str:
@@ -272,7 +264,7 @@ def _cache_at(trace: Trace, device: int, process: int, time_ns: int) -> _Cache:
     segment = np.searchsorted(starts, begin, "right") - 1
     inside = (segment >= 0) & (begin < ends[segment])
     rows, begin, segment = rows[inside], begin[inside], segment[inside]
-    end = np.minimum(begin - (-trace.blocks.size[rows] // _ROUNDING) * _ROUNDING, ends[segment])
+    end = np.minimum(begin - (-trace.blocks.size[rows] // ROUNDING) * ROUNDING, ends[segment])
     end[:-1] = np.minimum(end[:-1], begin[1:])
 
     # A gap lies before each block, and after the last of each segment.

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+
+from opscope.analysis.results import Finding
 
 T = TypeVar("T", bound=Struct)
 
@@ -28,3 +32,21 @@ class Options(Struct, frozen=True):
 def threshold(metavar: str, meaning: str, **limits: Any) -> Meta:
     """Annotate a field of a pass's `Thresholds`. It becomes a flag and a key of [tool.opscope]."""
     return Meta(title=metavar, description=meaning, **limits)
+
+
+def unsuppressed(findings: list[Finding], suppressions: Sequence[Suppression]) -> list[Finding]:
+    return [f for f in findings if not any(_matches(rule, f) for rule in suppressions)]
+
+
+def _matches(rule: Suppression, finding: Finding) -> bool:
+    if rule.kind not in ("*", finding.kind):
+        return False
+    if not finding.location:
+        return rule.location == "*"
+    pattern, _, line = rule.location.rpartition(":")
+    if not line.isdecimal():
+        pattern = rule.location
+    elif int(line) != finding.location.line:
+        return False
+    file, pattern = finding.location.file.replace("\\", "/"), pattern.removeprefix("./")
+    return fnmatchcase(file, pattern) or fnmatchcase(file, f"*/{pattern}")

@@ -7,10 +7,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from opscope.analysis.breakdown import breakdown_at
-from opscope.analysis.outline import Outline
 from opscope.analysis.results import Device, StepRatio, place
 from opscope.analysis.steps import main_steps
-from opscope.analysis.timeline import Timeline, counted_blocks, envelope, reported, reserved
+from opscope.analysis.timeline import (
+    Outline,
+    Timeline,
+    counted_blocks,
+    envelope,
+    reported,
+    reserved,
+)
 from opscope.log.codes import Origin
 from opscope.trace.hosts import hardware_of
 from opscope.trace.model import Hardware, Steps, Trace

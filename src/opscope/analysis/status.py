@@ -12,7 +12,7 @@ from opscope.analysis.host.usage import curve as host_curve
 from opscope.analysis.ranks.deaths import death_of
 from opscope.analysis.ranks.hangs import Position, find_hang, position_of
 from opscope.analysis.results import Finding, Place, place
-from opscope.analysis.sharing import mark_inherited
+from opscope.analysis.shared_memory import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.analysis.timeline import Timeline, allocated, counted_blocks, device_names, reserved
 from opscope.log.codes import Origin

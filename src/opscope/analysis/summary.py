@@ -7,13 +7,12 @@ from opscope.analysis.context import Context
 from opscope.analysis.device_time import device_time
 from opscope.analysis.host.usage import host_usage
 from opscope.analysis.operators import operator_costs
-from opscope.analysis.options import Options
+from opscope.analysis.options import Options, unsuppressed
 from opscope.analysis.passes import PASSES
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.results import SEVERITIES, Counts, Finding, ProcessSummary, Report, Source
 from opscope.analysis.step_time import step_time
 from opscope.analysis.steps import main_steps
-from opscope.analysis.suppressions import unsuppressed
 from opscope.analysis.what_if import what_if
 from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Trace

@@ -12,6 +12,8 @@ from opscope.trace.table import Column
 
 # The recorder counts the events of several threads in a slightly different order than their times.
 _THREAD_JITTER = 1.01
+_OUTLINE_POINTS = 60
+_OUTLINE_SPANS = 256 * _OUTLINE_POINTS
 
 
 @dataclass(eq=False)
@@ -188,3 +190,29 @@ def reported(trace: Trace, device: str, total: str) -> Timeline | None:
     first_of_process = np.diff(levels.process[rows], prepend=-1) != 0
     changes[first_of_process] = values[rows][first_of_process]
     return accumulate(levels.time_ns[rows], changes)
+
+
+class Outline:
+    """A curve in the few points of a sparkline.
+
+    Spans of time with no event are left out, since imports take most of a short run.
+    """
+
+    def __init__(self, begin_ns: int, end_ns: int) -> None:
+        self.edges = begin_ns + np.linspace(0, end_ns + 1 - begin_ns, _OUTLINE_SPANS + 1).astype(
+            np.int64
+        )
+        self._highest = np.zeros(_OUTLINE_SPANS, np.int64)
+        self._busy = np.zeros(_OUTLINE_SPANS, bool)
+        self._busy[[0, -1]] = True
+
+    def add(self, curve: Timeline, event_ns: Column) -> None:
+        """The whole curve, or one stretch of it that is 0 elsewhere, and its sorted events."""
+        np.maximum(self._highest, curve.highest(self.edges), out=self._highest)
+        self._busy |= np.diff(np.searchsorted(event_ns, self.edges)) > 0
+
+    def points(self) -> list[int]:
+        levels = self._highest[self._busy]
+        return np.maximum.reduceat(
+            levels, np.arange(_OUTLINE_POINTS) * len(levels) // _OUTLINE_POINTS
+        ).tolist()

@@ -11,7 +11,7 @@ import numpy as np
 
 from opscope.analysis.categories import categorise, categorise_by_phase
 from opscope.analysis.phases import assign_phases
-from opscope.analysis.sharing import mark_inherited
+from opscope.analysis.shared_memory import mark_inherited
 from opscope.analysis.steps import infer_steps
 from opscope.formats.registry import read
 from opscope.log import reader

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from msgspec import Struct
 
-from opscope.analysis.fit.allocator import Allocator
+from opscope.analysis.allocator import Allocator
 from opscope.analysis.fit.model import Model, Run, shared_part
 from opscope.analysis.results import LineBytes
 from opscope.analysis.timeline import device_names, reported, reserved

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.analysis.backward import backward_sites
-from opscope.analysis.escapes import Escape, escapes
 from opscope.analysis.leaks.growth import SLICE, Growth
-from opscope.analysis.opaque import opaque_ops
 from opscope.analysis.timeline import in_detail
+from opscope.analysis.unobserved import Escape, escapes, opaque_ops
 from opscope.common.paths import Owner, owner
 from opscope.log.notes.holders import Sample
 from opscope.log.notes.uses import Saved

@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from opscope.analysis.host.killed import last_memory
-from opscope.analysis.postmortem.scene import add_live, raised, signal_name
+from opscope.analysis.postmortem.endings import add_live, raised, signal_name
 from opscope.analysis.results import Finding, place, related
 from opscope.common.units import format_bytes
 from opscope.log.notes.process import Ended

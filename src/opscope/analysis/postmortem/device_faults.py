@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from opscope.analysis.postmortem.scene import raised
+from opscope.analysis.postmortem.endings import raised
 from opscope.analysis.results import Finding, place
 from opscope.trace.model import Trace
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from opscope.analysis.postmortem.scene import Raised, raised, signal_name
+from opscope.analysis.postmortem.endings import Raised, raised, signal_name
 from opscope.analysis.results import Place, place
 from opscope.trace.model import Trace
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from msgspec.structs import asdict
 
 from opscope.analysis.divergence import replicas
-from opscope.analysis.options import Options
+from opscope.analysis.options import Options, unsuppressed
 from opscope.analysis.ranks import describe_ranks, hangs
 from opscope.analysis.ranks.attempts import Attempt, Results, job_span
 from opscope.analysis.ranks.deaths import Blame, order_deaths
@@ -27,7 +27,6 @@ from opscope.analysis.results import (
     WhatIf,
 )
 from opscope.analysis.step_time import own_time
-from opscope.analysis.suppressions import unsuppressed
 from opscope.trace.table import Column
 
 _MOST_CAVEATS = 8

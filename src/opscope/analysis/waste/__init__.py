@@ -1,8 +1,8 @@
 """Memory that is freed late, allocated early or left idle, where that raises the peak.
 
 Only what is live and unused at the peak can lower it, so the search starts there (holders.py) and
-widens to the like blocks of every step (lifetimes.py). Each fix (fixes.py) is checked against the
-user's source (variables.py, edits.py), and the timeline is replayed with it.
+widens to the like blocks of every step (lifetimes.py). Each fix (late_free.py, early_alloc.py and
+idle.py) is checked against the user's source (edits.py), and the timeline is replayed with it.
 """
 
 from __future__ import annotations
@@ -18,16 +18,19 @@ import numpy as np
 from msgspec import Struct
 
 from opscope.analysis.context import Context
-from opscope.analysis.flow import Source
 from opscope.analysis.leaks import explained_blocks
-from opscope.analysis.opaque import opaque_ops
 from opscope.analysis.options import threshold
 from opscope.analysis.results import Finding, fold
 from opscope.analysis.timeline import live_blocks
-from opscope.analysis.waste.fixes import Fix, allocate_later, free_sooner, set_aside
+from opscope.analysis.unobserved import opaque_ops
+from opscope.analysis.waste.early_alloc import allocate_later
+from opscope.analysis.waste.fixes import Fix
 from opscope.analysis.waste.holders import find_candidates, members
+from opscope.analysis.waste.idle import set_aside
+from opscope.analysis.waste.late_free import free_sooner
 from opscope.analysis.waste.lifetimes import Lifetimes, used_unobserved
 from opscope.analysis.waste.program import Program, Sites
+from opscope.analysis.waste.source import Source
 from opscope.analysis.waste.variables import Unproven
 from opscope.analysis.waste.wording import describe
 
@@ -111,7 +114,7 @@ class _Search:
         for by_kind in causes.values():
             best, most = [], 0
             for fixes in (by_kind[kind] for kind in KINDS if by_kind[kind]):
-                lowered = reduce(add, (fix.spans for fix in fixes)).lowered_peak(timeline)
+                lowered = reduce(add, (fix.savings for fix in fixes)).lowered_peak(timeline)
                 saving = timeline.peak - max(lowered, *(fix.floor for fix in fixes))
                 if saving >= enough and saving > _WORTH_THE_TROUBLE * most:
                     best, most = fixes, saving

@@ -13,19 +13,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from opscope.analysis.flow import (
-    Scope,
-    Source,
-    Statement,
-    key,
-    parent_of,
-    path,
-    reachable,
-    readers,
-    while_bound,
-)
 from opscope.analysis.results import Edit
+from opscope.analysis.waste.flow import Scope, Statement, reachable, readers, while_bound
 from opscope.analysis.waste.program import Lines, Stack
+from opscope.analysis.waste.source import Source
+from opscope.analysis.waste.syntax import key, parent_of, path
 from opscope.analysis.waste.variables import (
     Aliases,
     Unproven,

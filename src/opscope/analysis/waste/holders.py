@@ -9,8 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from opscope.analysis.flow import Source
 from opscope.analysis.waste.program import Program, Stack, shared_depth
+from opscope.analysis.waste.source import Source
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Origin
 from opscope.trace.lookup import at_rows

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope.analysis.escapes import escaped_blocks
+from opscope.analysis.unobserved import escaped_blocks
 from opscope.analysis.waste.holders import Contents, Holder
 from opscope.analysis.waste.program import Program, Sites, Uses
 from opscope.analysis.waste.variables import Usage

@@ -14,7 +14,7 @@ from itertools import takewhile
 import numpy as np
 
 from opscope.analysis.backward import backward_sites
-from opscope.analysis.opaque import opaque_ops
+from opscope.analysis.unobserved import opaque_ops
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Role
 from opscope.log.notes.uses import COLLECTOR_SCOPE

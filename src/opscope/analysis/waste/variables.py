@@ -8,18 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opscope.analysis.flow import (
-    ANY_ATTRIBUTE,
-    Scope,
-    Source,
-    Statement,
-    key,
-    parent_of,
-    path,
-    readers,
-    targets,
-)
+from opscope.analysis.waste.flow import Scope, Statement, readers
 from opscope.analysis.waste.program import Lines
+from opscope.analysis.waste.source import Source
+from opscope.analysis.waste.syntax import ANY_ATTRIBUTE, key, parent_of, path, targets
 
 # Of torch's and Python's own names, those that decide what an expression does with a tensor.
 _METADATA = {

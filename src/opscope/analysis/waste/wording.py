@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from opscope.analysis.flow import Source, Statement
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Edit, Finding, place, related
 from opscope.analysis.waste.fixes import Fix
+from opscope.analysis.waste.flow import Statement
 from opscope.analysis.waste.holders import Contents
+from opscope.analysis.waste.source import Source
 from opscope.common.paths import file_name
 from opscope.common.units import counted, format_bytes
 from opscope.trace.sites import Frame

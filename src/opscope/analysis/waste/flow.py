@@ -1,48 +1,24 @@
-"""The user's source as control flow: which statements may run next, and what each reads and binds.
-
-A *variable* is a name, or a dotted path such as `self.state`. Any `.state` counts as a read of the
-latter, since two paths can lead to one object. Whatever cannot be resolved counts as a read too.
-"""
+"""The user's source as control flow: which statements may run next, and what each reads."""
 
 from __future__ import annotations
 
 import ast
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
-from opscope.log.notes.uses import AllSources, SourceFile
-from opscope.trace.model import Trace
-from opscope.trace.notes import notes_of
-from opscope.trace.sites import Frame
+from opscope.analysis.waste.syntax import (
+    ANY_ATTRIBUTE,
+    ANY_NAME,
+    Read,
+    key,
+    path,
+    reads_in,
+    targets,
+)
 
-ANY_NAME, ANY_ATTRIBUTE = "*", ".*"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_READ_ANY_NAME = {"locals", "globals", "eval", "exec", "breakpoint"}
-_CONSUMERS = {"all", "any", "dict", "list", "max", "min", "next", "set", "sorted", "sum", "tuple"}
-
-
-def path(node: ast.AST) -> str | None:
-    """The variable that an expression is, if it is one."""
-    if isinstance(node, ast.Attribute):
-        owner = path(node.value)
-        return owner and f"{owner}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def key(variable: str) -> str:
-    """What a statement's `reads` has for this variable."""
-    return variable[variable.rindex(".") :] if "." in variable else variable
-
-
-class Read(NamedTuple):
-    key: str
-    node: ast.AST
-    deferred: bool  # inside a lambda or a generator, which may run at any later time
 
 
 @dataclass(eq=False)
@@ -73,7 +49,7 @@ class Statement:
 
     @cached_property
     def mentions(self) -> list[Read]:
-        return [read for part in self.parts for read in _reads(part)]
+        return [read for part in self.parts for read in reads_in(part)]
 
     @cached_property
     def reads(self) -> set[str]:
@@ -295,139 +271,3 @@ def _describe(statement: Statement) -> None:
             statement.binds = {node.name}
         case _:
             statement.bound.binds = {name for t in targets(node) if (name := path(t))}
-
-
-def targets(node: ast.stmt | None) -> list[ast.expr]:
-    """What a statement assigns to or deletes, with tuples taken apart."""
-    pending: list[ast.expr] = []
-    match node:
-        case ast.Assign() | ast.Delete():
-            pending = list(node.targets)
-        case ast.AugAssign() | ast.For() | ast.AsyncFor() | ast.AnnAssign(value=ast.expr()):
-            pending = [node.target]
-        case ast.With() | ast.AsyncWith():
-            pending = [item.optional_vars for item in node.items if item.optional_vars]
-    found = []
-    while pending:
-        target = pending.pop(0)
-        if isinstance(target, ast.Tuple | ast.List):
-            pending[:0] = target.elts
-        else:
-            found.append(target.value if isinstance(target, ast.Starred) else target)
-    return found
-
-
-def parent_of(node: ast.AST) -> ast.AST:
-    return vars(node)["parent"]
-
-
-def _reads(
-    node: ast.AST, hidden: frozenset[str] = frozenset(), deferred: bool = False
-) -> Iterator[Read]:
-    """`hidden` are the variables of the lambdas and comprehensions around the node."""
-    children = list(ast.iter_child_nodes(node))
-    updated = isinstance(parent_of(node), ast.AugAssign)
-    match node:
-        case ast.Name(name, context) if isinstance(context, ast.Load) or updated:
-            if name not in hidden:
-                yield Read(ANY_NAME if name in _READ_ANY_NAME else name, node, deferred)
-        case ast.Attribute(_, name, context) if isinstance(context, ast.Load) or updated:
-            yield Read(ANY_ATTRIBUTE if name == "__dict__" else f".{name}", node, deferred)
-        case ast.Call(ast.Name("vars"), arguments):
-            yield Read(ANY_ATTRIBUTE if arguments else ANY_NAME, node, deferred)
-        case ast.Call(ast.Name("getattr" | "hasattr"), [_, name, *_]):
-            known = isinstance(name, ast.Constant) and name.value
-            yield Read(f".{known!s}" if known else ANY_ATTRIBUTE, node, deferred)
-        case ast.Lambda(arguments, body):
-            yield from _reads(arguments, hidden, deferred)
-            hidden |= {each.arg for each in ast.walk(arguments) if isinstance(each, ast.arg)}
-            children, deferred = [body], True
-        case _ if isinstance(node, _COMPREHENSIONS):
-            first = node.generators[0]  # its iterable is evaluated outside, and at once
-            yield from _reads(first.iter, hidden, deferred)
-            bound = (name for each in node.generators for name in ast.walk(each.target))
-            hidden |= {n.id for n in bound if isinstance(n, ast.Name) and _is_stored(n)}
-            children = [child for child in children if child is not first] + first.ifs
-            deferred |= isinstance(node, ast.GeneratorExp) and not _is_consumed(node)
-    for child in children:
-        if not isinstance(child, ast.expr_context | ast.operator | ast.cmpop | ast.boolop):
-            yield from _reads(child, hidden, deferred)
-
-
-def _is_stored(name: ast.Name) -> bool:
-    return isinstance(name.ctx, ast.Store)
-
-
-def _is_consumed(generator: ast.AST) -> bool:
-    match parent_of(generator):
-        case ast.Call(ast.Name(function)):
-            return function in _CONSUMERS
-        case ast.Starred() | ast.Call(ast.Attribute(attr="join" | "extend")):
-            return True
-    return False
-
-
-class Source:
-    """The files that a recording carries. Each is parsed when it is first needed."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.files = {note.data.file: note.data for note in notes_of(trace, SourceFile)}
-        in_notebook = any(each.cell for each in self.files.values())
-        self.complete = bool(notes_of(trace, AllSources)) and not in_notebook
-        self._trace = trace
-        self._modules: dict[str, Scope | None] = {}
-
-    def module(self, file: str) -> Scope | None:
-        if file not in self._modules:
-            self._modules[file] = _parse(self.files[file]) if file in self.files else None
-        return self._modules[file]
-
-    def scopes(self) -> Iterator[Scope]:
-        for module in filter(None, map(self.module, self.files)):
-            yield from module.walk()
-
-    def statement(self, frame: Frame | None) -> Statement | None:
-        """The one that a frame was running. Of several on one line, the last."""
-        module = self.module(frame.file) if frame else None
-        if not frame or not module:
-            return None
-        scopes = (scope for scope in module.walk() if scope.name == frame.function)
-        return next((found[-1] for scope in scopes if (found := scope.at(frame.line))), None)
-
-    @cached_property
-    def _recorded(self) -> set[tuple[str, int]]:
-        return {(frame.file, frame.line) for site in self._trace.sites for frame in site.stack}
-
-    def has_events(self, file: str, lines: Iterable[int]) -> bool:
-        return any((file, line) in self._recorded for line in lines)
-
-    def ran(self, statement: Statement) -> bool:
-        """Whether anything was recorded in the innermost branch, loop or function around it."""
-        file = statement.scope.file
-        block = statement.branches[-1] if statement.branches else statement.scope.statements
-        if not statement.branches and not statement.scope.parent:
-            return True
-        if statement.branches and block[0].inline:  # the events may be those of its condition
-            return False
-        return any(self.has_events(file, each.span) for each in block)
-
-    @cached_property
-    def imported(self) -> set[str]:
-        """The files that ran because they were imported."""
-        pairs = (pair for site in self._trace.sites for pair in pairwise(site.stack))
-        return {inner.file for inner, outer in pairs if "importlib" in outer.file}
-
-
-def _parse(source: SourceFile) -> Scope | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(source.text)
-        for node in ast.walk(tree):
-            for child in ast.iter_child_nodes(node):
-                vars(child)["parent"] = node
-        module = Scope(source.file, tree, None)
-        module.free  # noqa: B018 (so that a tree that is too deep fails here)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # as for a newer Python's syntax
-        return None
-    return module

@@ -1,4 +1,4 @@
-"""Memory whose pointer left torch, and so may be used at any time without an operator.
+"""Uses of memory that no operator shows: through a pointer that left torch, or a wrapper tensor.
 
 The log has the first 16 escapes of each pair of an allocating and an escaping site, and then one
 at each doubling of their number. So the mask goes by site, and the list is a sample.
@@ -73,3 +73,17 @@ def _left_torch(site: Site, through: str) -> bool:
         return False  # a compiled kernel's arguments
     in_torch = list(takewhile(lambda frame: owner(frame.file) == Owner.RUNTIME, site.stack))
     return not in_torch or any(frame.function in _HANDING_ON for frame in in_torch)
+
+
+def opaque_ops(trace: Trace) -> Column:
+    """The rows of the operators with a sparse, nested or wrapper tensor, which names no block."""
+    opaque = np.array(
+        [
+            one.strides is None and 0 not in one.shape and one.device != "meta"
+            for one in trace.layouts
+        ]
+    )
+    opaque[0] = False  # the unknown layout
+    if "endings" not in trace.features or not opaque.any():
+        return np.zeros(0, np.int32)
+    return trace.accesses.op[opaque[trace.accesses.layout]]

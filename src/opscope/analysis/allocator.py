@@ -12,10 +12,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 _MIB = 2**20
-_ROUNDING = 512
+ROUNDING = 512
 _LARGEST_SMALL = _MIB
 _SMALL_SEGMENT, _MEDIUM_SEGMENT = 2 * _MIB, 20 * _MIB  # also the pages of expandable segments
 _SMALLEST_LARGE = 10 * _MIB  # from here on, a request gets a segment of its own size
+
+
+def segment_size(request: int) -> int:
+    """What the allocator asks the driver for, when no free range is large enough."""
+    if request <= _LARGEST_SMALL:
+        return _SMALL_SEGMENT
+    return _MEDIUM_SEGMENT if request < _SMALLEST_LARGE else _round_up(request, _SMALL_SEGMENT)
 
 
 @dataclass(eq=False)
@@ -58,7 +65,7 @@ class Allocator:
         """Each event is a block's number, whether it is freed, its size and its stream."""
         for block, is_free, size, stream in events:
             if not is_free and size:
-                self._allocate(block, _round_up(size, _ROUNDING), stream)
+                self._allocate(block, _round_up(size, ROUNDING), stream)
             elif block in self._live:
                 pool, address, held = self._live.pop(block)
                 pool.add(address, held)
@@ -66,20 +73,21 @@ class Allocator:
 
     def _allocate(self, block: int, size: int, stream: int) -> None:
         small = size <= _LARGEST_SMALL
-        pool = self._pools.get((stream, small)) or self._pools.setdefault(
-            (stream, small), _Pool(small)
-        )
+        if (stream, small) not in self._pools:
+            self._pools[stream, small] = _Pool(small)
+        pool = self._pools[stream, small]
         address = self._expand(pool, size) if self._expandable else self._find(pool, size)
         held = pool.take(address)
-        if held - size >= (_ROUNDING if small or self._expandable else _LARGEST_SMALL + 1):
+        if held - size >= (ROUNDING if small or self._expandable else _LARGEST_SMALL + 1):
             pool.add(address + size, held - size)
             held = size
         self._live[block] = pool, address, held
 
     def _find(self, pool: _Pool, size: int) -> int:
-        if best := pool.free[(at := bisect_left(pool.free, (size, 0))) : at + 1]:
-            return best[0][1]
-        length = pool.page if size < _SMALLEST_LARGE else _round_up(size, _SMALL_SEGMENT)
+        best = bisect_left(pool.free, (size, 0))
+        if best < len(pool.free):
+            return pool.free[best][1]
+        length = segment_size(size)
         if self._exceeds(length):
             self._release_segments()
         self._reserve(length)
@@ -118,7 +126,7 @@ class Allocator:
 
     def _new_address(self, length: int) -> int:
         address = self._next_address
-        self._next_address += length + _ROUNDING  # apart, so that free ranges never join across
+        self._next_address += length + ROUNDING  # apart, so that free ranges never join across
         return address
 
     def _release_segments(self) -> None:
