@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from opscope.formats.columns import find, groups, occurrence
 from opscope.formats.nesting import Nesting, outermost
+from opscope.trace.columns import find, groups, occurrence
 
 
 def test_the_innermost_span():

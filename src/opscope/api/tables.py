@@ -12,9 +12,9 @@ import numpy as np
 from opscope.analysis.categories import categorise
 from opscope.analysis.phases import with_phases_of
 from opscope.api.loading import load_trace
-from opscope.formats.columns import find
 from opscope.log.notes.devices import Attached
 from opscope.log.reader.stream import VolumeTrace, volume_traces
+from opscope.trace.columns import find
 from opscope.trace.lookup import at_rows
 from opscope.trace.merge import renumber
 from opscope.trace.model import Accesses, Blocks, Trace, Values

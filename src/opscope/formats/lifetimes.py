@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.formats.columns import Columns, repeats
 from opscope.log.codes import Origin
+from opscope.trace.columns import Columns, repeats
 from opscope.trace.model import BEFORE, NEVER
 from opscope.trace.table import Column
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.formats.columns import Columns, keep, runs
+from opscope.trace.columns import Columns, keep, runs
 from opscope.trace.lookup import at_rows
 from opscope.trace.table import Column
 

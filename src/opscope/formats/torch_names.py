@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opscope.formats.columns import translate
+from opscope.trace.columns import translate
 from opscope.trace.model import Steps
 from opscope.trace.table import Column
 

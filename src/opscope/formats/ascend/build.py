@@ -19,8 +19,8 @@ from opscope.formats.ascend.memory import find_blocks, find_levels, framework_bl
 from opscope.formats.ascend.parts import Allocations, Parts, Readings
 from opscope.formats.ascend.products import Capture, Product
 from opscope.formats.ascend.timeline import read_timelines
-from opscope.formats.columns import groups
 from opscope.formats.torch_names import annotated_steps
+from opscope.trace.columns import groups
 from opscope.trace.hosts import separate_hosts
 from opscope.trace.merge import merge
 from opscope.trace.model import BEFORE, NEVER, Process, Steps, Trace

@@ -16,9 +16,9 @@ from opscope.formats.ascend.parts import (
 )
 from opscope.formats.cann import parse_stack
 from opscope.formats.cells import LARGEST, fold, is_blank
-from opscope.formats.columns import find, look_up, translate
 from opscope.formats.files import damaged
 from opscope.formats.sqlite import Database, open_database
+from opscope.trace.columns import find, look_up, translate
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Kernels, Steps, Trace
 from opscope.trace.sites import Site

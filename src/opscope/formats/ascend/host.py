@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from opscope.formats.ascend.parts import Parts, Spans
-from opscope.formats.columns import groups, look_up
 from opscope.formats.nesting import innermost, latest, outermost
 from opscope.formats.torch_names import NODE_PREFIX
+from opscope.trace.columns import groups, look_up
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind, Kernels, Ops, Trace
 from opscope.trace.table import Column

@@ -6,9 +6,9 @@ import numpy as np
 
 from opscope.formats.ascend.host import op_at
 from opscope.formats.ascend.parts import Allocations, Readings, Spans
-from opscope.formats.columns import translate
 from opscope.formats.nesting import innermost
 from opscope.log.codes import Origin
+from opscope.trace.columns import translate
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, NEVER, Blocks, Levels, Trace
 from opscope.trace.sites import Site

@@ -14,9 +14,9 @@ from msgspec import Struct, field
 from opscope.formats.ascend.parts import NOT_A_KERNEL, Parts, Spans, task_kind
 from opscope.formats.cann import parse_stack
 from opscope.formats.chrome_trace import ChromeTrace, Event
-from opscope.formats.columns import look_up
 from opscope.formats.files import damaged
 from opscope.formats.nesting import latest
+from opscope.trace.columns import look_up
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind, Kernels, Trace
 from opscope.trace.sites import Site

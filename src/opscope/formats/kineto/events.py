@@ -13,8 +13,8 @@ import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
 from opscope.formats.chrome_trace import ChromeTrace, Event
-from opscope.formats.columns import Columns
 from opscope.formats.files import damaged
+from opscope.trace.columns import Columns
 from opscope.trace.table import Column
 
 _Bytes = Annotated[int, Meta(ge=-(2**62), le=2**62)]

@@ -8,11 +8,11 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from opscope.formats.columns import Columns, groups, keep, look_up, take
 from opscope.formats.kineto.events import Events
 from opscope.formats.kineto.paths import Paths
 from opscope.formats.nesting import Nesting
 from opscope.formats.torch_names import NODE_PREFIX, PROFILER_STEP, annotated_steps
+from opscope.trace.columns import Columns, groups, keep, look_up, take
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import Steps
 from opscope.trace.sites import Frame, Site

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.formats.columns import Columns, groups, keep, runs, take
 from opscope.formats.kineto.host import Host
 from opscope.formats.lifetimes import lifetimes, partners
 from opscope.formats.torch_names import DEVICE_TYPES
+from opscope.trace.columns import Columns, groups, keep, runs, take
 from opscope.trace.model import BEFORE, Blocks, Levels, Ooms, Trace
 from opscope.trace.table import Column, strictly_increasing
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.formats.columns import Columns, runs
 from opscope.formats.nesting import Nesting
+from opscope.trace.columns import Columns, runs
 from opscope.trace.table import Column
 
 

@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 
-from opscope.formats.columns import Columns, find, keep, translate
 from opscope.formats.kineto.events import Events, integer
 from opscope.formats.kineto.host import Host
+from opscope.trace.columns import Columns, find, keep, translate
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind, Trace
 from opscope.trace.table import Column

@@ -10,11 +10,11 @@ import numpy as np
 from opscope.common.errors import OpscopeError
 from opscope.formats.cells import LARGEST
 from opscope.formats.chunk import Chunk, require_columns
-from opscope.formats.columns import groups
 from opscope.formats.delimited import find_sheet
 from opscope.formats.memscope.decode import STACKS, TIMES, Decoder
 from opscope.formats.memscope.events import Events, Kind
 from opscope.formats.sqlite import Database, is_sqlite, open_database
+from opscope.trace.columns import groups
 from opscope.trace.model import Trace
 
 _REQUIRED = {

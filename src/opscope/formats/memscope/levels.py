@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from opscope.common.units import format_bytes
-from opscope.formats.columns import group_ids
 from opscope.formats.memscope.events import Allocator, Events, Kind
 from opscope.log.codes import Origin
+from opscope.trace.columns import group_ids
 from opscope.trace.model import BEFORE, NEVER, Blocks, Levels, Trace
 from opscope.trace.table import Column
 

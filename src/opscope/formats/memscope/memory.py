@@ -12,13 +12,13 @@ from bisect import bisect_left, bisect_right, insort
 import numpy as np
 
 from opscope.formats.cells import MISSING
-from opscope.formats.columns import group_ids, groups, occurrence
 from opscope.formats.lifetimes import lifetimes, partners
 from opscope.formats.memscope.events import Allocator, Events, Kind
 from opscope.formats.memscope.levels import driver_levels, pool_levels
 from opscope.formats.memscope.operators import op_of
 from opscope.formats.memscope.workspace import relabel_workspace
 from opscope.log.codes import Origin
+from opscope.trace.columns import group_ids, groups, occurrence
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, Blocks, Levels, Segments, Trace
 from opscope.trace.table import Column

@@ -6,9 +6,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from opscope.formats.columns import group_ids
 from opscope.formats.memscope.events import Events, Kind
 from opscope.formats.nesting import innermost, latest, outermost
+from opscope.trace.columns import group_ids
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, KernelKind, Kernels, Marks, Ops, Steps, Trace
 from opscope.trace.table import Column

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.formats.columns import group_ids
 from opscope.formats.memscope.events import Allocator, Events, Kind
+from opscope.trace.columns import group_ids
 from opscope.trace.lookup import at_rows
 from opscope.trace.table import Column
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope.common.errors import OpscopeError
-from opscope.formats.columns import repeats
 from opscope.formats.msprof.flips import batch_ids
 from opscope.formats.msprof.metadata import Chip, Clock
 from opscope.formats.msprof.slices import DataFolder, layout
+from opscope.trace.columns import repeats
 from opscope.trace.table import Column
 
 WHOLE_TASK = 0xFFFFFFFF  # the context id of a task that is not a sub-task

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from opscope.common.errors import OpscopeError
-from opscope.formats.columns import find, translate
 from opscope.formats.msprof.flips import batch_ids
 from opscope.formats.msprof.metadata import Chip, Clock
 from opscope.formats.msprof.slices import DataFolder, layout
 from opscope.formats.nesting import innermost
+from opscope.trace.columns import find, translate
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind
 from opscope.trace.table import Column, Pool

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.formats.columns import Columns, find, occurrence, take
 from opscope.formats.msprof.device import WHOLE_TASK, Device
 from opscope.formats.msprof.host import NOT_A_KERNEL, Host, first_known
 from opscope.formats.msprof.metadata import Chip
 from opscope.formats.msprof.slices import Losses
 from opscope.formats.nesting import latest
+from opscope.trace.columns import Columns, find, occurrence, take
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import KernelKind
 from opscope.trace.table import Column

@@ -9,12 +9,12 @@ import numpy as np
 
 from opscope.common.errors import OpscopeError
 from opscope.common.units import format_duration
-from opscope.formats.columns import Columns, take
 from opscope.formats.msprof.device import read_device, task_logs
 from opscope.formats.msprof.host import Host, first_known, read_host
 from opscope.formats.msprof.join import join
 from opscope.formats.msprof.metadata import Metadata
 from opscope.formats.msprof.slices import SLICE, DataFolder, Losses
+from opscope.trace.columns import Columns, take
 from opscope.trace.lookup import at_rows
 from opscope.trace.merge import merge
 from opscope.trace.model import KernelKind, Kernels, Ops, Process, Trace
