@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -24,13 +25,12 @@ class _Saves:
         self._notes_left = session.files.quota_bytes // _BYTES_A_NOTE
         self._sites: set[int] = set()
 
-    def note(self, storage: Any) -> None:
+    def note(self, storage: torch.UntypedStorage) -> None:
         session = self._session
         with session.muted():
-            untyped = getattr(storage, "_untyped_storage", storage)
-            if untyped.nbytes() < _MIN_BYTES or untyped.device.type == "meta":
+            if storage.nbytes() < _MIN_BYTES or storage.device.type == "meta":
                 return
-            tensor = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+            tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             found = session.engine.block_of(tensor)
         if not found:
             return
@@ -43,16 +43,22 @@ class _Saves:
             session.write_note(OftenSaved(), block.site)
 
 
-_current: list[_Saves] = []
+_Observer = Callable[[torch.UntypedStorage], None]
+_observers: list[_Observer] = []
 
 
 def attach(session: Session) -> None:
-    _register()
-    _current.append(_Saves(session))
-    session.cleanup.callback(_current.clear)
+    observe(session, _Saves(session).note)
     if session.engine_name == "native":
         _watch_escapes(session)
         _watch_collector(session)
+
+
+def observe(session: Session, observer: _Observer) -> None:
+    """Give it each storage that `torch.save` or pickle reads, while the session lasts."""
+    _register()
+    _observers.append(observer)
+    session.cleanup.callback(_observers.remove, observer)
 
 
 def _watch_escapes(session: Session) -> None:
@@ -85,5 +91,5 @@ def _register() -> None:
 
 @contained
 def _note(storage: Any) -> None:
-    for saves in _current:
-        saves.note(storage)
+    for observer in _observers:
+        observer(getattr(storage, "_untyped_storage", storage))

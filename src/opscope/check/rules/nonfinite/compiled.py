@@ -21,8 +21,9 @@ from opscope.capture.hooks.calls import Operand
 from opscope.check.contents import Range, is_capturing
 from opscope.check.graph import is_compiled
 from opscope.check.journal import at_line
-from opscope.check.rules.nonfinite.flow import Carried, Flow, Spread
+from opscope.check.rules.nonfinite.flow import Flow
 from opscope.check.rules.nonfinite.replay import GraphCall, Origins, first_line, replay
+from opscope.check.rules.nonfinite.sources import Spread, Taint
 from opscope.check.tools import Tools
 from opscope.log.notes.checks import Place
 
@@ -43,7 +44,7 @@ class CompiledGraphs:
         self,
         tools: Tools,
         flow: Flow,
-        on_result: Callable[[Carried, list[Operand], Place | None], None],
+        on_result: Callable[[Taint, list[Operand], Place | None], None],
     ) -> None:
         """`on_result` is given what a graph passed on, and the weights in which it did."""
         self._tools, self._flow, self._on_result = tools, flow, on_result
@@ -122,23 +123,23 @@ class CompiledGraphs:
             origins = self._origins[key]
         for number, (operand, found) in bad.items():
             nan = _is_nan(found)
-            alike = [carried for carried in origins.values() if carried and carried.nan == nan]
+            alike = [taint for taint in origins.values() if taint and taint.nan == nan]
             if not backward and number in origins:
-                carried = origins[number]
+                taint = origins[number]
             elif alike:
-                carried = alike[0]
+                taint = alike[0]
             elif inherited:
-                carried = Carried(inherited.source, nan, Spread.THROUGH_A_MODEL)
+                taint = Taint(inherited.source, nan, Spread.THROUGH_A_MODEL)
             elif nan or backward:
-                carried = self._flow.made_in_graph(line, found, backward, call.is_half)
+                taint = self._flow.sources.made_in_graph(line, found, backward, call.is_half)
             else:
-                carried = None  # most likely a mask
-            self._flow.mark(operand, carried)
-            if carried:
+                taint = None  # most likely a mask
+            self._flow.mark(operand, taint)
+            if taint:
                 tensor = results[number]
                 with torch._C.DisableTorchFunction():
                     is_weight = tensor.requires_grad and tensor.is_leaf
-                self._on_result(carried, [operand] if is_weight else [], at_line("reached", line))
+                self._on_result(taint, [operand] if is_weight else [], at_line("reached", line))
 
 
 def _is_nan(found: Range) -> bool:

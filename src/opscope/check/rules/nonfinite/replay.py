@@ -15,21 +15,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opscope.capture.hooks.delivery import describe_call, describe_results
 from opscope.capture.hooks.stack import Line
 from opscope.check.memory import Region
-from opscope.check.rules.nonfinite.flow import Carried, Flow, results_of
+from opscope.check.rules.nonfinite.flow import Flow, results_of
+from opscope.check.rules.nonfinite.sources import Taint
 from opscope.check.tools import Tools
 from opscope.common.paths import owner
 from opscope.log.codes import Role
 
 _MOST_COPIED = 1 << 28  # bytes of one call's inputs, kept on the host until its backward pass
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
-_PURE = (
-    "aten",
-    "prim",
-    "prims",
-    "profiler",
-)  # others, as collectives, must not run twice
+_PURE = ("aten", "prim", "prims", "profiler")  # others, as collectives, must not run twice
 
-Origins = dict[int, Carried | None]  # of the results that are not finite, by their position
+Origins = dict[int, Taint | None]  # of the results that are not finite, by their position
 
 
 class _Tensor(NamedTuple):
@@ -154,7 +150,7 @@ class _Replay(torch.fx.Interpreter):
             if gradients is not None:
                 results = _differentiate(outputs, gradients, leaves)
         scanned = self.flow.scan(results)
-        return {number: self.flow.carried.get(o.storage) for number, (o, _) in scanned.items()}
+        return {number: self.flow.taints.get(o.storage) for number, (o, _) in scanned.items()}
 
     def _rebuild(self, value: Any) -> Any:
         if not isinstance(value, _Tensor):
@@ -202,7 +198,7 @@ class _Follow(TorchDispatchMode):
         if not hasattr(func, "_schema") or func.namespace not in _PURE:
             raise NotImplementedError(f"{func} may have effects beyond its results")
         flow, call = self._replay.flow, describe_call(func, args, kwargs or {})
-        flow.thread.replayed = self._replay.running_line()
+        flow.sources.thread.replayed = self._replay.running_line()
         flow.begin(call)
         result = func(*args, **(kwargs or {}))
         call.after, call.outputs = describe_results(call, result) or ((), ())
