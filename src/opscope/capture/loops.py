@@ -6,10 +6,11 @@ Events alone cannot tell an outer loop's last line from a line that logs now and
 from __future__ import annotations
 
 import ast
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+
+from opscope.capture.syntax_tree import parse
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -19,9 +20,7 @@ Loop = tuple[int, int, int]  # its first and last lines, and its iterations or 0
 @lru_cache(maxsize=256)
 def loops_in(source: str) -> list[Loop]:
     """A loop comes before those inside it."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the program has had them already
-        tree = ast.parse(source)
+    tree = parse(source)
     nodes = list(ast.walk(tree))
     constants = _constants(tree, nodes)
     return [loop for node in nodes for loop in _loops_of(node, constants)]

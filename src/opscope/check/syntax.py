@@ -12,27 +12,14 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from opscope.capture.hooks.stack import Line
+from opscope.capture.syntax_tree import SyntaxTree
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 
 
-class File:
-    def __init__(self, text: str) -> None:
-        try:
-            self.tree = ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
-            self.tree = ast.Module([], [])
-        self.parents = {
-            child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)
-        }
-
-    def around(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self.parents:
-            node = self.parents[node]
-            yield node
-
+class File(SyntaxTree):
     def scope(self, node: ast.AST) -> ast.AST:
-        return next(outer for outer in self.around(node) if isinstance(outer, SCOPES))
+        return next(outer for outer in self.ancestors(node) if isinstance(outer, SCOPES))
 
     def at(self, line: int, kinds: Any) -> list[Any]:
         """Outermost first."""

@@ -110,7 +110,7 @@ class _Follower:
     def _climb(self, node: ast.AST, item: int | None = None) -> Use | None:
         """From a value to its use. None if that only gives it a name."""
         frame = self._frame
-        for parent in self._file.around(node):
+        for parent in self._file.ancestors(node):
             match parent:
                 case ast.Compare() | ast.Subscript() | ast.IfExp() if _tests_finiteness(
                     parent, frame
@@ -163,7 +163,7 @@ class _Follower:
         return use
 
     def _guard(self, verdict: ast.AST) -> None:
-        for outer in self._file.around(verdict):
+        for outer in self._file.ancestors(verdict):
             if isinstance(outer, _BRANCHES):
                 self._guards.add(outer)
             elif isinstance(outer, ast.Assign):
@@ -173,7 +173,7 @@ class _Follower:
 
     def _branches_around(self, node: ast.AST) -> Iterator[Any]:
         """Those in whose arms it lies, within its function."""
-        for outer in self._file.around(node):
+        for outer in self._file.ancestors(node):
             if isinstance(outer, SCOPES):
                 break
             if isinstance(outer, _BRANCHES) and node is not outer.test:
@@ -214,7 +214,7 @@ def gives_up_on_nan(frame: FrameType) -> bool:
     test = min(tests, key=lambda node: node.lineno, default=None)
     if not isinstance(test, ast.If):
         return test is not None
-    in_loop = any(isinstance(outer, (ast.For, ast.While)) for outer in file.around(test))
+    in_loop = any(isinstance(outer, (ast.For, ast.While)) for outer in file.ancestors(test))
     ends = (ast.Break, ast.Raise, ast.Return) if in_loop else (ast.Raise,)
     return any(
         isinstance(node, ends)
