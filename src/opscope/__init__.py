@@ -11,7 +11,7 @@ from opscope.common.errors import OpscopeError
 if TYPE_CHECKING:
     from opscope.api.recording import label, mark, record, scope, start, step, stop
     from opscope.api.results import load
-    from opscope.capture.hooks import OpHook
+    from opscope.capture.hooks.op_hook import OpHook
     from opscope.check import CheckError
     from opscope.check.watch import unwatch, watch
 
@@ -36,7 +36,7 @@ __all__ = [
 _HOMES = {
     "load_ipython_extension": "opscope.integrations.notebook",
     "load": "opscope.api.results",
-    "OpHook": "opscope.capture.hooks",
+    "OpHook": "opscope.capture.hooks.op_hook",
     "CheckError": "opscope.check",
     **dict.fromkeys(("watch", "unwatch"), "opscope.check.watch"),
     **dict.fromkeys(

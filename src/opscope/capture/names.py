@@ -14,8 +14,8 @@ _BYTES_A_NAME = 4096
 
 
 class Names:
-    def __init__(self, share_bytes: int, warn: Callable[[str], None]) -> None:
-        self._limit = min(max(share_bytes // _BYTES_A_NAME, _FEWEST), _MOST)
+    def __init__(self, quota_bytes: int, warn: Callable[[str], None]) -> None:
+        self._limit = min(max(quota_bytes // _BYTES_A_NAME, _FEWEST), _MOST)
         self._known: set[str] = set()
         self._warn = warn
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from opscope.capture import patches
+from opscope.capture.compiling.observer import backend_classes
 from opscope.capture.faults import contained
 from opscope.capture.hooks.calls import Operand
 from opscope.check.contents import Range, is_capturing
@@ -27,7 +28,6 @@ from opscope.check.rules.nonfinite.sources import Spread, Taint
 from opscope.check.tools import Tools
 from opscope.log.notes.checks import Place
 
-_BACKENDS = ("_TorchCompileInductorWrapper", "_TorchCompileWrapper")
 _FOLLOWED = "_opscope_followed"
 _MOST_REPLAYS = 4  # for each graph and each way of not being finite; then the last answer stands
 
@@ -51,7 +51,7 @@ class CompiledGraphs:
         self._thread = _Thread()
         self._replays: Counter[tuple[Any, ...]] = Counter()
         self._origins: dict[tuple[Any, ...], Origins] = {}
-        for backend in filter(None, map(vars(torch).get, _BACKENDS)):
+        for backend in backend_classes():
             patches.replace(tools.session, backend, "__call__", _wrap_backend)
 
     def activate(self, on: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opscope.capture.hooks.delivery import describe_call, describe_results
+from opscope.capture.hooks.describing import describe_call, describe_results
 from opscope.capture.hooks.stack import Line
 from opscope.check.memory import Region
 from opscope.check.rules.nonfinite.flow import Flow, results_of

@@ -11,7 +11,7 @@ import torch
 from opscope.capture import patches, saves
 from opscope.capture.faults import contained
 from opscope.capture.hooks.calls import WRITES, Call, Operand, Operator, Screen
-from opscope.capture.hooks.delivery import describe_call
+from opscope.capture.hooks.describing import describe_call
 from opscope.capture.hooks.stack import calling_frame, user_line
 from opscope.capture.tensors import tensors_in
 from opscope.check.contents import is_finite
