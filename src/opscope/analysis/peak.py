@@ -16,9 +16,11 @@ from opscope.analysis.timeline import (
     envelope,
     reported,
     reserved,
+    steps_in_detail,
 )
 from opscope.log.codes import Origin
 from opscope.trace.hosts import hardware_of
+from opscope.trace.lookup import step_at
 from opscope.trace.model import Hardware, Steps, Trace
 
 _SLICE = 1 << 16
@@ -62,31 +64,20 @@ def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
     return result
 
 
-def step_at(trace: Trace, time_ns: int, process: int) -> int | None:
-    steps = trace.steps
-    during = (steps.process == process) & (steps.begin_ns <= time_ns) & (time_ns < steps.end_ns)
-    return int(steps.number[during][0]) if during.any() else None
-
-
 def step_ratios(trace: Trace, timeline: Timeline) -> list[StepRatio]:
     """The steps whose lowest level is the least and the greatest share of their highest.
 
     A leak drives that share up, step after step. The first step is a warm-up, and is left out.
     """
     steps = main_steps(trace)
-    known = np.arange(len(steps)) > 0
-    for process in trace.processes:
-        for begin_ns, end_ns in [(0, process.detail_from_ns), *process.folded]:
-            known &= (steps.end_ns < begin_ns) | (end_ns <= steps.begin_ns)
-    steps = steps.take(known)
+    steps = steps.take(steps_in_detail(steps, trace.processes) & (np.arange(len(steps)) > 0))
     parts = (steps.take(slice(at, at + _SLICE)) for at in range(0, len(steps), _SLICE))
     found = [each for part in parts for each in _extremes(part, timeline)]
     return [pick(found, key=lambda each: each.ratio) for pick in (min, max) if found]
 
 
 def _extremes(steps: Steps, timeline: Timeline) -> Iterator[StepRatio]:
-    edges = np.maximum.accumulate(np.stack([steps.begin_ns, steps.end_ns], axis=1).ravel())
-    lows, highs = timeline.lowest(edges)[::2], timeline.highest(edges)[::2]
+    lows, highs = timeline.lowest_in(steps), timeline.highest_in(steps)
     rows = np.flatnonzero(highs > 0)
     ratios = lows[rows] / highs[rows]
     for row in rows[[ratios.argmin(), ratios.argmax()]] if len(rows) else ():

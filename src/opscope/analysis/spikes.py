@@ -13,10 +13,10 @@ from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.steps import main_steps
-from opscope.analysis.timeline import envelope, in_detail, live_blocks
+from opscope.analysis.timeline import envelope, live_blocks, steps_in_detail
 from opscope.common.units import format_bytes
 from opscope.trace.lookup import at_rows
-from opscope.trace.model import NEVER, Steps, Trace
+from opscope.trace.model import Steps, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
@@ -124,10 +124,9 @@ def _spike_at(
         number, begin_ns = int(steps.number[-1]) + 1, int(steps.end_ns[-1])
     process = int(steps.process[0])
     others = steps.take((steps.number != number) & (np.arange(len(steps)) > 0))
-    edges = np.maximum.accumulate(np.stack([others.begin_ns, others.end_ns], axis=1).ravel())
-    peaks = envelope(trace, device, timeline).highest(edges)[::2]
+    peaks = envelope(trace, device, timeline).highest_in(others)
     # The nearest steps are the ones to compare with, or steady growth would look like a spike.
-    whole = in_detail(trace, process, others.begin_ns) & in_detail(trace, process, others.end_ns)
+    whole = steps_in_detail(others, [trace.processes[process]])
     nearest = np.flatnonzero(whole)[np.argsort(abs(others.number[whole] - number), kind="stable")]
     if len(nearest) < _FEWEST_STEPS:
         return None
@@ -140,7 +139,7 @@ def _spike_at(
     # A step that evaluates or saves is high because it runs other code, which is no spike.
     blocks, live = trace.blocks, live_blocks(trace, device, time_ns)
     new = live[blocks.alloc_ns[live] >= begin_ns]
-    usual_sites = np.unique(blocks.site[_step_of(ordinary, blocks.alloc_ns) >= 0])
+    usual_sites = np.unique(blocks.site[ordinary.rows_at(blocks.alloc_ns) >= 0])
     if blocks.size[new[~np.isin(blocks.site[new], usual_sites)]].sum() > (level - typical) / 2:
         return None
     odd = Steps(*np.array([[begin_ns], [time_ns + 1], [number], [process]]))
@@ -154,19 +153,13 @@ def _spike_at(
     return _Spike(number, typical, int(peaks[~is_high].max()), int(is_high.sum()), larger, largest)
 
 
-def _step_of(steps: Steps, times: Column) -> Column:
-    """The row of `steps` that each time is in, or -1."""
-    rows = np.searchsorted(steps.begin_ns, times, "right") - 1
-    return np.where((times < steps.end_ns[rows]) & (times < NEVER), rows, -1)
-
-
 def _larger_operand(trace: Trace, steps: Steps, odd_row: int) -> _Input | None:
     """The first tensor of the odd step that is larger than at the same place in the other steps.
 
     One that a module is given comes before those that the batch was put together from.
     """
     ops, accesses = trace.ops, trace.accesses
-    step_of_op = np.where(ops.process == steps.process[0], _step_of(steps, ops.begin_ns), -1)
+    step_of_op = np.where(ops.process == steps.process[0], steps.rows_at(ops.begin_ns), -1)
     rows = np.flatnonzero(at_rows(step_of_op, accesses.op, -1) >= 0)
     op, layout = accesses.op[rows], accesses.layout[rows]
     position = np.arange(len(rows)) - np.searchsorted(op, op)
@@ -188,7 +181,7 @@ def _larger_operand(trace: Trace, steps: Steps, odd_row: int) -> _Input | None:
 
 def _larger_block(trace: Trace, steps: Steps, odd_row: int) -> _Input | None:
     """Without operators there are no shapes, so the first larger allocation stands in."""
-    step = _step_of(steps, trace.blocks.alloc_ns)
+    step = steps.rows_at(trace.blocks.alloc_ns)
     chosen = (step >= 0) & (trace.blocks.process == steps.process[0])
     blocks = trace.blocks.take(chosen)
     pairs = _larger_than_usual(blocks.site, step[chosen], blocks.size, odd_row)

@@ -11,6 +11,7 @@ import numpy as np
 
 from opscope.analysis.results import LineTime, StepTime
 from opscope.analysis.steps import main_steps
+from opscope.analysis.timeline import steps_in_detail
 from opscope.log.codes import Role
 from opscope.log.notes.program import LoaderWait, Pause
 from opscope.trace.model import NEVER, Steps, Trace
@@ -109,9 +110,7 @@ def _ordinary_steps(
     def have(times: Column) -> Column:
         return times.searchsorted(steps.end_ns) > times.searchsorted(steps.begin_ns)
 
-    kept = have(begins) & (steps.begin_ns >= process.detail_from_ns)
-    for begin, end in process.folded:
-        kept &= (steps.end_ns <= begin) | (end <= steps.begin_ns)
+    kept = have(begins) & steps_in_detail(steps, [process])
     occasional = np.isin(trace.ops.phase[rows], [trace.strings.find(p) for p in _OCCASIONAL])
     unusual = have(begins[occasional])
     if 2 * unusual[kept].sum() <= kept.sum():

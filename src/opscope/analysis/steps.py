@@ -18,7 +18,7 @@ from opscope.trace.table import Column
 _MIN_ITERATIONS = 3
 _MIN_OUTER_ITERATIONS = 10  # a few long passes are epochs, and the steps are inside them
 _SAMPLE = 100_000  # events
-_SAME_LOOP = 0.7  # of the longest loop's share of the run
+SAME_LOOP = 0.7  # of the longest loop's share of the run
 _MOST_REPEATS = 16  # of one point within one iteration
 _STEADY = 0.75  # of the events must keep the rhythm: a line that only logs now and then breaks it
 # Loops under these go over a model's parts. The user's own names decide nothing.
@@ -138,7 +138,7 @@ def _iterations(
     events = np.arange(len(points), dtype=np.int32)
     last[points], first[points[::-1]] = events, events[::-1]
     reach = np.where(repeats, (last - first) * count / np.maximum(count - 1, 1), 0)
-    in_loop = reach >= _SAME_LOOP * min(reach.max(), len(points))
+    in_loop = reach >= SAME_LOOP * min(reach.max(), len(points))
     # An outer loop's first line runs before anything in its inner loops.
     head = np.flatnonzero(in_loop)[first[in_loop].argmin()]
     starts = np.flatnonzero(points == head)
@@ -240,6 +240,6 @@ def main_steps(trace: Trace) -> Steps:
     if len(trace.processes) < 2:
         return trace.steps
     counts = np.bincount(trace.steps.process, minlength=len(trace.processes))
-    marked = counts * [process.step_source != "loop" for process in trace.processes]
+    marked = counts * [process.marks_steps for process in trace.processes]
     main = marked.argmax() if marked.any() else (counts > 0).argmax()
-    return trace.steps.take(trace.steps.process == main)
+    return trace.steps.of(int(main))

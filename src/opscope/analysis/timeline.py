@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from opscope.log.codes import Origin
-from opscope.trace.model import BEFORE, NEVER, Trace
+from opscope.trace.model import BEFORE, NEVER, Process, Steps, Trace
 from opscope.trace.table import Column
 
 # The recorder counts the events of several threads in a slightly different order than their times.
@@ -38,14 +39,21 @@ class Timeline:
         """The highest level within each span between consecutive, sorted `edges`."""
         return self._extremes(np.maximum, edges)
 
-    def lowest(self, edges: Column) -> Column:
-        return self._extremes(np.minimum, edges)
+    def highest_in(self, steps: Steps) -> Column:
+        return self._extremes(np.maximum, _edges(steps))[::2]
+
+    def lowest_in(self, steps: Steps) -> Column:
+        return self._extremes(np.minimum, _edges(steps))[::2]
 
     def _extremes(self, extreme: np.ufunc, edges: Column) -> Column:
         starts = np.searchsorted(self.times, edges, "right") - 1
         lasts = np.maximum(np.searchsorted(self.times, edges[1:], "left") - 1, starts[:-1])
         inner = extreme.reduceat(self.levels[: starts[-1] + 1], starts)[:-1]
         return extreme(inner, self.levels[lasts])
+
+
+def _edges(steps: Steps) -> Column:
+    return np.maximum.accumulate(np.stack([steps.begin_ns, steps.end_ns], axis=1).ravel())
 
 
 def accumulate(times: Column, changes: Column) -> Timeline:
@@ -155,6 +163,16 @@ def in_detail(trace: Trace, process: int, times: Column) -> Column:
     own = trace.processes[process]
     folded = np.searchsorted(np.array(own.folded, np.int64).ravel(), times, "right") % 2 == 1
     return ~folded & (times >= (own.detail_from_ns or BEFORE))
+
+
+def steps_in_detail(steps: Steps, processes: Iterable[Process]) -> Column:
+    """A mask of the steps during which all events of these processes are in the trace."""
+    whole = np.ones(len(steps), bool)
+    for process in processes:
+        whole &= steps.begin_ns >= (process.detail_from_ns or BEFORE)
+        for begin_ns, end_ns in process.folded:
+            whole &= (steps.end_ns <= begin_ns) | (end_ns <= steps.begin_ns)
+    return whole
 
 
 def allocations_between(trace: Trace, process: int, begin_ns: int, end_ns: int) -> Column:

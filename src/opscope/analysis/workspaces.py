@@ -35,7 +35,7 @@ def _growth(trace: Trace, rows: Column) -> Finding | None:
     blocks = trace.blocks
     rows = rows[np.argsort(blocks.alloc_ns[rows])]
     process = blocks.process[rows[0]]
-    step_ends = trace.steps.end_ns[trace.steps.process == process]
+    step_ends = trace.steps.of(process).end_ns
     steps = np.unique(np.searchsorted(step_ends, blocks.alloc_ns[rows]))
     streams = len(np.unique(blocks.stream[rows]))
     # A fixed set of streams, used in turn, stops short of both.

@@ -12,14 +12,12 @@ import numpy as np
 from opscope.analysis.categories import categorise, categorise_by_phase
 from opscope.analysis.phases import assign_phases
 from opscope.analysis.shared_memory import mark_inherited
-from opscope.analysis.steps import infer_steps
+from opscope.analysis.steps import SAME_LOOP, infer_steps
 from opscope.formats.registry import read
 from opscope.log import reader
 from opscope.log.reader.events import LogReader
 from opscope.trace.merge import select
 from opscope.trace.model import NEVER, Steps, Trace, is_time
-
-_SAME_LOOP = 0.7  # of the time that the longest loop lasts
 
 
 def load_trace(
@@ -33,7 +31,7 @@ def load_trace(
 
 def complete(trace: Trace) -> Trace:
     """Add what a reader leaves to be inferred."""
-    if any(process.folded for process in trace.processes):
+    if trace.folded_spans():
         unmarked = [n for n, process in enumerate(trace.processes) if not process.step_source]
         found = [_steps_of_long_log(trace, number) for number in unmarked]
         trace.steps = Steps.concatenate([trace.steps, *found])
@@ -72,7 +70,7 @@ def _steps_of_long_log(trace: Trace, number: int) -> Steps:
         return Steps()
     process.step_source = "loop"
     longest = max(lasts for lasts, _, _ in loops)
-    _, head, seen = next(loop for loop in loops if loop[0] >= _SAME_LOOP * longest)
+    _, head, seen = next(loop for loop in loops if loop[0] >= SAME_LOOP * longest)
     if not process.folded:
         return replace(seen, process=np.full(len(seen), number))
 

@@ -7,7 +7,6 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from opscope.analysis.ranks.attempts import folded_spans
 from opscope.api.config import load_options
 from opscope.api.jobs import Job, open_path
 from opscope.api.loading import load_trace
@@ -57,7 +56,7 @@ class Trace:
         from opscope.api.tables import tables_of
 
         trace = self._opened.whole if isinstance(self._opened, Job) else self._opened
-        if trace is None or folded_spans(trace):
+        if trace is None or trace.folded_spans():
             trace = load_trace(self._path, fold=True)
         return tables_of(trace)
 

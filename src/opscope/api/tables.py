@@ -26,7 +26,7 @@ from opscope.trace.table import Column
 
 def tables_of(trace: Trace) -> Source:
     """A folded trace has only some of its operators and blocks: the rest come from its logs."""
-    if not any(process.folded for process in trace.processes):
+    if not trace.folded_spans():
         return Source(trace)
     if any(note.data.history for note in notes_of(trace, Attached)):
         return Source(load_trace(trace.path))  # such blocks are joined across volumes

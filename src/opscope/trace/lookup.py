@@ -17,9 +17,13 @@ def step_numbers(trace: Trace, time_ns: Column, process: Column) -> Column:
     """The number of the step that each process was in at each time, or -1."""
     numbers = np.full(len(time_ns), -1)
     for each in np.unique(trace.steps.process):
-        steps = trace.steps.take(trace.steps.process == each)
+        steps = trace.steps.of(each)
         rows = process == each if len(trace.processes) > 1 else slice(None)
-        step = np.searchsorted(steps.begin_ns, time_ns[rows], "right") - 1
-        inside = (step >= 0) & (time_ns[rows] < steps.end_ns[step])
-        numbers[rows] = np.where(inside, steps.number[step], -1)
+        numbers[rows] = at_rows(steps.number, steps.rows_at(time_ns[rows]), -1)
     return numbers
+
+
+def step_at(trace: Trace, time_ns: int, process: int) -> int | None:
+    steps = trace.steps
+    during = (steps.process == process) & (steps.begin_ns <= time_ns) & (time_ns < steps.end_ns)
+    return int(steps.number[during][0]) if during.any() else None

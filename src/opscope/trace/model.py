@@ -188,6 +188,14 @@ class Steps(Table):
     number: Column = column(np.int64)
     process: Column = _process()
 
+    def of(self, process: int) -> Steps:
+        return self.take(self.process == process)
+
+    def rows_at(self, time_ns: Column) -> Column:
+        """The row that each time is in, or -1. The steps must be those of one process."""
+        rows = np.searchsorted(self.begin_ns, time_ns, "right") - 1
+        return np.where(time_ns < np.append(self.end_ns, BEFORE)[rows], rows, -1)
+
 
 @dataclass(eq=False)
 class StepMemory(Table):
@@ -328,6 +336,11 @@ class Process:
     features: list[dict[str, Any]] = field(default_factory=list)  # the negotiated table
     hardware: dict[str, Hardware] = field(default_factory=dict)  # by device, where it is known
 
+    @property
+    def marks_steps(self) -> bool:
+        """Whether its steps are on record, and not inferred from a loop."""
+        return self.step_source not in ("", "loop")
+
 
 @dataclass(eq=False)
 class Trace:
@@ -369,6 +382,9 @@ class Trace:
 
     def tables(self) -> dict[str, Table]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Table)}
+
+    def folded_spans(self) -> list[tuple[int, int]]:
+        return sorted(span for process in self.processes for span in process.folded)
 
     def span(self) -> tuple[int, int]:
         """The times of the first and the last event."""

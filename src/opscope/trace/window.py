@@ -11,20 +11,23 @@ from opscope.trace.merge import select
 from opscope.trace.model import BEFORE, NEVER, Trace
 
 
-def times_of_steps(trace: Trace, numbers: range) -> tuple[int, int]:
-    """From the first of them to the last, over the processes that mark their steps if any do."""
-    marking = np.array([process.step_source != "loop" for process in trace.processes])
-    steps = trace.steps
+def times_of_steps(trace: Trace, numbers: range, process: int | None = None) -> tuple[int, int]:
+    """From the first to the last: in `process`, or else in all that mark their steps if any do."""
+    steps = trace.steps if process is None else trace.steps.of(process)
     if not len(steps):
-        raise OpscopeError(f"{trace.path} has no steps: leave out --steps")
-    if marking[steps.process].any():
-        steps = steps.take(marking[steps.process])
+        raise OpscopeError(
+            f"{trace.path} has no steps: leave out --steps, or call opscope.step() in the loop"
+        )
+    marked = np.array([each.marks_steps for each in trace.processes])[steps.process]
+    if marked.any():
+        steps = steps.take(marked)
     chosen = steps.take((numbers.start <= steps.number) & (steps.number < numbers.stop))
     if not len(chosen):
         known = f"{steps.number.min()} to {steps.number.max()}"
         raise OpscopeError(f"{trace.path} has no step {numbers.start}: choose from {known}")
     begin = int(chosen.begin_ns.min())
-    if begin < max(process.detail_from_ns for process in trace.processes):
+    processes = trace.processes if process is None else [trace.processes[process]]
+    if begin < max(each.detail_from_ns for each in processes):
         raise OpscopeError(
             f"step {numbers.start} of {trace.path} was dropped for space: choose a later one, or"
             " record with a larger --max-size"

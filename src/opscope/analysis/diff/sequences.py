@@ -10,13 +10,12 @@ import numpy as np
 from opscope.analysis.diff.align import align
 from opscope.analysis.diff.results import MAX_DIFFERENCES, Alignment, Difference, Entry, Pair
 from opscope.analysis.diff.window import Window
-from opscope.analysis.peak import step_at
 from opscope.analysis.results import Place, place
 from opscope.analysis.timeline import replay
 from opscope.common.paths import file_name
 from opscope.log.codes import Origin
-from opscope.trace.lookup import at_rows
-from opscope.trace.model import NEVER
+from opscope.trace.lookup import at_rows, step_at
+from opscope.trace.model import NEVER, Steps
 from opscope.trace.table import Column, Pool
 
 
@@ -139,10 +138,9 @@ def _cuts(a: Sequence, b: Sequence) -> tuple[Column, Column]:
     """The ends of the steps that both have. An inferred step is too loose to hold to."""
     ends = []
     for window in (a.window, b.window):
-        trace, steps = window.trace, window.trace.steps
-        marked = trace.processes and trace.processes[window.process].step_source != "loop"
-        whole = window.step is None
-        ends.append(steps.take((steps.process == window.process) & bool(marked and whole)))
+        trace, process = window.trace, window.process
+        usable = window.step is None and trace.processes[process].marks_steps
+        ends.append(trace.steps.of(process) if usable else Steps())
     _, i, j = np.intersect1d(ends[0].number, ends[1].number, return_indices=True)
     in_a, in_b = (np.sort(steps.end_ns[rows]) for steps, rows in zip(ends, (i, j), strict=True))
     return np.searchsorted(a.time_ns, in_a), np.searchsorted(b.time_ns, in_b)

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from opscope.analysis.timeline import Timeline, allocated, device_names, envelope
-from opscope.common.errors import OpscopeError
 from opscope.trace.model import BEFORE, NEVER, Trace
 from opscope.trace.table import Column
+from opscope.trace.window import times_of_steps
 
 _CURVE_POINTS = 1001
 
@@ -26,8 +26,8 @@ class Window:
     @cached_property
     def folded(self) -> list[tuple[int, int]]:
         """The spans within it in which a long recording is only summarised."""
-        spans = (span for process in self.trace.processes for span in process.folded)
-        return sorted(s for s in spans if s[0] < self.end_ns and self.begin_ns < s[1])
+        spans = self.trace.folded_spans()
+        return [(begin, end) for begin, end in spans if begin < self.end_ns and self.begin_ns < end]
 
     @cached_property
     def timelines(self) -> dict[str, Timeline]:
@@ -59,22 +59,7 @@ def window(trace: Trace, step: int | None = None) -> Window:
     process = _main_process(trace)
     if step is None:
         return Window(trace, process)
-    steps = trace.steps.take(trace.steps.process == process)
-    if not len(steps):
-        raise OpscopeError(
-            f"{trace.path} has no steps: compare two runs, or call opscope.step() in the loop"
-        )
-    rows = np.flatnonzero(steps.number == step)
-    if not len(rows):
-        known = f"{steps.number.min()} to {steps.number.max()}"
-        raise OpscopeError(f"{trace.path} has no step {step}: choose from {known}")
-    begin, end = int(steps.begin_ns[rows[0]]), int(steps.end_ns[rows[0]])
-    if trace.processes and begin < trace.processes[process].detail_from_ns:
-        raise OpscopeError(
-            f"step {step} of {trace.path} was dropped for space: choose a later one, or record"
-            " with a larger --max-size"
-        )
-    return Window(trace, process, step, begin, end)
+    return Window(trace, process, step, *times_of_steps(trace, range(step, step + 1), process))
 
 
 def _main_process(trace: Trace) -> int:
@@ -88,6 +73,6 @@ def _main_process(trace: Trace) -> int:
     def precedence(row: int) -> tuple[float, bool, int]:
         process = processes[row]
         order = np.inf if process.rank is None else process.rank
-        return order, process.step_source in ("", "loop"), -int(np.asarray(events)[row])
+        return order, not process.marks_steps, -int(np.asarray(events)[row])
 
     return min(range(len(processes)), key=precedence)

@@ -95,7 +95,7 @@ class _Device:
         if any(own.keys() != ranks[0].keys() for own in ranks):
             raise OpscopeError("the runs have different ranks: record the same job at each size")
         counts = {
-            int((trace.steps.process == processes[0]).sum())
+            len(trace.steps.of(processes[0]))
             for trace, own in zip(traces.values(), ranks, strict=True)
             for processes in own.values()
         }
@@ -262,7 +262,7 @@ def _ranks(trace: Trace, device: str) -> dict[int | None, list[int]]:
     ranks: dict[int | None, list[int]] = {}
     for row in sorted(
         np.flatnonzero(used).tolist(),
-        key=lambda row: (trace.processes[row].step_source in ("", "loop"), -used[row]),
+        key=lambda row: (not trace.processes[row].marks_steps, -used[row]),
     ):
         ranks.setdefault(trace.processes[row].rank, []).append(row)
     return ranks

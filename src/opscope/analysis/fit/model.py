@@ -44,7 +44,7 @@ def shared_part(
     on_device = counted_blocks(trace, device)
     blocks = trace.blocks.take(on_device & (trace.blocks.process == processes[0]))
     others = trace.blocks.take(on_device & np.isin(trace.blocks.process, processes[1:]))
-    ends = trace.steps.end_ns[trace.steps.process == processes[0]]
+    ends = trace.steps.of(processes[0]).end_ns
     if steps:
         begin, end = ends[steps - 1], ends[-1] if tail else NEVER
         left_out = (begin < blocks.alloc_ns) & (blocks.alloc_ns <= end)

@@ -112,10 +112,10 @@ def _progress(
     trace: Trace, process: int, samples: HostMemory, since: int, until: int
 ) -> tuple[str, Column]:
     """The first measure that moved while the growth was seen."""
-    has_steps = trace.processes[process].step_source not in ("", "loop")
+    has_steps = trace.processes[process].marks_steps
     if samples.steps[until] > samples.steps[since]:
         return "step" if has_steps else "batch", np.maximum.accumulate(samples.steps)
-    steps, times = trace.steps.take(trace.steps.process == process), samples.time_ns
+    steps, times = trace.steps.of(process), samples.time_ns
     if len(steps) and not has_steps:
         ends = np.append(steps.begin_ns[0], steps.end_ns) - times[0]
         done = np.interp(times - times[0], ends, np.append(steps.number[0], steps.number + 1))

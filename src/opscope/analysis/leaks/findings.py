@@ -133,7 +133,7 @@ def _runs_out_at(history: History, cause: Cause, reported: list[Cause]) -> int |
         room = left
     else:
         return None
-    done = int(trace.steps.number[trace.steps.process == cause.process][-1]) + 1
+    done = int(trace.steps.of(cause.process).number[-1]) + 1
     return done + room // rate
 
 

@@ -48,7 +48,7 @@ def blocks_by_site(
     backward = backward_sites(trace)
     own = (blocks.alloc_ns != BEFORE) & (blocks.origin != Origin.INHERITED)
     own &= blocks.category != trace.strings.find(WORKSPACE)
-    last_step_ns = trace.steps.end_ns[trace.steps.process == process][-1:]
+    last_step_ns = trace.steps.of(process).end_ns[-1:]
     own &= blocks.free_ns >= min([trace.processes[process].detail_from_ns, *last_step_ns])
     if len(trace.processes) > 1:
         own &= blocks.process == process

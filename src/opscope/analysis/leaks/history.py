@@ -54,7 +54,7 @@ class History:
         self.thresholds = context.options.of(Thresholds)
         self.min_steps = self.thresholds.leak_min_steps
         self.scans = Scans(trace, process)
-        self.step_ends = trace.steps.end_ns[trace.steps.process == process]
+        self.step_ends = trace.steps.of(process).end_ns
         self.steps_are_guessed = trace.processes[process].step_source == "loop"
         self.is_running = trace.processes[process].state == "running"
         self.sees_uses = "accesses" in trace.features

@@ -11,7 +11,6 @@ from opscope.analysis.host.usage import KIND_NAMES, curve
 from opscope.analysis.overview import payload
 from opscope.analysis.overview.bands import host_division, peak_divisions
 from opscope.analysis.overview.memory import Renumbering, device_memory, relative
-from opscope.analysis.ranks.attempts import folded_spans
 from opscope.analysis.ranks.deaths import death_of
 from opscope.analysis.ranks.table import main_peak
 from opscope.analysis.results import Device, DeviceTime, Finding, Host, Report, WhatIf
@@ -69,7 +68,7 @@ def overview(
     marks = trace.marks.take(_evenly(len(trace.marks), _MOST_MARKS))
     death = death_of(trace)
     dropped = [(begin, each.detail_from_ns) for each in trace.processes if each.detail_from_ns]
-    summarised = dropped + folded_spans(trace)
+    summarised = dropped + trace.folded_spans()
     return payload.Overview(
         timed=trace.timed,
         has_uses="accesses" in trace.features,

@@ -74,7 +74,7 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
         state=trace.processes[0].state,
         steps=report.counts.steps,
         span=trace.span(),
-        folded=folded_spans(trace),
+        folded=trace.folded_spans(),
         blocks=len(trace.blocks) + int(trace.omitted_blocks.count.sum()),
         is_idle=not (report.devices or report.counts.ops or report.counts.kernels),
         death=death,
@@ -85,7 +85,7 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
 
 
 def folded_spans(trace: Trace) -> list[tuple[int, int]]:
-    return sorted(span for process in trace.processes for span in process.folded)
+    return trace.folded_spans()
 
 
 def job_span(results: Results) -> tuple[int, int]:
@@ -134,7 +134,7 @@ def explain_moments(trace: Trace, moments: Mapping[str, tuple[int, int]]) -> dic
     """Divide what this rank held when shared devices peaked. Each moment is (time, level)."""
     explained = {}
     for device, (time_ns, level) in moments.items():
-        if folded_spans(trace):  # the level was without the short-lived blocks, which are here now
+        if trace.folded_spans():  # the level was without the short-lived blocks, which are here now
             level = max(level, int(allocated(trace, device).at(time_ns)))
         moment = accumulate(np.array([time_ns]), np.array([level]))
         explained[device] = explain_peak(trace, device, moment)

@@ -109,7 +109,7 @@ class Program:
             self._position[rows] = np.arange(len(rows), dtype=np.int32)
         self._rows = rows
         self.begin_ns = ops.begin_ns[rows]
-        self.step_ends = trace.steps.end_ns[trace.steps.process == process]
+        self.step_ends = trace.steps.of(process).end_ns
         self._edges: dict[int, Column] = {}
 
     def __len__(self) -> int:
