@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 
 from opscope.analysis.results import LineBytes, ShapeBytes
 from opscope.analysis.timeline import live_blocks
+from opscope.trace.lookup import accesses_of, first_layouts
 from opscope.trace.model import Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
@@ -71,7 +71,7 @@ def breakdown(trace: Trace, rows: Column, unexplained: int = 0) -> Breakdown:
             [LineBytes(library.file, library.line, size, count, phase=phase)] if library else []
         )
         layout = trace.layouts[layout_id]
-        shape = ShapeBytes(f"{layout.dtype}{list(layout.shape)}", count, size)
+        shape = ShapeBytes(layout.describe(), count, size)
         lines.add([LineBytes(file, line, size, count, inside, [shape] if layout.dtype else [])])
     return Breakdown(
         dict(categories.most_common()),
@@ -84,15 +84,10 @@ def breakdown(trace: Trace, rows: Column, unexplained: int = 0) -> Breakdown:
 
 def _layouts(trace: Trace, rows: Column) -> Column:
     """The layout in which each block was first used, or 0 if that was only a piece of it."""
-    accesses, wanted = trace.accesses, np.zeros(len(trace.blocks) + 1, bool)
-    wanted[rows] = True
-    found = np.flatnonzero(wanted[accesses.block])
-    used, first = np.unique(accesses.block[found], return_index=True)
-    layouts = np.zeros(len(rows), np.int64)
-    layouts[np.argsort(rows)[np.isin(np.sort(rows), used)]] = accesses.layout[found[first]]
+    layouts = first_layouts(accesses_of(trace, rows), rows)
     distinct, inverse = np.unique(layouts, return_inverse=True)
-    sizes = [math.prod(trace.layouts[n].shape) * trace.layouts[n].itemsize for n in distinct]
-    return layouts * (np.array(sizes, float)[inverse] == trace.blocks.size[rows])
+    sizes = np.array([trace.layouts[layout].nbytes for layout in distinct], float)
+    return layouts * (sizes[inverse] == trace.blocks.size[rows])
 
 
 class LineTotals:

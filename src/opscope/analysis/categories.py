@@ -9,15 +9,13 @@ from itertools import takewhile
 
 import numpy as np
 
-from opscope.analysis.backward import backward_sites
 from opscope.common.paths import Owner, installed_name, owner
 from opscope.log.codes import Origin, Role
-from opscope.trace.lookup import at_rows
+from opscope.trace.lookup import SLICE, at_rows, backward_sites
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column
 
-_SLICE = 1 << 21
 _GATHERING = 3  # more blocks of one site than this, live at once, are being gathered
 _JOINS = ("aten::cat", "aten::concat", "aten::concatenate", "aten::hstack", "aten::vstack")
 _LIBRARY_CATEGORIES = {
@@ -52,7 +50,7 @@ def categorise(trace: Trace) -> None:
     in_module = np.array([bool(site.module) for site in sites])
     use = _uses(trace, backward, in_module)
     from_backward = backward[blocks.site]
-    from_graph = np.append(trace.ops.builds_graph, False)[blocks.op]
+    from_graph = at_rows(trace.ops.builds_graph, blocks.op)
     pass_begins, pass_ends = _backward_passes(trace, from_backward)
 
     category = np.full(len(blocks), number("temporary"), np.int32)
@@ -143,8 +141,8 @@ def _uses(trace: Trace, backward: Column, in_module: Column) -> Column:
     by_site = np.where(backward, _IN_BACKWARD, in_module * _IN_MODULE) + accumulates * _ACCUMULATED
     by_op = by_site.astype(np.uint8)[ops.site] | ops.builds_graph * np.uint8(_FOR_GRAPH)
     use = np.zeros(len(trace.blocks) + 1, np.uint8)  # a spare last row, for block -1
-    for start in range(0, len(accesses) if by_op.any() else 0, _SLICE):
-        part = accesses.take(slice(start, start + _SLICE))
+    for start in range(0, len(accesses) if by_op.any() else 0, SLICE):
+        part = accesses.take(slice(start, start + SLICE))
         flags = by_op[part.op]
         read = (part.role == Role.READ) | (part.role == Role.UPDATE)
         for flag in (_IN_BACKWARD, _FOR_GRAPH, _IN_MODULE):

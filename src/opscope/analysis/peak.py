@@ -20,7 +20,7 @@ from opscope.analysis.timeline import (
 )
 from opscope.log.codes import Origin
 from opscope.trace.hosts import hardware_of
-from opscope.trace.lookup import step_at
+from opscope.trace.lookup import op_name, step_at
 from opscope.trace.model import Hardware, Steps, Trace
 
 _SLICE = 1 << 16
@@ -59,7 +59,7 @@ def explain_peak(trace: Trace, device: str, timeline: Timeline) -> Device:
     if len(last) and peak_ns >= 0:
         process, op = blocks.process[last[0]], blocks.op[last[0]]
         result.peak_location = place(trace.sites[blocks.site[last[0]]].location)
-        result.peak_op = trace.strings[trace.ops.name[op]] if op >= 0 else None
+        result.peak_op = op_name(trace, op)
     result.peak_step = step_at(trace, peak_ns, process)
     return result
 

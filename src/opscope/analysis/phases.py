@@ -13,10 +13,9 @@ from functools import cache
 
 import numpy as np
 
-from opscope.analysis.backward import backward_sites
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Role
-from opscope.trace.lookup import step_numbers
+from opscope.trace.lookup import backward_sites, step_numbers
 from opscope.trace.model import BEFORE, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column

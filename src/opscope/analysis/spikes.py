@@ -15,6 +15,7 @@ from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.steps import main_steps
 from opscope.analysis.timeline import envelope, live_blocks, steps_in_detail
 from opscope.common.units import format_bytes
+from opscope.trace.columns import group_ids, repeats, runs
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import Steps, Trace
 from opscope.trace.sites import Frame
@@ -163,16 +164,14 @@ def _larger_operand(trace: Trace, steps: Steps, odd_row: int) -> _Input | None:
     rows = np.flatnonzero(at_rows(step_of_op, accesses.op, -1) >= 0)
     op, layout = accesses.op[rows], accesses.layout[rows]
     position = np.arange(len(rows)) - np.searchsorted(op, op)
-    places = np.stack([ops.site[op], ops.name[op], position], axis=1)
-    keys = np.unique(places, axis=0, return_inverse=True)[1].ravel()
+    keys = group_ids(ops.site[op], ops.name[op], position)
     elements = np.array([math.prod(each.shape) for each in trace.layouts], float)[layout]
     pairs = _larger_than_usual(keys, step_of_op[op], elements, odd_row)
     if not pairs:
         return None
     sites = {odd: trace.sites[ops.site[op[odd]]] for odd in pairs}
     odd = min(pairs, key=lambda odd: (not sites[odd].module, ops.begin_ns[op[odd]], odd))
-    shapes = (trace.layouts[layout[row]] for row in (odd, pairs[odd]))
-    size, typical = (f"{each.dtype}{list(each.shape)}" for each in shapes)
+    size, typical = (trace.layouts[layout[row]].describe() for row in (odd, pairs[odd]))
     block = accesses.block[rows[odd]]
     is_new = block >= 0 and trace.blocks.alloc_ns[block] >= steps.begin_ns[odd_row]
     made_at = trace.sites[trace.blocks.site[block]].location if is_new else None
@@ -196,10 +195,10 @@ def _larger_than_usual(keys: Column, step: Column, sizes: Column, odd_row: int) 
     """For each key at which the odd step's largest item outgrows every other step's: that item,
     and the median of the other steps' largest."""
     order = np.lexsort((-sizes, step, keys))
-    is_largest = (np.diff(keys[order], prepend=-1) != 0) | (np.diff(step[order], prepend=-1) != 0)
-    largest = order[is_largest]
+    largest = order[~repeats(order, keys, step)]
     pairs = {}
-    for items in np.split(largest, np.flatnonzero(np.diff(keys[largest])) + 1):
+    for run in runs(keys[largest]):
+        items = largest[run]
         odd, usual = items[step[items] == odd_row], items[step[items] != odd_row]
         if len(odd) and len(usual) >= _FEWEST_STEPS - 1:
             median = usual[np.argsort(sizes[usual])[len(usual) // 2]]

@@ -1,4 +1,4 @@
-"""Uses of memory that no operator shows: through a pointer that left torch, or a wrapper tensor.
+"""Uses of memory that no operator shows: by a pointer that left torch, a wrapper or a save.
 
 The log has the first 16 escapes of each pair of an allocating and an escaping site, and then one
 at each doubling of their number. So the mask goes by site, and the list is a sample.
@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.common.paths import Owner, owner
-from opscope.log.notes.uses import Escaped
-from opscope.trace.model import Trace
+from opscope.log.notes.uses import Escaped, Saved
+from opscope.trace.columns import find
+from opscope.trace.model import NEVER, Trace
 from opscope.trace.notes import notes_of
 from opscope.trace.sites import Site
 from opscope.trace.table import Column
@@ -87,3 +88,14 @@ def opaque_ops(trace: Trace) -> Column:
     if "endings" not in trace.features or not opaque.any():
         return np.zeros(0, np.int32)
     return trace.accesses.op[opaque[trace.accesses.layout]]
+
+
+def saves(trace: Trace, process: int, rows: Column) -> list[tuple[int, int, int]]:
+    """Each use of these blocks by `torch.save` or pickle: its position in `rows`, time and site."""
+    notes = notes_of(trace, Saved, process)
+    serials = np.array(
+        [note.data.serial if abs(note.data.serial) < NEVER else -1 for note in notes]
+    )
+    positions = find(trace.blocks.serial[rows], serials).tolist() if notes else []
+    pairs = zip(positions, notes, strict=True)
+    return [(position, note.time_ns, note.site) for position, note in pairs if position >= 0]

@@ -7,6 +7,7 @@ import numpy as np
 from opscope.analysis.context import Context
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place
 from opscope.common.units import format_bytes
+from opscope.trace.columns import rows_by_group
 from opscope.trace.model import NEVER, WORKSPACE, Trace
 from opscope.trace.sites import user_frame
 from opscope.trace.table import Column
@@ -21,9 +22,8 @@ def find(context: Context) -> list[Finding]:
     trace, blocks = context.trace, context.trace.blocks
     rows = np.flatnonzero(blocks.category == trace.strings.find(WORKSPACE))
     rows = rows[blocks.free_ns[rows] == NEVER]
-    owners = np.stack([blocks.process[rows], blocks.device[rows]], axis=1)
-    groups = (rows[(owners == owner).all(axis=1)] for owner in np.unique(owners, axis=0))
-    return [finding for group in groups if (finding := _growth(trace, group))]
+    groups = rows_by_group(blocks.process[rows], blocks.device[rows])
+    return [finding for group in groups if (finding := _growth(trace, rows[group]))]
 
 
 def blind_spots(context: Context) -> dict[str, str]:

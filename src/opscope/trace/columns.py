@@ -78,3 +78,9 @@ def occurrence(*keys: Column) -> Column:
     result = np.empty_like(rows)
     result[order] = rows - np.maximum.accumulate(np.where(repeats(order, *keys), 0, rows))
     return result
+
+
+def rows_by_group(*keys: Column) -> list[Column]:
+    """The rows of each combination of keys, in sorted order."""
+    order = np.lexsort(keys[::-1])
+    return np.split(order, np.flatnonzero(~repeats(order, *keys)))[1:]

@@ -4,13 +4,50 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.trace.model import Trace
+from opscope.trace.model import Accesses, Trace
 from opscope.trace.table import Column
+
+SLICE = 1 << 20  # rows at a time, where a temporary for a whole long column would be too large
 
 
 def at_rows(values: Column, rows: Column, missing: int = 0) -> Column:
     """`values[rows]`, with `missing` where a row is -1."""
     return np.append(values, values.dtype.type(missing))[rows]
+
+
+def op_name(trace: Trace, op: int) -> str | None:
+    return trace.strings[trace.ops.name[op]] if op >= 0 else None
+
+
+def backward_sites(trace: Trace) -> Column:
+    """A mask."""
+    return np.array([site.in_backward for site in trace.sites])
+
+
+def runs_backward(trace: Trace) -> bool:
+    return any(site.node for site in trace.sites)
+
+
+def block_mask(trace: Trace, blocks: Column) -> Column:
+    """A mask of these rows. It has a spare last item, so that block -1 can index it."""
+    mask = np.zeros(len(trace.blocks) + 1, bool)
+    mask[blocks], mask[-1] = True, False
+    return mask
+
+
+def accesses_of(trace: Trace, blocks: Column) -> Accesses:
+    """Those of these rows of the blocks, in the trace's order."""
+    wanted, column = block_mask(trace, blocks), trace.accesses.block
+    starts = range(0, len(column) if len(blocks) else 0, SLICE)
+    found = [np.flatnonzero(wanted[column[start : start + SLICE]]) + start for start in starts]
+    return trace.accesses.take(np.concatenate(found)) if found else Accesses()
+
+
+def first_layouts(accesses: Accesses, blocks: Column) -> Column:
+    """The layout of the first of `accesses` to each of these rows of the blocks, or 0."""
+    used, first = np.unique(accesses.block, return_index=True)
+    at = np.searchsorted(used, blocks)
+    return at_rows(accesses.layout[first], np.where(at_rows(used, at, -1) == blocks, at, -1))
 
 
 def step_numbers(trace: Trace, time_ns: Column, process: Column) -> Column:

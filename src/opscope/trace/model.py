@@ -7,6 +7,7 @@ wherever their order matters. A column that refers to another table holds a row 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -34,6 +35,15 @@ class Layout(NamedTuple):
     strides: tuple[int, ...] | None  # in elements; None for a tensor with no plain storage
     itemsize: int = 0
     device: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        """Of its elements, even where they overlap."""
+        return math.prod(self.shape) * self.itemsize
+
+    def describe(self) -> str:
+        """As in `float32[256, 4000]`."""
+        return f"{self.dtype}{list(self.shape)}"
 
 
 def _process() -> Any:

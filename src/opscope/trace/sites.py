@@ -19,6 +19,7 @@ class Frame(NamedTuple):
 # Heads a workspace's stack. It serves every later line too, so the one that made it is not charged.
 WORKSPACE_FRAME = Frame("<cuBLAS workspace>", 0)
 
+_RUNS_BACKWARD = "_engine_run_backward"  # torch's function that calls autograd's engine
 # A library's helpers: their caller says more about what the memory is for.
 _HELPERS = re.compile(r"(?<!generation/)util(?:s|ities)[/.]|/(?:activations|functional)[/.]")
 
@@ -38,6 +39,11 @@ class Site(NamedTuple):
         return user_frame(self.call_path) or user_frame(self.stack)
 
     @property
+    def in_backward(self) -> bool:
+        """What autograd allocates or frees between two nodes shows only in the stack."""
+        return bool(self.node or (self.stack and self.stack[0].function == _RUNS_BACKWARD))
+
+    @property
     def call_path(self) -> tuple[Frame, ...]:
         """The stack to blame. In backward, the forward stack takes the place of the caller's."""
         own = self.run_by_node + self.forward if self.forward else self.stack + self.submitter
@@ -47,7 +53,7 @@ class Site(NamedTuple):
     def run_by_node(self) -> tuple[Frame, ...]:
         """The frames of a custom Function's backward, a checkpoint's recomputation or a hook."""
         for depth, frame in enumerate(self.stack):
-            if frame.function == "_engine_run_backward":
+            if frame.function == _RUNS_BACKWARD:
                 return self.stack[:depth]
         # Either the program called the engine itself, or this is a device's thread alone.
         roots = {(frame.file, frame.function) for frame in self.stack[-1:] + self.forward[-1:]}

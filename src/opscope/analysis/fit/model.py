@@ -17,6 +17,7 @@ from opscope.analysis.breakdown import Breakdown, breakdown
 from opscope.analysis.fit.formulas import fit_formulas
 from opscope.analysis.timeline import Timeline, counted_blocks, replay
 from opscope.common.paths import Owner, owner
+from opscope.trace.columns import groups
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, NEVER, Accesses, Blocks, Trace
 from opscope.trace.table import Column, Pool
@@ -148,11 +149,8 @@ def _match(runs: Sequence[Run]) -> list[Column]:
 def _points(run: Run, names: Pool) -> Column:
     """A number for each block's step, stack and operator, and whether it outlives that operator."""
     trace, blocks = run.trace, run.blocks
-    pairs, pair = np.unique(
-        np.stack([blocks.site, at_rows(trace.ops.name, blocks.op)], axis=1),
-        axis=0,
-        return_inverse=True,
-    )
+    operators = at_rows(trace.ops.name, blocks.op)
+    firsts, pair = groups(blocks.site, operators)
 
     def name(site_row: int, op_name: int) -> int:
         site = trace.sites[site_row]
@@ -161,7 +159,7 @@ def _points(run: Run, names: Pool) -> Column:
         lines = tuple((frame.function, frame.line) for frame in frames)
         return names.add((lines, site.module, site.node, trace.strings[op_name]))
 
-    numbers = np.array([name(*each) for each in pairs.tolist()], np.int64)[pair.ravel()]
+    numbers = np.array([name(blocks.site[row], operators[row]) for row in firsts], np.int64)[pair]
     scratch = blocks.free_ns <= at_rows(trace.ops.end_ns, blocks.op, BEFORE)
     return np.searchsorted(run.step_ends, blocks.alloc_ns) << 32 | numbers << 1 | scratch
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opscope.analysis.results import Host
+from opscope.trace.columns import rows_by_group
 from opscope.trace.model import NEVER, HostMemory, Trace
 from opscope.trace.table import Column
 
@@ -67,11 +68,10 @@ def headroom(trace: Trace, process: int) -> int | None:
 def curve(trace: Trace) -> tuple[Column, Levels]:
     """Times, and the resident bytes of each kind from then on, summed over the processes."""
     table = trace.host_memory
-    order = np.argsort(table.process, kind="stable")
-    numbers, starts = np.unique(table.process[order], return_index=True)
-    if not len(numbers):
+    if not len(table):
         return np.zeros(0, np.int64), {}
-    curves = [_process_curve(table.take(rows)) for rows in np.split(order, starts[1:])]
+    numbers = np.unique(table.process)
+    curves = [_process_curve(table.take(rows)) for rows in rows_by_group(table.process)]
     for kind in _MAPPED_BY_SEVERAL:
         most = max(curves, key=lambda each: each[1][kind].max())[1]
         for _, levels in curves:

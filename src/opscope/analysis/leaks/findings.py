@@ -14,6 +14,7 @@ from opscope.analysis.leaks.verdicts import lasts, timeline_of
 from opscope.analysis.results import MAX_FINDING_BLOCKS, ExplainedGrowth, Finding, place, related
 from opscope.analysis.timeline import replay
 from opscope.common.units import counted, format_bytes
+from opscope.trace.lookup import op_name, runs_backward
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame, Site
 
@@ -81,7 +82,7 @@ def to_finding(history: History, cause: Cause, reported: list[Cause]) -> Finding
         rank=trace.processes[cause.process].rank,
         location=place(location),
         related=related(*others),
-        op=trace.strings[trace.ops.name[op]] if op >= 0 else None,
+        op=op_name(trace, op),
         holder=holder.path if holder else None,
         bytes=_fall_of_the_peak(history, cause) if cause.purpose else cause.bytes,
         bytes_per_step=cause.rate,
@@ -269,7 +270,7 @@ def _is_on_a_thread(trace: Trace, cause: Cause) -> bool:
 
 def _is_inference(trace: Trace, cause: Cause) -> bool:
     """Whether no backward pass goes through it: there is none, or it runs apart from the steps."""
-    if not any(site.node for site in trace.sites):
+    if not runs_backward(trace):
         return True
     apart = cause.growths and (not cause.growths[0].across_steps or _is_on_a_thread(trace, cause))
     stacks = {trace.sites[growth.site].stack for growth in cause.growths}

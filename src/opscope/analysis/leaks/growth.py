@@ -7,14 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope.analysis.backward import backward_sites
 from opscope.analysis.timeline import replay
 from opscope.log.codes import Origin
-from opscope.trace.lookup import at_rows
+from opscope.trace.columns import runs
+from opscope.trace.lookup import SLICE, at_rows, backward_sites
 from opscope.trace.model import BEFORE, NEVER, WORKSPACE, Trace
 from opscope.trace.table import Column
-
-SLICE = 1 << 20
 
 
 @dataclass(eq=False)
@@ -72,8 +70,8 @@ def blocks_by_site(
     rows = np.concatenate([carried[:0], *(rows[wanted[blocks.site[rows]]] for rows in slices)])
     del slices
     rows = _sorted_by_site(trace, rows)
-    edges = np.flatnonzero(np.diff(blocks.site[rows])) + 1
-    for part_rows in np.split(rows, edges) if len(rows) else ():
+    for run in runs(blocks.site[rows]):
+        part_rows = rows[run]
         devices = blocks.device[part_rows]
         for device in np.flatnonzero(np.bincount(devices)):
             yield int(blocks.site[part_rows[0]]), part_rows[devices == device]
@@ -235,16 +233,16 @@ def growth_in_size(
     if len(rows) < least or size.min() == size.max():
         return None
     begins = _begins_a_run(blocks.op[rows])
-    starts, runs = np.flatnonzero(begins), np.cumsum(begins) - 1
+    starts, run_of = np.flatnonzero(begins), np.cumsum(begins) - 1
     # The level after each run, once what it replaces has gone.
-    is_largest = size == np.maximum.reduceat(size, starts)[runs]
+    is_largest = size == np.maximum.reduceat(size, starts)[run_of]
     ends = np.maximum.reduceat(np.where(is_largest, free, 0), starts)
     ticks = np.minimum(np.append(alloc[starts[1:]], NEVER), ends) - 1
     levels = replay(alloc, free, size).at(ticks)
     records = _records(levels)
     top = int(records[-1])
     # One line may extend several tensors in turn, such as one for each layer.
-    tensors = max(len(np.unique(runs[(alloc <= ticks[top]) & (ticks[top] < free)])), 1)
+    tensors = max(len(np.unique(run_of[(alloc <= ticks[top]) & (ticks[top] < free)])), 1)
     records = records[tensors - 1 :]
     if len(records) // tensors < least:
         return None
@@ -255,18 +253,18 @@ def growth_in_size(
     first_step = np.searchsorted(step_ends, alloc[starts[since]])
     length = max(steps[-1] - first_step if across_steps else (top - since) / tensors, 1)
     end, repeats = _plateau(levels, top)
-    members = (bottom - tensors < runs) & (runs <= top)
+    members = (bottom - tensors < run_of) & (run_of <= top)
     return Growth(
         site,
         rows[members],
-        (runs[members] - runs[members][0]) // tensors,
+        (run_of[members] - run_of[members][0]) // tensors,
         across_steps,
         additions=len(steps) if across_steps else len(records) // tensors,
         rate=float((levels[top] - levels[since]) / length),
         bytes=int(levels[top]),
         began_ns=int(alloc[starts[bottom]]),
         peak_ns=int(alloc[members][-1]),
-        released_ns=int(free[runs == end].max()),
+        released_ns=int(free[run_of == end].max()),
         remade=True,
         resized=True,
         repeats=repeats,

@@ -12,6 +12,7 @@ from opscope.analysis.leaks.holders import Scans
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.common.units import format_bytes
 from opscope.log.codes import Origin
+from opscope.trace.columns import rows_by_group
 from opscope.trace.model import Blocks, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
@@ -70,13 +71,11 @@ def find(context: Context) -> list[Finding]:
 def _find(context: Context, blocks: Blocks) -> list[Finding]:
     """One finding for each line and device of each process."""
     trace, rows = context.trace, survivors(context, blocks)
-    keys = np.stack([blocks.process[rows], blocks.device[rows], blocks.site[rows]], axis=1)
-    distinct, inverse = np.unique(keys, axis=0, return_inverse=True)
-    order = np.argsort(inverse.ravel(), kind="stable")
-    parts = np.split(rows[order], np.flatnonzero(np.diff(inverse.ravel()[order])) + 1)
     lines: dict[tuple[int, int, Frame | None], list[Column]] = defaultdict(list)
-    for (process, device, site), part in zip(distinct.tolist(), parts, strict=False):
-        lines[process, device, trace.sites[site].location].append(part)
+    keys = blocks.process[rows], blocks.device[rows], blocks.site[rows]
+    for group in rows_by_group(*keys):
+        process, device, site = (int(key[group[0]]) for key in keys)
+        lines[process, device, trace.sites[site].location].append(rows[group])
     scans = {process: Scans(trace, process) for process in {key[0] for key in lines}}
     return [
         _finding(context, blocks, scans[process], np.concatenate(found), frame)

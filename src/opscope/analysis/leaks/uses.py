@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from opscope.analysis.backward import backward_sites
-from opscope.analysis.leaks.growth import SLICE, Growth
+from opscope.analysis.leaks.growth import Growth
 from opscope.analysis.timeline import in_detail
-from opscope.analysis.unobserved import Escape, escapes, opaque_ops
+from opscope.analysis.unobserved import Escape, escapes, opaque_ops, saves
 from opscope.common.paths import Owner, owner
 from opscope.log.notes.holders import Sample
-from opscope.log.notes.uses import Saved
+from opscope.trace.lookup import accesses_of, backward_sites, block_mask
 from opscope.trace.model import NEVER, Trace
-from opscope.trace.notes import notes_of
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
@@ -59,16 +56,13 @@ class Uses:
 
     def __init__(self, trace: Trace, process: int, growths: list[Growth]) -> None:
         self._trace, self._process = trace, process
-        wanted = np.zeros(len(trace.blocks) + 1, bool)  # a spare last row, for block -1
-        for growth in growths:
-            wanted[growth.rows[_sample(growth)]] = True
-        accesses, found = trace.accesses, [np.zeros(0, np.int64)]
-        for start in range(0, len(accesses) if growths else 0, SLICE):
-            found.append(np.flatnonzero(wanted[accesses.block[start : start + SLICE]]) + start)
-        accesses = accesses.take(np.concatenate(found))
-        layout_bytes = [min(math.prod(one.shape) * one.itemsize, NEVER) for one in trace.layouts]
+        samples = [growth.rows[_sample(growth)] for growth in growths]
+        rows = np.unique(np.concatenate([np.zeros(0, np.int32), *samples]))
+        accesses, wanted = accesses_of(trace, rows), block_mask(trace, rows)
+        layout_bytes = [min(layout.nbytes, NEVER) for layout in trace.layouts]
         self._escapes = [e for e in escapes(trace) if wanted[e.block]] if growths else []
-        others = [(e.block, e.time_ns, e.site) for e in self._escapes] + self._saves(wanted)
+        others = [(e.block, e.time_ns, e.site) for e in self._escapes]
+        others += [(rows[at], time_ns, site) for at, time_ns, site in saves(trace, process, rows)]
         blocks, times, sites = np.array(others, np.int64).reshape(-1, 3).T
         blocks = np.append(accesses.block, blocks)
         order = np.argsort(blocks, kind="stable")
@@ -80,14 +74,6 @@ class Uses:
         touched = np.array(layout_bytes, float)[accesses.layout]
         self._bytes = np.append(touched, np.zeros(len(others)))[order]
         self._backward = backward_sites(trace)
-
-    def _saves(self, wanted: Column) -> list[tuple[int, int, int]]:
-        rows = np.flatnonzero(wanted)
-        row_of = dict(zip(self._trace.blocks.serial[rows].tolist(), rows.tolist(), strict=True))
-        saves = notes_of(self._trace, Saved, self._process)
-        return [
-            (row_of[s.data.serial], s.time_ns, s.site) for s in saves if s.data.serial in row_of
-        ]
 
     def _of(self, rows: Column) -> tuple[Column, Column]:
         """The uses of these blocks, and for each the position of its block in `rows`."""

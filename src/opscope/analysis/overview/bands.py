@@ -14,6 +14,7 @@ from opscope.analysis.overview.payload import Amount, Grouping
 from opscope.analysis.overview.selection import Moments, Spans
 from opscope.analysis.results import Device, Host, LineBytes, Place, place
 from opscope.common.units import counted
+from opscope.trace.columns import translate
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import Trace
 from opscope.trace.table import Column, Pool
@@ -122,10 +123,8 @@ def groupings(trace: Trace, moments: Moments, spans: Spans, examples: Column) ->
 
 def _keys(values: Column, key: Callable[[int], Any]) -> tuple[list[Any], Column]:
     """The distinct keys, with the empty one first, and each value's position among them."""
-    distinct, inverse = np.unique(values, return_inverse=True)
     keys = Pool("")
-    positions = [keys.add(key(value) or "") for value in distinct.tolist()]
-    return keys, np.array(positions, np.int64)[inverse]
+    return keys, translate(values, lambda value: keys.add(key(value) or ""))
 
 
 def _shorten(paths: Sequence[str], weights: Sequence[float]) -> list[str]:

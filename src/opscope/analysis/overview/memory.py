@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from opscope.analysis.results import MAX_FINDING_BLOCKS
 from opscope.analysis.timeline import counted_blocks
 from opscope.common.paths import owner
 from opscope.log.codes import Role
-from opscope.trace.lookup import at_rows
+from opscope.trace.columns import translate
+from opscope.trace.lookup import accesses_of, at_rows, first_layouts
 from opscope.trace.model import BEFORE, NEVER, Accesses, Trace, is_time
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column, Pool
@@ -32,13 +33,13 @@ class Renumbering:
         self._strings, self._sites, self._layouts = Pool(""), Pool(0), Pool(0)
 
     def strings(self, column: Column) -> Column:
-        return _renumber(column, lambda row: self._strings.add(self._trace.strings[row]))
+        return translate(column, lambda row: self._strings.add(self._trace.strings[row]))
 
     def sites(self, column: Column) -> Column:
-        return _renumber(column, self._sites.add)
+        return translate(column, self._sites.add)
 
     def layouts(self, column: Column) -> Column:
-        return _renumber(column, self._layouts.add)
+        return translate(column, self._layouts.add)
 
     def catalogue(self) -> payload.Catalogue:
         frames, calls = Pool(Frame("", 0)), Pool((0, 0))
@@ -63,11 +64,6 @@ class Renumbering:
             layouts=[each.dtype and f"{each.dtype} {list(each.shape)}" for each in layouts],
             strings=list(self._strings),
         )
-
-
-def _renumber(column: Column, number: Callable[[int], int]) -> Column:
-    distinct, inverse = np.unique(column, return_inverse=True)
-    return np.array([number(row) for row in distinct.tolist()], np.int64)[inverse]
 
 
 def relative(times: Column, begin_ns: int) -> Column:
@@ -155,18 +151,11 @@ def uses_of(trace: Trace, rows: Column, limit: int) -> tuple[payload.TensorColum
     """
     position = np.full(len(trace.blocks) + 1, -1, np.int32)
     position[rows] = np.arange(len(rows))
-    position[-1] = -1
-    accesses = trace.accesses
-    found = np.flatnonzero((position >= 0)[accesses.block])
+    accesses = accesses_of(trace, rows)
+    layout = first_layouts(accesses, rows)
+    found = np.flatnonzero((accesses.role < Role.VIEW) & (accesses.op >= 0))
     found = found[np.argsort(position[accesses.block[found]], kind="stable")]
     block = position[accesses.block[found]]
-
-    layout = np.zeros(len(rows), np.int64)
-    earliest = np.diff(block, prepend=-1) != 0
-    layout[block[earliest]] = accesses.layout[found[earliest]]
-
-    touches = (accesses.role[found] < Role.VIEW) & (accesses.op[found] >= 0)
-    found, block = found[touches], block[touches]
     total = np.bincount(block, minlength=len(rows))
     most = _MOST_USES_A_BLOCK
     while most > 2 and np.minimum(total, most).sum() > limit:

@@ -10,6 +10,7 @@ from opscope.analysis.fragmentation import explain_oom
 from opscope.analysis.postmortem.endings import Live, Raised, add_live, raised
 from opscope.analysis.results import Finding, place, related
 from opscope.common.units import format_bytes, parse_bytes
+from opscope.trace.lookup import op_name
 from opscope.trace.model import Process, Trace
 
 _MESSAGE = re.compile(
@@ -100,7 +101,7 @@ def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Findin
         rank=_process(trace, process).rank,
         location=place(site.location),
         related=related(("inside", site.library_location)),
-        op=trace.strings[trace.ops.name[op]] if op >= 0 else None,
+        op=op_name(trace, op),
         bytes=size,
         device=trace.strings[ooms.device[row]],
     )

@@ -14,6 +14,7 @@ from opscope.analysis.results import Finding, Place, Related, place
 from opscope.common.paths import Owner, file_name, owner
 from opscope.common.units import format_duration
 from opscope.log.notes.collectives import Collective, Stall, WatchingCollectives
+from opscope.trace.lookup import runs_backward
 from opscope.trace.model import Trace
 from opscope.trace.notes import notes_of
 from opscope.trace.sites import Frame, user_frame
@@ -58,7 +59,7 @@ def position_of(trace: Trace, death: Death | None) -> Position:
     return Position(
         is_watched=bool(notes_of(trace, WatchingCollectives, 0)),
         is_running=trace.processes[0].state == "running",
-        trains=any(site.node for site in trace.sites),
+        trains=runs_backward(trace),
         stall=stalls[-1].data if stalls else None,
         last_ns=int(last_ns),
         last_place=place(trace.sites[last_site].location),

@@ -13,6 +13,7 @@ from opscope.analysis.waste.program import Program, Stack, shared_depth
 from opscope.analysis.waste.source import Source
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Origin
+from opscope.trace.columns import rows_by_group
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame
@@ -93,15 +94,13 @@ def find_candidates(
     if not program.stack(now):
         keys += [blocks.size[rows], at_rows(trace.ops.name, blocks.op[rows])]
     chosen = np.flatnonzero(unused)
-    pattern = np.unique(np.stack(keys, axis=1)[chosen], axis=0, return_inverse=True)[1].ravel()
-    order = np.argsort(pattern, kind="stable")
-    groups = np.split(chosen[order], np.flatnonzero(np.diff(pattern[order])) + 1)
+    groups = [chosen[group] for group in rows_by_group(*(key[chosen] for key in keys))]
     groups.sort(key=lambda group: -blocks.size[rows[group]].sum())
 
     search = _HolderSearch(program, source, peak_ns, rows, previous)
     candidates: dict[Holder, Candidate] = {}
     by_line: Counter[object] = Counter()
-    for group in groups[: _MAX_PATTERNS if len(chosen) else 0]:
+    for group in groups[:_MAX_PATTERNS]:
         one, size = group[0], int(blocks.size[rows[group]].sum())
         freed = sites.stack(search.free_site(rows[one]))
         holder = search.holder(Contents(contents[one]), rows[one], previous[one], following[one])

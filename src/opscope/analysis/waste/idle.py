@@ -94,7 +94,7 @@ def _overwrites(life: Lifetimes, use: Column, size: Column) -> Column:
     layouts, layout = life.program.trace.layouts, life.uses.layout[use]
     covered = np.zeros(len(layouts), np.int64)
     for number in np.flatnonzero(np.bincount(layout)):
-        covered[number] = np.prod(layouts[number].shape) * layouts[number].itemsize
+        covered[number] = layouts[number].nbytes
     return (life.uses.role[use] == Role.WRITE) & (covered[layout] >= size)
 
 

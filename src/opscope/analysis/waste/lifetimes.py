@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope.analysis.unobserved import escaped_blocks
+from opscope.analysis.unobserved import escaped_blocks, saves
 from opscope.analysis.waste.holders import Contents, Holder
 from opscope.analysis.waste.program import Program, Sites, Uses
 from opscope.analysis.waste.variables import Usage
 from opscope.log.codes import Origin, Role
-from opscope.log.notes.uses import OftenSaved, Saved
+from opscope.log.notes.uses import OftenSaved
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.notes import notes_of
 from opscope.trace.table import Column
@@ -202,12 +202,7 @@ class Lifetimes:
     @cached_property
     def saves(self) -> list[tuple[int, int, int]]:
         """The block, time and site of each use by `torch.save` or pickle."""
-        notes = notes_of(self.program.trace, Saved, self.program.process)
-        serials = self.program.trace.blocks.serial[self.rows]
-        saved = np.flatnonzero(np.isin(serials, [note.data.serial for note in notes]))
-        block_of = dict(zip(serials[saved].tolist(), saved.tolist(), strict=True))
-        notes = [note for note in notes if note.data.serial in block_of]
-        return [(block_of[note.data.serial], note.time_ns, note.site) for note in notes]
+        return saves(self.program.trace, self.program.process, self.rows)
 
     def usage(self, chosen: Column) -> Usage:
         """That of the larger of the chosen blocks, and of their like in other steps."""

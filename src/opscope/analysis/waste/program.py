@@ -13,12 +13,17 @@ from itertools import takewhile
 
 import numpy as np
 
-from opscope.analysis.backward import backward_sites
 from opscope.analysis.unobserved import opaque_ops
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Role
 from opscope.log.notes.uses import COLLECTOR_SCOPE
-from opscope.trace.model import NEVER, Accesses, Trace
+from opscope.trace.lookup import (
+    SLICE,
+    accesses_of,
+    backward_sites,
+    block_mask,
+)
+from opscope.trace.model import NEVER, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column, Pool
 
@@ -26,7 +31,6 @@ Stack = tuple[Frame, ...]  # only the user's frames, outermost first
 Lines = set[tuple[str, int]]  # by file and number
 
 _SAMPLE = 100_000
-_SLICE = 1 << 20
 
 
 def lines_in(stacks: Iterable[Stack]) -> Lines:
@@ -213,20 +217,8 @@ class Program:
 
     # Uses
 
-    def _wanted(self, blocks: Column) -> Column:
-        wanted = np.zeros(len(self.trace.blocks) + 1, bool)  # a spare last row, for block -1
-        wanted[blocks] = True
-        return wanted
-
-    def _slice(self, start: int, wanted: Column) -> Accesses:
-        accesses = self.trace.accesses
-        found = wanted.take(accesses.block[start : start + _SLICE], mode="wrap")
-        return accesses.take(np.flatnonzero(found) + start)
-
     def accesses(self, blocks: Column) -> Uses:
-        wanted = self._wanted(blocks)
-        starts = range(0, len(self.trace.accesses) if len(blocks) else 0, _SLICE)
-        found = Accesses.concatenate([self._slice(start, wanted) for start in starts])
+        found = accesses_of(self.trace, blocks)
         uses = Uses(found.block, self.positions(found.op), found.role, found.layout)
         if (uses.position[1:] < uses.position[:-1]).any():
             return uses.take(np.argsort(uses.position, kind="stable"))
@@ -245,12 +237,14 @@ class Program:
         previous, following = np.full(len(blocks), -1), np.full(len(blocks), NEVER)
         here = int(np.searchsorted(accesses.op, np.int32(self.rows(position)), "right"))
         # Scan outwards, and give up each block once it is settled: parameters have most accesses.
-        later = range(here, len(accesses), _SLICE)
-        earlier = range(here - _SLICE, -_SLICE, -_SLICE)
+        later = range(here, len(accesses), SLICE)
+        earlier = range(here - SLICE, -SLICE, -SLICE)
         for starts in (later, earlier):
-            wanted = self._wanted(blocks)
+            wanted = block_mask(trace, blocks)
             for start in starts:
-                part = self._slice(max(start, 0), wanted)
+                first = max(start, 0)
+                found = np.flatnonzero(wanted[accesses.block[first : first + SLICE]])
+                part = accesses.take(found + first)
                 at = self.positions(part.op).astype(np.int64)
                 used, which = self.touches_data(part.role, at), np.searchsorted(blocks, part.block)
                 np.maximum.at(previous, which, np.where(used & (at <= position), at, -1))
@@ -258,7 +252,7 @@ class Program:
                 if self._position is not None:
                     continue
                 if starts is later:
-                    op = accesses.op[min(start + _SLICE, len(accesses) - 1)]
+                    op = accesses.op[min(start + SLICE, len(accesses) - 1)]
                     freed = trace.blocks.free_ns[blocks] < trace.ops.begin_ns[op]
                     settled = (following != NEVER) | freed
                 else:

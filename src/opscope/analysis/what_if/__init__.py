@@ -18,6 +18,7 @@ from opscope.analysis.timeline import Timeline, replay
 from opscope.analysis.what_if.changes import CHANGES, Change
 from opscope.analysis.what_if.training import TICK, Training
 from opscope.common.units import format_bytes
+from opscope.trace.lookup import op_name, runs_backward
 from opscope.trace.model import Process, is_time
 
 _LEAST_SAVING = 0.05  # of the peak
@@ -42,7 +43,7 @@ def what_if(context: Context, findings: Sequence[Finding]) -> list[WhatIf]:
     starved = oom and len(failures) and not any(finding.kind == "leak" for finding in findings)
     failed = int(failures[-1]) if starved else None
     room = timelines[device].peak if starved else 0  # that much did fit
-    trains = starved or any(site.node for site in trace.sites)
+    trains = starved or runs_backward(trace)
     results = []
     if trains and (trace.blocks.category == trace.strings.find("activation")).any():
         job = Training(trace, device, timelines[device].peak_ns, failed)

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscope.analysis.backward import backward_sites
 from opscope.analysis.timeline import counted_blocks, lifetimes
 from opscope.log.codes import Role
-from opscope.trace.lookup import at_rows
+from opscope.trace.lookup import at_rows, backward_sites, first_layouts
 from opscope.trace.model import BEFORE, NEVER, Accesses, Blocks, Layout, Trace
 from opscope.trace.table import Column
 
@@ -100,10 +99,10 @@ class Training:
 
     @cached_property
     def _layout_rows(self) -> Column:
-        first = np.zeros(len(self.trace.blocks) + 1, np.int32)
-        first[self.blocks.serial[self.accesses.block[::-1]]] = self.accesses.layout[::-1]
-        first[-1] = 0
-        return first
+        """By a block's row in the trace, with a spare last item for the request that failed."""
+        layouts = np.zeros(len(self.trace.blocks) + 1, np.int32)
+        layouts[self.blocks.serial] = first_layouts(self.accesses, np.arange(len(self.blocks)))
+        return layouts
 
     def layouts(self, blocks: Blocks) -> Column:
         """The layout with which each block was first used, or 0."""
