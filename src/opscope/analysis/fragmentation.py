@@ -13,7 +13,7 @@ from opscope.analysis.allocator import ROUNDING, segment_size
 from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, fold, place, related
-from opscope.analysis.timeline import replay
+from opscope.analysis.timeline import replay_rows
 from opscope.common.units import counted, format_bytes
 from opscope.trace.model import BEFORE, Blocks, Segments, Trace
 from opscope.trace.sites import Frame
@@ -177,9 +177,9 @@ def _examine(context: Context, device: int, process: int) -> Finding | None:
 
     blocks, segments = trace.blocks, trace.segments
     own = (blocks.device == device) & (blocks.process == process)
-    allocated = replay(blocks.alloc_ns[own], blocks.free_ns[own], blocks.size[own])
+    allocated = replay_rows(blocks, own)
     own = (segments.device == device) & (segments.process == process)
-    reserved = replay(segments.alloc_ns[own], segments.free_ns[own], segments.size[own])
+    reserved = replay_rows(segments, own)
     enough = max(_MIN_BYTES, context.options.of(Thresholds).fragmentation_min_share * reserved.peak)
     if reserved.peak - allocated.peak < enough:
         return None

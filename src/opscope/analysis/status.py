@@ -8,13 +8,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opscope.analysis.host.usage import curve as host_curve
+from opscope.analysis.host import usage
 from opscope.analysis.ranks.deaths import death_of
 from opscope.analysis.ranks.hangs import Position, find_hang, position_of
 from opscope.analysis.results import Finding, Place, place
 from opscope.analysis.shared_memory import mark_inherited
 from opscope.analysis.steps import infer_steps
-from opscope.analysis.timeline import Timeline, allocated, counted_blocks, device_names, reserved
+from opscope.analysis.timeline import (
+    Timeline,
+    allocated,
+    counted_blocks,
+    device_names,
+    equal_spans,
+    reserved,
+)
 from opscope.log.codes import Origin
 from opscope.trace.hosts import DeviceUser, job_device_names
 from opscope.trace.model import BEFORE, NEVER, Process, Trace
@@ -127,10 +134,10 @@ def _memory(trace: Trace, device: str, numbers: Column, moments: Column) -> Memo
 
 def _host_memory(trace: Trace) -> Memory | None:
     """It is sampled too seldom for a growth a step, so it gets a rate."""
-    times, by_kind = host_curve(trace)
+    times, by_kind = usage.curve(trace)
     if not len(times):
         return None
-    resident = np.sum(list(by_kind.values()), axis=0)
+    resident = usage.resident(by_kind)
     timeline = Timeline(np.append(BEFORE, times), np.append(0, resident))
     levels, rate = _over_time(timeline, int(times[0]), int(times[-1]))
     return Memory(int(resident[-1]), None, int(levels.max()), None, rate, levels.tolist())
@@ -139,8 +146,8 @@ def _host_memory(trace: Trace) -> Memory | None:
 def _over_time(timeline: Timeline, begin_ns: int, end_ns: int) -> tuple[Column, int | None]:
     """The levels in the latest part of that time, and their bytes a second if it is long enough."""
     begin_ns = max(begin_ns, end_ns - _RATE_NS[1])
-    span = np.linspace(0, end_ns + 1 - begin_ns, _HISTORY_POINTS + 1).astype(np.int64)
-    levels = timeline.highest(begin_ns + span)
+    edges = equal_spans(begin_ns, end_ns, _HISTORY_POINTS)
+    levels, span = timeline.highest(edges), edges - begin_ns
     return levels, int(_slopes(span[1:], levels * 1e9)) if span[-1] >= _RATE_NS[0] else None
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope.log.codes import Origin
-from opscope.trace.model import BEFORE, NEVER, Process, Steps, Trace
+from opscope.trace.model import BEFORE, NEVER, Blocks, Process, Segments, Steps, Trace
 from opscope.trace.table import Column
 
 # The recorder counts the events of several threads in a slightly different order than their times.
 _THREAD_JITTER = 1.01
-_OUTLINE_POINTS = 60
-_OUTLINE_SPANS = 256 * _OUTLINE_POINTS
+OUTLINE_POINTS = 60
+_OUTLINE_SPANS = 256 * OUTLINE_POINTS
 
 
 @dataclass(eq=False)
@@ -38,6 +38,10 @@ class Timeline:
     def highest(self, edges: Column) -> Column:
         """The highest level within each span between consecutive, sorted `edges`."""
         return self._extremes(np.maximum, edges)
+
+    def peak_without(self, part: Timeline) -> int:
+        """What the peak would be if `part` of this memory were not there."""
+        return int((self.highest(np.append(part.times, NEVER)) - part.levels).max())
 
     def highest_in(self, steps: Steps) -> Column:
         return self._extremes(np.maximum, _edges(steps))[::2]
@@ -76,6 +80,15 @@ def replay(alloc_ns: Column, free_ns: Column, size: Column) -> Timeline:
     return accumulate(
         np.concatenate([alloc_ns, free_ns[freed]]), np.concatenate([size, -size[freed]])
     )
+
+
+def replay_rows(table: Blocks | Segments, rows: Column | slice = slice(None)) -> Timeline:
+    return replay(table.alloc_ns[rows], table.free_ns[rows], table.size[rows])
+
+
+def equal_spans(begin_ns: int, end_ns: int, count: int) -> Column:
+    """The edges of so many spans that cover both times. A float is too coarse for a clock's."""
+    return begin_ns + np.linspace(0, end_ns + 1 - begin_ns, count + 1).astype(np.int64)
 
 
 def device_names(trace: Trace) -> list[str]:
@@ -135,7 +148,7 @@ def _with_dropped_peak(trace: Trace, device: str, timeline: Timeline) -> Timelin
     if peaks.max(initial=0) <= timeline.peak * _THREAD_JITTER:
         return timeline
     when = int(steps.time_ns[peaks.argmax()]) - 1
-    times = _merged(timeline.times, np.array([when, when + 1]))
+    times = merged_times(timeline.times, np.array([when, when + 1]))
     return Timeline(times, np.where(times == when, peaks.max(), timeline.at(times)))
 
 
@@ -145,14 +158,14 @@ def envelope(trace: Trace, device: str, timeline: Timeline) -> Timeline:
     for process in np.unique(folded.process):
         own = folded.take(folded.process == process)
         highs = replay(own.begin_ns, own.end_ns, own.highest)
-        times = _merged(timeline.times, highs.times)
+        times = merged_times(timeline.times, highs.times)
         timeline = Timeline(times, np.maximum(timeline.at(times), highs.at(times)))
     return timeline
 
 
-def _merged(first: Column, second: Column) -> Column:
-    """Of two sorted columns. On millions of times, `np.union1d` is many times slower."""
-    times = np.sort(np.concatenate([first, second]), kind="stable")
+def merged_times(*columns: Column) -> Column:
+    """Of sorted columns. On millions of times, `np.union1d` is many times slower."""
+    times = np.sort(np.concatenate(columns), kind="stable")
     return times[np.append(True, times[1:] != times[:-1])]
 
 
@@ -193,7 +206,7 @@ def reserved(trace: Trace, device: str) -> Timeline | None:
     if timeline := reported(trace, device, "reserved"):
         return timeline
     segments = trace.segments.take(trace.segments.device == trace.strings.find(device))
-    return replay(segments.alloc_ns, segments.free_ns, segments.size) if len(segments) else None
+    return replay_rows(segments) if len(segments) else None
 
 
 def reported(trace: Trace, device: str, total: str) -> Timeline | None:
@@ -217,9 +230,7 @@ class Outline:
     """
 
     def __init__(self, begin_ns: int, end_ns: int) -> None:
-        self.edges = begin_ns + np.linspace(0, end_ns + 1 - begin_ns, _OUTLINE_SPANS + 1).astype(
-            np.int64
-        )
+        self.edges = equal_spans(begin_ns, end_ns, _OUTLINE_SPANS)
         self._highest = np.zeros(_OUTLINE_SPANS, np.int64)
         self._busy = np.zeros(_OUTLINE_SPANS, bool)
         self._busy[[0, -1]] = True
@@ -232,5 +243,5 @@ class Outline:
     def points(self) -> list[int]:
         levels = self._highest[self._busy]
         return np.maximum.reduceat(
-            levels, np.arange(_OUTLINE_POINTS) * len(levels) // _OUTLINE_POINTS
+            levels, np.arange(OUTLINE_POINTS) * len(levels) // OUTLINE_POINTS
         ).tolist()

@@ -11,7 +11,7 @@ from opscope.analysis.diff.align import align
 from opscope.analysis.diff.results import MAX_DIFFERENCES, Alignment, Difference, Entry, Pair
 from opscope.analysis.diff.window import Window
 from opscope.analysis.results import Place, place
-from opscope.analysis.timeline import replay
+from opscope.analysis.timeline import replay_rows
 from opscope.common.paths import file_name
 from opscope.log.codes import Origin
 from opscope.trace.lookup import at_rows, step_at
@@ -127,7 +127,7 @@ def _levels(window: Window, time_ns: Column) -> Column:
     curves = list(window.timelines.values())
     if len(trace.processes) > 1 and own.any():  # other processes run at their own pace
         blocks = trace.blocks
-        curves = [replay(blocks.alloc_ns[own], blocks.free_ns[own], blocks.size[own])]
+        curves = [replay_rows(blocks, own)]
     levels = np.zeros(len(time_ns), np.int64)
     for curve in curves:
         levels += curve.at(time_ns) - curve.at(window.begin_ns)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope.analysis.timeline import Timeline, allocated, device_names, envelope
+from opscope.analysis.timeline import Timeline, allocated, device_names, envelope, equal_spans
 from opscope.trace.model import BEFORE, NEVER, Trace
 from opscope.trace.table import Column
 from opscope.trace.window import times_of_steps
@@ -46,7 +46,7 @@ class Window:
         if device not in self.timelines:
             return np.zeros(_CURVE_POINTS, np.int64)
         if self.folded:  # most events are not here, so time has to do
-            edges = np.linspace(*self.trace.span(), _CURVE_POINTS + 1).astype(np.int64)
+            edges = equal_spans(*self.trace.span(), _CURVE_POINTS)
             return envelope(self.trace, device, self.timelines[device]).highest(edges)
         levels = self.timelines[device].levels
         return np.maximum.reduceat(levels, np.arange(_CURVE_POINTS) * len(levels) // _CURVE_POINTS)

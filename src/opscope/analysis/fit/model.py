@@ -15,7 +15,7 @@ import numpy as np
 
 from opscope.analysis.breakdown import Breakdown, breakdown
 from opscope.analysis.fit.formulas import fit_formulas
-from opscope.analysis.timeline import Timeline, counted_blocks, replay
+from opscope.analysis.timeline import Timeline, counted_blocks, replay, replay_rows
 from opscope.common.paths import Owner, owner
 from opscope.trace.columns import groups
 from opscope.trace.lookup import at_rows
@@ -35,7 +35,7 @@ class Run:
 
     @property
     def curve(self) -> Timeline:
-        return replay(self.blocks.alloc_ns, self.blocks.free_ns, self.blocks.size)
+        return replay_rows(self.blocks)
 
 
 def shared_part(
@@ -132,7 +132,7 @@ class Model:
 
 def _unmatched(run: Run, matched: Column) -> tuple[Blocks, Timeline]:
     blocks = run.blocks.take(np.delete(np.arange(len(run.blocks)), matched))
-    return blocks, replay(blocks.alloc_ns, blocks.free_ns, blocks.size)
+    return blocks, replay_rows(blocks)
 
 
 def _match(runs: Sequence[Run]) -> list[Column]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from opscope.analysis.results import Host
+from opscope.analysis.timeline import OUTLINE_POINTS, Timeline, equal_spans
 from opscope.trace.columns import rows_by_group
-from opscope.trace.model import NEVER, HostMemory, Trace
+from opscope.trace.model import BEFORE, NEVER, HostMemory, Trace
 from opscope.trace.table import Column
 
 KIND_NAMES = {
@@ -22,7 +23,6 @@ KIND_NAMES = {
     "unknown": "unknown",
 }
 _MAPPED_BY_SEVERAL = ("mapped_files", "shared")  # only the process with most of each counts
-_TIMELINE_LEVELS = 60
 
 Levels = dict[str, Column]
 
@@ -35,7 +35,8 @@ def host_usage(trace: Trace) -> Host | None:
     times, levels = curve(trace)
     if not len(times):
         return None
-    total, samples = np.sum(list(levels.values()), axis=0), trace.host_memory
+    total, samples = resident(levels), trace.host_memory
+    edges = equal_spans(times[0], times[-1], OUTLINE_POINTS)
     return Host(
         peak_resident_bytes=int(total.max()),
         final_resident_bytes=int(total[-1]),
@@ -43,8 +44,12 @@ def host_usage(trace: Trace) -> Host | None:
         machine_bytes=_known(samples.machine_total.max()),
         peak_cgroup_bytes=_known(samples.cgroup_used.max()),
         by_kind=by_kind(levels, int(total.argmax())),
-        timeline=_timeline(times, total),
+        timeline=Timeline(np.append(BEFORE, times), np.append(0, total)).highest(edges).tolist(),
     )
+
+
+def resident(levels: Levels) -> Column:
+    return np.sum(list(levels.values()), axis=0)
 
 
 def by_kind(levels: Levels, row: int) -> dict[str, int]:
@@ -96,10 +101,10 @@ def curve(trace: Trace) -> tuple[Column, Levels]:
 def _process_curve(samples: HostMemory) -> tuple[Column, Levels]:
     levels = _divide(samples)
     # The kernel's high-water mark shows a peak that came and went between two samples.
-    resident = samples.anonymous + samples.file_backed + samples.shared
+    total = samples.anonymous + samples.file_backed + samples.shared
     after = np.flatnonzero(np.diff(samples.peak_resident) > 0) + 1
-    nearest = np.where(resident[after] > resident[after - 1], after, after - 1)
-    missed = samples.peak_resident[after] - resident[nearest]
+    nearest = np.where(total[after] > total[after - 1], after, after - 1)
+    missed = samples.peak_resident[after] - total[nearest]
     after, nearest, missed = after[missed > 0], nearest[missed > 0], missed[missed > 0]
     peaks = {kind: level[nearest] for kind, level in levels.items()}
     peaks["unknown"] += missed
@@ -148,14 +153,6 @@ def _nearest_own(samples: HostMemory, own: Column) -> Column:
     after = own[np.minimum(np.searchsorted(own, rows), len(own) - 1)]
     to_before, to_after = (abs(samples.anonymous - samples.anonymous[n]) for n in (before, after))
     return np.where(to_after < to_before, after, before)
-
-
-def _timeline(times: Column, total: Column) -> list[int]:
-    edges = np.linspace(0, times[-1] - times[0], _TIMELINE_LEVELS, endpoint=False)
-    at_edges = np.searchsorted(times - times[0], edges, side="right") - 1
-    highest = total[at_edges]
-    np.maximum.at(highest, np.searchsorted(edges, times - times[0], side="right") - 1, total)
-    return highest.tolist()
 
 
 def _known(size: np.integer) -> int | None:

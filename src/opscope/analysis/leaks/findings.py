@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 
-import numpy as np
-
 from opscope.analysis.host.usage import headroom
 from opscope.analysis.leaks.causes import BOUNDED, OPTIMIZER, Cause
 from opscope.analysis.leaks.history import History
 from opscope.analysis.leaks.holders import container, store_frame
 from opscope.analysis.leaks.verdicts import lasts, timeline_of
 from opscope.analysis.results import MAX_FINDING_BLOCKS, ExplainedGrowth, Finding, place, related
-from opscope.analysis.timeline import replay
+from opscope.analysis.timeline import replay_rows
 from opscope.common.units import counted, format_bytes
 from opscope.trace.lookup import op_name, runs_backward
 from opscope.trace.model import NEVER, Trace
@@ -110,8 +108,7 @@ def _device(trace: Trace, cause: Cause) -> str | None:
 def _fall_of_the_peak(history: History, cause: Cause) -> int:
     blocks, timeline, rows = history.trace.blocks, timeline_of(history, cause), cause.rows
     rows = rows[blocks.device[rows] == blocks.device[rows[0]]]
-    own = replay(blocks.alloc_ns[rows], blocks.free_ns[rows], blocks.size[rows])
-    return timeline.peak - int((timeline.highest(np.append(own.times, NEVER)) - own.levels).max())
+    return timeline.peak - timeline.peak_without(replay_rows(blocks, rows))
 
 
 def _runs_out_at(history: History, cause: Cause, reported: list[Cause]) -> int | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from opscope.analysis.host.usage import KIND_NAMES, curve
+from opscope.analysis.host.usage import KIND_NAMES, curve, resident
 from opscope.analysis.overview import payload
 from opscope.analysis.overview.bands import host_division, peak_divisions
 from opscope.analysis.overview.memory import Renumbering, device_memory, relative
@@ -146,13 +146,13 @@ def _what_if(change: WhatIf, begin_ns: int) -> payload.WhatIfCurve:
 
 def _host(trace: Trace, host: Host) -> payload.HostOverview:
     times, levels = curve(trace)
-    resident = np.sum(list(levels.values()), axis=0)
+    total = resident(levels)
     edges = np.unique(np.linspace(0, len(times), _HOST_SAMPLES + 1).astype(np.int64)).tolist()
-    rows = np.array([low + resident[low:high].argmax() for low, high in pairwise(edges)])
+    rows = np.array([low + total[low:high].argmax() for low, high in pairwise(edges)])
     changing = sorted(levels, key=lambda kind: -np.ptp(levels[kind]))[:_HOST_KINDS]
     return payload.HostOverview(
         time=relative(times[rows], trace.span()[0]),
-        resident=resident[rows],
+        resident=total[rows],
         kinds={KIND_NAMES[kind]: levels[kind][rows] for kind in changing if levels[kind].any()},
         at_peak=host_division(host, _PEAK_ROWS),
         limit=host.limit_bytes,

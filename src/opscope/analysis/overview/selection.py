@@ -8,7 +8,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from opscope.analysis.timeline import allocated, counted_blocks, envelope, lifetimes, reserved
+from opscope.analysis.timeline import (
+    allocated,
+    counted_blocks,
+    envelope,
+    lifetimes,
+    merged_times,
+    reserved,
+)
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import BEFORE, Trace
 from opscope.trace.table import Column, Table, column
@@ -46,9 +53,9 @@ def every_moment(trace: Trace, device: str, end_ns: int) -> Moments:
     detail_ns = max((process.detail_from_ns for process in trace.processes), default=0)
     start = min(detail_ns or BEFORE, used.peak_ns)
     drawn = envelope(trace, device, used)
-    parts = [drawn.times, held.times if held else used.times[:0], failures, [start, end_ns]]
-    times = np.sort(np.concatenate(parts), kind="stable")
-    times = times[np.append(True, times[1:] != times[:-1]) & (times >= start)]
+    curves = [curve.times for curve in (drawn, held) if curve]
+    times = merged_times(*curves, failures, np.array([start, end_ns]))
+    times = times[times >= start]
     levels = drawn.at(times)
     landmarks = np.array([used.peak_ns, *failures[-_OOMS_IN_DETAIL:], times[-1]])
     return Moments(

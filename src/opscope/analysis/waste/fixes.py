@@ -12,7 +12,6 @@ from opscope.analysis.waste.edits import Plan
 from opscope.analysis.waste.lifetimes import Lifetimes
 from opscope.analysis.waste.program import Program
 from opscope.analysis.waste.source import Source
-from opscope.trace.model import NEVER
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
@@ -40,7 +39,7 @@ class Savings:
     def lowered_peak(self, timeline: Timeline) -> int:
         real = self.begin_ns < self.end_ns
         gone = replay(self.begin_ns[real], self.end_ns[real], self.size[real])
-        return int((timeline.highest(np.append(gone.times, NEVER)) - gone.levels).max())
+        return timeline.peak_without(gone)
 
 
 @dataclass(eq=False)

@@ -14,11 +14,11 @@ from msgspec import Struct
 from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
 from opscope.analysis.results import Finding, WhatIf
-from opscope.analysis.timeline import Timeline, replay
+from opscope.analysis.timeline import Timeline, equal_spans, replay
 from opscope.analysis.what_if.changes import CHANGES, Change
 from opscope.analysis.what_if.training import TICK, Training
 from opscope.common.units import format_bytes
-from opscope.trace.lookup import op_name, runs_backward
+from opscope.trace.lookup import runs_backward
 from opscope.trace.model import Process, is_time
 
 _LEAST_SAVING = 0.05  # of the peak
@@ -90,7 +90,7 @@ def _result(
     job: Training, device: str, changes: Sequence[Change], curve: Timeline, before: int
 ) -> WhatIf:
     times = job.times[is_time(job.times)]
-    edges = np.linspace(0, times[-1] - times[0], _POINTS + 1).astype(np.int64) + times[0]
+    edges = equal_spans(times[0], times[-1] - 1, _POINTS)
     costs = [change.cost for change in changes if change.cost != "none"]
     return WhatIf(
         change="+".join(change.name for change in changes),
