@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from opscope.formats.cells import BadCell, fold, is_blank
+from opscope.formats.cells import BadCell, is_blank, normalise
 from opscope.trace.sites import Frame
 
 _MAX_DEPTH = 5
@@ -51,7 +51,7 @@ def parse_stack(text: str) -> tuple[Frame, ...]:
 
 def device_name(cell: str) -> str:
     """`0` and `NPU:0` are `npu:0`. Empty where the file does not say."""
-    text = fold(re.sub(r"[.,]0+\s*$", "", cell))
+    text = normalise(re.sub(r"[.,]0+\s*$", "", cell))
     if text.startswith(("host", "cpu")):
         return "cpu"
     if is_blank(cell) or cell.strip() in ("-1", "9999", "4294967295"):

@@ -39,7 +39,7 @@ class Rounded(BadCell):
     """A number like 1.69512E+15, whose digits a spreadsheet dropped."""
 
 
-def fold(text: str) -> str:
+def normalise(text: str) -> str:
     """A label without its case, spaces and punctuation: `Start Time(µs)` is `starttimeus`."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("μ", "u")
     return re.sub(r"[^\w+]|_", "", text)

@@ -18,7 +18,7 @@ from opscope.trace.table import Column
 
 @dataclass
 class Chunk:
-    """Columns go by their names as `cells.fold` spells them."""
+    """Columns go by their names as `cells.normalise` spells them."""
 
     path: Path
     titles: dict[str, str]  # as the file spells them
@@ -87,7 +87,7 @@ class Chunk:
 def require_columns(
     path: Path, names: Collection[str], required: Mapping[str, Sequence[str]]
 ) -> None:
-    """`required` maps a column's usual title to the folded names that it can have."""
+    """`required` maps a column's usual title to the normalised names that it can have."""
     for title, choices in required.items():
         if not set(choices) & set(names):
             raise OpscopeError(f"{path} has no {title} column: give the file as it was written")

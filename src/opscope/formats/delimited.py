@@ -14,7 +14,7 @@ from typing import TextIO
 
 from opscope.common.errors import OpscopeError
 from opscope.formats import cells
-from opscope.formats.cells import fold
+from opscope.formats.cells import normalise
 from opscope.formats.chunk import Chunk
 from opscope.formats.files import MAX_VALUE_BYTES, Unpacked, as_text, damaged, head_text
 
@@ -40,7 +40,7 @@ class Sheet:
 
     @property
     def names(self) -> list[str]:
-        return [fold(title) for title in self.header]
+        return [normalise(title) for title in self.header]
 
     def chunks(self, wanted: Collection[str], optional: Collection[str] = ()) -> Iterator[Chunk]:
         """Rows may stop short of `optional` columns at the end of the header."""
@@ -156,14 +156,14 @@ class _Lines:
 
 
 def find_sheet(path: Path, is_header: Callable[[set[str]], bool]) -> Sheet | None:
-    """Look among the first lines for one whose folded cells `is_header` accepts."""
+    """Look among the first lines for one whose normalised cells `is_header` accepts."""
     lines = re.split(r"\r\n?|\n", head_text(path), maxsplit=_HEADER_WITHIN_LINES)
     for above, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         if "\0" not in line and len(line) < _LONGEST_HEADER:
             with contextlib.suppress(csv.Error):  # a title, say, with no separator
                 delimiter = csv.Sniffer().sniff(line, ",;\t|").delimiter
                 header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                if is_header(set(map(fold, header))):
+                if is_header(set(map(normalise, header))):
                     return Sheet(path, delimiter, header, above)
     return None
 

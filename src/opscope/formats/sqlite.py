@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from opscope.formats.cells import fold
+from opscope.formats.cells import normalise
 from opscope.formats.files import MAX_VALUE_BYTES, Unpacked, damaged, head
 
 _MAGIC = b"SQLite format 3\0"
@@ -31,14 +31,14 @@ class Database:
         listed = connection.execute(
             "SELECT CAST(name AS TEXT) FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
         )
-        self.tables = {fold(name): name for (name,) in listed if name}
+        self.tables = {normalise(name): name for (name,) in listed if name}
 
     def columns(self, table: str) -> dict[str, str]:
-        """From folded names to the file's own. A missing table has none."""
-        if fold(table) not in self.tables:
+        """From normalised names to the file's own. A missing table has none."""
+        if not (name := self.tables.get(normalise(table))):
             return {}
-        rows = self._connection.execute(f"PRAGMA table_info({_quoted(self.tables[fold(table)])})")
-        return {fold(row[1]): row[1] for row in rows}
+        rows = self._connection.execute(f"PRAGMA table_info({_quoted(name)})")
+        return {normalise(row[1]): row[1] for row in rows}
 
     def chunks(self, table: str, names: Sequence[str], kind: str) -> Iterator[list[Any]]:
         """Rows of these columns as "TEXT" or "INTEGER". NULL and missing columns are '' or -1.
@@ -48,9 +48,12 @@ class Database:
         columns, blank = self.columns(table), "''" if kind == "TEXT" else "-1"
         if not columns:
             return
-        values = [_quoted(columns[fold(n)]) if fold(n) in columns else "NULL" for n in names]
+        values = [
+            _quoted(columns[normalise(n)]) if normalise(n) in columns else "NULL" for n in names
+        ]
         selected = ", ".join(f"ifnull(CAST(nullif({v}, '') AS {kind}), {blank})" for v in values)
-        query = f"SELECT {selected} FROM {_quoted(self.tables[fold(table)])} NOT INDEXED"
+        name = _quoted(self.tables[normalise(table)])
+        query = f"SELECT {selected} FROM {name} NOT INDEXED"
         rows: list[Any] = []
         try:
             for row in self._connection.execute(query):

@@ -1,4 +1,4 @@
-"""Put the files of each capture together, counting every event once, and then the captures."""
+"""Put the files of each profile together, counting every event once, and then the profiles."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ import numpy as np
 from opscope.common.errors import OpscopeError
 from opscope.formats.ascend import sheets
 from opscope.formats.ascend.database import read_database
+from opscope.formats.ascend.file_data import Allocations, FileData, Readings
 from opscope.formats.ascend.host import find_ops, linked_kernels
 from opscope.formats.ascend.memory import find_blocks, find_levels, framework_blocks
-from opscope.formats.ascend.parts import Allocations, Parts, Readings
-from opscope.formats.ascend.products import Capture, Product
+from opscope.formats.ascend.profiles import FileKind, Profile
 from opscope.formats.ascend.timeline import read_timelines
 from opscope.formats.torch_names import annotated_steps
 from opscope.trace.columns import groups
@@ -30,13 +30,13 @@ T = TypeVar("T", bound=Table)
 _FOLDER = re.compile(r"(.+)_(\d{1,9})_\d{14,}_ascend_(?:pt|ms)")  # host, pid and time
 
 
-def read_captures(captures: Sequence[Capture]) -> Trace:
-    traces = [_read_capture(capture) for capture in captures]
+def read_profiles(profiles: Sequence[Profile]) -> Trace:
+    traces = [_read_profile(profile) for profile in profiles]
     filled = [trace for trace in traces if trace.counts or any(map(len, trace.tables().values()))]
     if not filled:
         reason = "".join(f" ({caveat.rstrip('.')})" for caveat in traces[0].caveats[:1])
         raise OpscopeError(
-            f"{captures[0].root} has no kernels, operators or memory events that can be read"
+            f"{profiles[0].root} has no kernels, operators or memory events that can be read"
             f"{reason}: give a profile that was exported to its end"
         )
     latest = _latest_of_each_rank(filled)
@@ -53,34 +53,36 @@ def read_captures(captures: Sequence[Capture]) -> Trace:
     return trace
 
 
-def _read_capture(capture: Capture) -> Trace:
-    trace, files = Trace("ascend", processes=[Process(rank=capture.rank)]), capture.files
-    if match := _FOLDER.fullmatch(capture.root.name):
+def _read_profile(profile: Profile) -> Trace:
+    trace, files = Trace("ascend", processes=[Process(rank=profile.rank)]), profile.files
+    if match := _FOLDER.fullmatch(profile.root.name):
         trace.processes[0].host, trace.processes[0].pid = match[1], int(match[2])
 
-    def read(product: Product, reader: Callable[[Path, Trace], Parts]) -> Parts:
-        return _joined([reader(path, trace) for path in files[product]])
+    def read(kind: FileKind, reader: Callable[[Path, Trace], FileData]) -> FileData:
+        return _joined([reader(path, trace) for path in files[kind]])
 
-    databases = Product.TORCH_DATABASE if files[Product.TORCH_DATABASE] else Product.MSPROF_DATABASE
+    databases = FileKind.TORCH_DATABASE
+    if not files[databases]:
+        databases = FileKind.MSPROF_DATABASE
     host = database = read(databases, read_database)
-    if (timelines := files[Product.TIMELINE]) and not _replaces(database, timelines):
+    if (timelines := files[FileKind.TIMELINE]) and not _replaces(database, timelines):
         timeline = read_timelines(_last_export(timelines), trace)
         host = timeline if len(timeline.spans) or not len(database.kernels) else database
-    listed = _best("kernels", read(Product.KERNELS, sheets.read_kernels), database, host)
+    listed = _best("kernels", read(FileKind.KERNELS, sheets.read_kernels), database, host)
     if not len(listed.kernels):
-        listed = _best("kernels", listed, read(Product.TASKS, sheets.read_kernels))
-    if not len(listed.kernels) and files[Product.KERNEL_TOTALS]:
-        listed = sheets.read_kernel_totals(files[Product.KERNEL_TOTALS][-1], trace)
-    levels = _best("readings", read(Product.LEVELS, sheets.read_levels), database)
-    blocks = _best("allocations", read(Product.BLOCKS, sheets.read_blocks), database)
+        listed = _best("kernels", listed, read(FileKind.TASKS, sheets.read_kernels))
+    if not len(listed.kernels) and files[FileKind.KERNEL_TOTALS]:
+        listed = sheets.read_kernel_totals(files[FileKind.KERNEL_TOTALS][-1], trace)
+    levels = _best("readings", read(FileKind.LEVELS, sheets.read_levels), database)
+    blocks = _best("allocations", read(FileKind.BLOCKS, sheets.read_blocks), database)
 
     used = (host, listed, levels, blocks)
-    trace.complete = all(part.complete for part in used) and not capture.unreadable
+    trace.complete = all(each.complete for each in used) and not profile.unreadable
     trace.caveats += [
-        f"{path.name} is cut short or damaged: left out." for path in capture.unreadable
+        f"{path.name} is cut short or damaged: left out." for path in profile.unreadable
     ]
-    trace.caveats += [caveat for part in used for caveat in part.caveats]
-    if rounded := next((part.rounded for part in used if part.rounded), ""):
+    trace.caveats += [caveat for each in used for caveat in each.caveats]
+    if rounded := next((each.rounded for each in used if each.rounded), ""):
         trace.timed = False
         trace.caveats.append(
             f"A spreadsheet rounded the times ({rounded}). Totals hold, but idle time, steps and"
@@ -90,7 +92,7 @@ def _read_capture(capture: Capture) -> Trace:
     return trace
 
 
-def _replaces(database: Parts, timelines: Sequence[Path]) -> bool:
+def _replaces(database: FileData, timelines: Sequence[Path]) -> bool:
     """Whether the slow JSON can add nothing. That of msprof has kernels but no operators."""
     only_kernels = timelines[0].name.startswith("msprof")
     return database.complete and bool(
@@ -98,7 +100,9 @@ def _replaces(database: Parts, timelines: Sequence[Path]) -> bool:
     )
 
 
-def _fill(trace: Trace, host: Parts, listed: Parts, levels: Parts, blocks: Parts) -> None:
+def _fill(
+    trace: Trace, host: FileData, listed: FileData, levels: FileData, blocks: FileData
+) -> None:
     trace.ops = find_ops(host, trace)
     kernels = linked_kernels(listed.kernels, host, trace.ops)
     trace.kernels = kernels.take(np.argsort(kernels.begin_ns, kind="stable"))
@@ -128,7 +132,7 @@ def _fill(trace: Trace, host: Parts, listed: Parts, levels: Parts, blocks: Parts
     trace.features = {name for name, there in present.items() if there}
 
 
-def _steps(trace: Trace, host: Parts, listed: Parts) -> tuple[Steps, str]:
+def _steps(trace: Trace, host: FileData, listed: FileData) -> tuple[Steps, str]:
     """From the database's table, the host's annotations, or the kernels' step numbers."""
     if len(host.steps):
         return host.steps, "profiler"
@@ -137,14 +141,12 @@ def _steps(trace: Trace, host: Parts, listed: Parts) -> tuple[Steps, str]:
     steps, source = annotated_steps(
         trace.strings, spans.name, spans.begin_ns, spans.end_ns, start_ns
     )
-    return (
-        (listed.steps, "profiler")
-        if len(listed.steps) and source != "profiler"
-        else (steps, source)
-    )
+    if len(listed.steps) and source != "profiler":
+        return listed.steps, "profiler"
+    return steps, source
 
 
-def _best(table: str, *sources: Parts) -> Parts:
+def _best(table: str, *sources: FileData) -> FileData:
     """The first source that has the table intact, or else the one with most of it."""
     intact = (s for s in sources if len(getattr(s, table)) and s.complete and not s.rounded)
     return next(intact, None) or max(
@@ -152,22 +154,22 @@ def _best(table: str, *sources: Parts) -> Parts:
     )
 
 
-def _joined(files: Sequence[Parts]) -> Parts:
+def _joined(files: Sequence[FileData]) -> FileData:
     """Slices of one export, or the same export made again."""
     if len(files) < 2:
-        return files[0] if files else Parts()
-    kernels, kept = _distinct([part.kernels for part in files], "begin_ns", "end_ns", "name")
-    threads = np.concatenate([part.launch_threads for part in files])
-    allocations, _ = _distinct([part.allocations for part in files], "alloc_ns", "free_ns", "size")
-    return Parts(
+        return files[0] if files else FileData()
+    kernels, kept = _distinct([each.kernels for each in files], "begin_ns", "end_ns", "name")
+    threads = np.concatenate([each.launch_threads for each in files])
+    allocations, _ = _distinct([each.allocations for each in files], "alloc_ns", "free_ns", "size")
+    return FileData(
         kernels=kernels,
         launch_threads=threads[kept] if len(threads) else threads,
-        steps=_distinct([part.steps for part in files], "number")[0],
-        readings=_distinct([part.readings for part in files], "time_ns", "component", "device")[0],
+        steps=_distinct([each.steps for each in files], "number")[0],
+        readings=_distinct([each.readings for each in files], "time_ns", "component", "device")[0],
         allocations=allocations,
-        complete=all(part.complete for part in files),
-        caveats=[caveat for part in files for caveat in part.caveats],
-        rounded=max(part.rounded for part in files),
+        complete=all(each.complete for each in files),
+        caveats=[caveat for each in files for caveat in each.caveats],
+        rounded=max(each.rounded for each in files),
     )
 
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from opscope.formats.ascend.parts import (
+from opscope.formats.ascend.file_data import (
     Allocations,
-    Parts,
+    FileData,
     Readings,
     Spans,
     first_release,
     or_unknown,
 )
 from opscope.formats.cann import parse_stack
-from opscope.formats.cells import LARGEST, fold, is_blank
+from opscope.formats.cells import LARGEST, is_blank, normalise
 from opscope.formats.files import damaged
 from opscope.formats.sqlite import Database, open_database
 from opscope.trace.columns import find, look_up, translate
@@ -28,16 +29,16 @@ _OPERATOR = 50001  # in PYTORCH_API.type; the others are queue events and Python
 _THREAD = 2**32 - 1  # the low half of a globalTid. The high half is the pid.
 
 
-def read_database(path: Path, trace: Trace) -> Parts:
+def read_database(path: Path, trace: Trace) -> FileData:
     with open_database(path) as database:
         reader = _Reader(database, trace)
-        parts = Parts(complete=database.complete)
+        data = FileData(complete=database.complete)
         reader.identify_process()
-        reader.add_kernels(parts, *reader.add_spans(parts))
-        reader.add_memory(parts)
+        reader.add_kernels(data, *reader.add_spans(data))
+        reader.add_memory(data)
         number, begin, end = reader.table("STEP_TIME", "id startNs endNs")
-        parts.steps = Steps(begin, end, number).take((begin >= 0) & (end >= begin))
-        return parts
+        data.steps = Steps(begin, end, number).take((begin >= 0) & (end >= begin))
+        return data
 
 
 class _Reader:
@@ -55,7 +56,7 @@ class _Reader:
         """One row of integers for each column, -1 for NULL. A missing table has no rows."""
         columns, names = self.database.columns(name), f"{required} {optional}".split()
         for title in required.split():
-            if columns and fold(title) not in columns:
+            if columns and normalise(title) not in columns:
                 raise damaged(self.database.path, f"{name} has no column {title}")
         chunks = [np.array(rows, np.int64) for rows in self.database.chunks(name, names, "INTEGER")]
         values = np.concatenate([np.zeros((0, len(names)), np.int64), *chunks]).T
@@ -65,10 +66,10 @@ class _Reader:
                 raise damaged(self.database.path, f"{name}.{title} is out of range")
         return values
 
-    def labels(self, ids: Column, folded: bool = False) -> Column:
+    def labels(self, ids: Column, spelling: Callable[[str], str] = str) -> Column:
         def add(key: int) -> int:
             text = self.strings.get(key, "")
-            return 0 if is_blank(text) else self.trace.strings.add(fold(text) if folded else text)
+            return 0 if is_blank(text) else self.trace.strings.add(spelling(text))
 
         return translate(ids, add)
 
@@ -85,7 +86,7 @@ class _Reader:
         for rows in self.database.chunks("HOST_INFO", ["hostName"], "TEXT"):
             process.host = rows[0][0]
 
-    def add_spans(self, parts: Parts) -> tuple[Column, Column]:
+    def add_spans(self, data: FileData) -> tuple[Column, Column]:
         """Also gives the connection ids of device tasks, and the span that launched each."""
         table = self.table(
             "PYTORCH_API",
@@ -95,7 +96,7 @@ class _Reader:
         begin, end, _, _, kind, *_ = table
         usable = np.isin(kind, (_OPERATOR, -1)) & (begin >= 0) & (end >= begin)
         begin, end, thread, name, _, connection, sequence, chain = table[:, usable]
-        parts.spans = Spans(
+        data.spans = Spans(
             begin, end, self.labels(name), thread & _THREAD, self._sites(chain), sequence
         )
         if len(thread):
@@ -104,7 +105,7 @@ class _Reader:
         span = find(connection, own)
         return theirs[span >= 0], span[span >= 0]
 
-    def add_kernels(self, parts: Parts, connections: Column, launchers: Column) -> None:
+    def add_kernels(self, data: FileData, connections: Column, launchers: Column) -> None:
         begin, end, task, device, stream, connection, task_id, task_type, pid = self.table(
             "TASK",
             "startNs endNs globalTaskId",
@@ -147,11 +148,11 @@ class _Reader:
         links = np.concatenate([connection[chosen], links])
         span = look_up(connections, launchers, links)
         call_begin, call = self.table("CANN_API", "", "startNs connectionId")
-        launch_ns = at_rows(parts.spans.begin_ns, span, -1)
+        launch_ns = at_rows(data.spans.begin_ns, span, -1)
         kernels.launch_ns = np.where(span >= 0, launch_ns, look_up(call, call_begin, links))
-        parts.kernels, parts.launch_threads = kernels, at_rows(parts.spans.thread, span, -1)
+        data.kernels, data.launch_threads = kernels, at_rows(data.spans.thread, span, -1)
 
-    def add_memory(self, parts: Parts) -> None:
+    def add_memory(self, data: FileData) -> None:
         time, component, allocated, reserved, device = self.table(
             "MEMORY_RECORD", "timestamp component totalAllocated", "totalReserved deviceId"
         )
@@ -160,12 +161,12 @@ class _Reader:
                 "NPU_OP_MEM", "timestampNs", "component totalAllocate totalReserve deviceId"
             )
         pools = Readings(
-            time, self.labels(component, True), self.devices(device), allocated, reserved
+            time, self.labels(component, normalise), self.devices(device), allocated, reserved
         )
         time, scope, used, device = self.table("NPU_MEM", "", "timestampNs type hbm deviceId")
-        samples = Readings(time, self.labels(scope, True), self.devices(device), reserved=used)
+        samples = Readings(time, self.labels(scope, normalise), self.devices(device), reserved=used)
         readings = Readings.concatenate([pools, samples])
-        parts.readings = readings.take(readings.time_ns >= 0)
+        data.readings = readings.take(readings.time_ns >= 0)
         size, alloc_ns, free_ns, name, device, stream, active_free_ns, *totals = self.table(
             "OP_MEMORY",
             "size allocationTime releaseTime",
@@ -176,7 +177,7 @@ class _Reader:
         # Unlike the CSV, this table does not mark the operators' workspace in its names.
         (workspace_times,) = self.table("NPU_OP_MEM", "timestampNs")
         workspace = np.isin(alloc_ns, workspace_times) & (stream <= 0)
-        parts.allocations = Allocations(
+        data.allocations = Allocations(
             np.abs(size),
             np.where(workspace, self.trace.strings.add("cann::workspace"), self.labels(name)),
             self.devices(device),

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope.formats.ascend.parts import Parts, Spans
+from opscope.formats.ascend.file_data import FileData, Spans
 from opscope.formats.nesting import innermost, latest, outermost
 from opscope.formats.torch_names import NODE_PREFIX
 from opscope.trace.columns import groups, look_up
@@ -21,7 +21,7 @@ _UNKNOWN = dict.fromkeys(("op", "launch_ns", "stream", "task_id", "batch_id"), -
 _SAME_START_NS = 2000  # files of one export round the same start differently
 
 
-def find_ops(host: Parts, trace: Trace) -> Ops:
+def find_ops(host: FileData, trace: Trace) -> Ops:
     """A range that launches a kernel outside any operator counts as one: an extension's call."""
     spans, linked = host.spans, host.launch_threads >= 0
     chosen = np.array([bool(_OPERATOR.fullmatch(text)) for text in trace.strings])[spans.name]
@@ -37,7 +37,7 @@ def op_at(ops: Ops, thread: Column, time_ns: Column) -> Column:
     return innermost(ops.thread, ops.begin_ns, ops.end_ns, thread, time_ns)
 
 
-def linked_kernels(kernels: Kernels, host: Parts, ops: Ops) -> Kernels:
+def linked_kernels(kernels: Kernels, host: FileData, ops: Ops) -> Kernels:
     """`kernels` with the operators, launches and streams that `host` knows, and its copies."""
     known = replace(host.kernels, op=op_at(ops, host.launch_threads, host.kernels.launch_ns))
     if kernels is host.kernels:

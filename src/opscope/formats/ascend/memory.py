@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from opscope.formats.ascend.file_data import Allocations, Readings, Spans
 from opscope.formats.ascend.host import op_at
-from opscope.formats.ascend.parts import Allocations, Readings, Spans
 from opscope.formats.nesting import innermost
 from opscope.log.codes import Origin
 from opscope.trace.columns import translate

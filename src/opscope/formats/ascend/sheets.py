@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from opscope.common.errors import OpscopeError
-from opscope.formats.ascend.parts import (
+from opscope.formats.ascend.file_data import (
     NOT_A_KERNEL,
     Allocations,
-    Parts,
+    FileData,
     Readings,
     first_release,
     or_unknown,
     task_kind,
 )
-from opscope.formats.ascend.products import is_header
+from opscope.formats.ascend.profiles import is_header
 from opscope.formats.cann import device_name
-from opscope.formats.cells import MISSING, fold, is_blank, mapped_pairs
+from opscope.formats.cells import MISSING, is_blank, mapped_pairs, normalise
 from opscope.formats.chunk import Chunk, require_columns
 from opscope.formats.delimited import find_sheet
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Kernels, Steps, Trace
@@ -36,12 +36,12 @@ _DURATION = ("durationus", "taskdurationus", "tasktimeus")
 _DEVICE = ("devicetype", "deviceid", "device")
 
 
-def read_kernels(path: Path, trace: Trace) -> Parts:
+def read_kernels(path: Path, trace: Trace) -> FileData:
     """kernel_details.csv and op_summary.csv, or task_time.csv, which lists every task."""
-    parts, tables, step_ids = Parts(), [], [np.zeros(0, np.int64)]
+    data, tables, step_ids = FileData(), [], [np.zeros(0, np.int64)]
     required = {"Name": _NAME, "Start Time(us)": _START, "Duration(us)": _DURATION}
     wanted = (*_TYPE, *_CORE, *_DEVICE, "stepid", "streamid", "taskid")
-    for chunk in _chunks(path, parts, required, wanted):
+    for chunk in _chunks(path, data, required, wanted):
         begin, duration = chunk.times(*_START, scale=_NS), chunk.numbers(*_DURATION, scale=_NS)
         kind_of = task_kind if "kerneltype" in chunk.columns else _kernel_kind
         kind = mapped_pairs(chunk.text(*_CORE), chunk.text(*_NAME), kind_of)
@@ -61,48 +61,48 @@ def read_kernels(path: Path, trace: Trace) -> Parts:
         )
         tables.append(kernels.take(real))
         step_ids.append(or_unknown(chunk.numbers("stepid"))[real])
-    parts.kernels = kernels = Kernels.concatenate(tables)
-    if parts.rounded:
+    data.kernels = kernels = Kernels.concatenate(tables)
+    if data.rounded:
         durations = kernels.end_ns - kernels.begin_ns
         kernels.end_ns = 1 + np.cumsum(durations)
         kernels.begin_ns = kernels.end_ns - durations
-    parts.steps = _steps(kernels, np.concatenate(step_ids))
-    return parts
+    data.steps = _steps(kernels, np.concatenate(step_ids))
+    return data
 
 
-def read_kernel_totals(path: Path, trace: Trace) -> Parts:
-    parts, required = Parts(), {"Count": ("count",), "Total Time(us)": ("totaltimeus",)}
-    for chunk in _chunks(path, parts, required, _CORE):
+def read_kernel_totals(path: Path, trace: Trace) -> FileData:
+    data, required = FileData(), {"Count": ("count",), "Total Time(us)": ("totaltimeus",)}
+    for chunk in _chunks(path, data, required, _CORE):
         compute = chunk.convert(lambda core: _kernel_kind(core, ""), *_CORE) == KernelKind.COMPUTE
         for key, name, scale in (("kernels", "count", 1), ("kernel_time_ns", "totaltimeus", _NS)):
             values = chunk.numbers(name, scale=scale)
             chunk.require(values >= 0, name)
             trace.counts[key] = trace.counts.get(key, 0) + int(values[compute].sum())
     trace.caveats.append(f"{path.name} has only totals: kernel_details.csv lists each kernel.")
-    return parts
+    return data
 
 
-def read_levels(path: Path, trace: Trace) -> Parts:
-    parts, tables = Parts(), []
+def read_levels(path: Path, trace: Trace) -> FileData:
+    data, tables = FileData(), []
     required = {"Component": ("component",), "Timestamp(us)": ("timestampus",)}
     wanted = (*_DEVICE, *_sized("totalallocated"), *_sized("totalreserved"))
-    for chunk in _chunks(path, parts, required, wanted):
+    for chunk in _chunks(path, data, required, wanted):
         time_ns = chunk.times("timestampus", scale=_NS)
         chunk.require(time_ns >= 0, "timestampus")
-        component = chunk.convert(lambda cell: trace.strings.add(fold(cell)), "component")
+        component = chunk.convert(lambda cell: trace.strings.add(normalise(cell)), "component")
         totals = (_bytes(chunk, name).clip(-1) for name in ("totalallocated", "totalreserved"))
         tables.append(Readings(time_ns, component, _devices(chunk, trace), *totals))
-    parts.readings = Readings.concatenate(tables)
-    components = {trace.strings[index] for index in np.unique(parts.readings.component)}
+    data.readings = Readings.concatenate(tables)
+    components = {trace.strings[index] for index in np.unique(data.readings.component)}
     if unknown := sorted(components - _COMPONENTS):
-        parts.caveats.append(f"{path.name} has an unknown component, {unknown[0]!r}: left out.")
-    if parts.rounded:
-        parts.readings.time_ns = np.arange(1, len(parts.readings) + 1)
-    return parts
+        data.caveats.append(f"{path.name} has an unknown component, {unknown[0]!r}: left out.")
+    if data.rounded:
+        data.readings.time_ns = np.arange(1, len(data.readings) + 1)
+    return data
 
 
-def read_blocks(path: Path, trace: Trace) -> Parts:
-    parts, tables = Parts(), []
+def read_blocks(path: Path, trace: Trace) -> FileData:
+    data, tables = FileData(), []
     totals = [
         f"{when}total{what}"
         for when in ("allocation", "release")
@@ -114,7 +114,7 @@ def read_blocks(path: Path, trace: Trace) -> Parts:
         "Release Time(us)": ("releasetimeus", "durationus"),
     }
     wanted = ("name", "activereleasetimeus", "streamptr", *_DEVICE)
-    for chunk in _chunks(path, parts, required, (*wanted, *(n for t in totals for n in _sized(t)))):
+    for chunk in _chunks(path, data, required, (*wanted, *(n for t in totals for n in _sized(t)))):
         size, alloc_ns = _bytes(chunk, "size"), chunk.times("allocationtimeus", scale=_NS)
         chunk.require(size != MISSING, *_sized("size"))
         free_ns = chunk.times("releasetimeus", scale=_NS)
@@ -134,29 +134,29 @@ def read_blocks(path: Path, trace: Trace) -> Parts:
                 *(_bytes(chunk, total).clip(-1) for total in totals),
             )
         )
-    parts.allocations = Allocations.concatenate(tables)
-    return parts
+    data.allocations = Allocations.concatenate(tables)
+    return data
 
 
 def _chunks(
-    path: Path, parts: Parts, required: Mapping[str, tuple[str, ...]], wanted: tuple[str, ...]
+    path: Path, data: FileData, required: Mapping[str, tuple[str, ...]], wanted: tuple[str, ...]
 ) -> Iterator[Chunk]:
     sheet = find_sheet(path, is_header)
     assert sheet  # that is how the file was classified
     require_columns(path, sheet.names, required)
     for chunk in sheet.chunks({*wanted, *(name for names in required.values() for name in names)}):
         yield chunk
-        parts.rounded = parts.rounded or chunk.rounded
-    parts.complete, parts.caveats = sheet.complete, sheet.caveats
+        data.rounded = data.rounded or chunk.rounded
+    data.complete, data.caveats = sheet.complete, sheet.caveats
 
 
 def _kernel_kind(core: str, name: str) -> int:
-    if fold(core) in ("hccl", "communication") or (
-        is_blank(core) and fold(name).startswith("hcom")
+    if normalise(core) in ("hccl", "communication") or (
+        is_blank(core) and normalise(name).startswith("hcom")
     ):
         return KernelKind.COMMUNICATION
     # Old exports list waits and events too, without a name.
-    return NOT_A_KERNEL if fold(name) == "na" else KernelKind.COMPUTE
+    return NOT_A_KERNEL if normalise(name) == "na" else KernelKind.COMPUTE
 
 
 def _steps(kernels: Kernels, step_ids: Column) -> Steps:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
-from opscope.formats.ascend.parts import NOT_A_KERNEL, Parts, Spans, task_kind
+from opscope.formats.ascend.file_data import NOT_A_KERNEL, FileData, Spans, task_kind
 from opscope.formats.cann import parse_stack
 from opscope.formats.chrome_trace import ChromeTrace, Event
 from opscope.formats.files import damaged
@@ -41,7 +41,7 @@ class _Event(Event, gc=False):
     args: _Args | None = None
 
 
-def read_timelines(paths: Sequence[Path], trace: Trace) -> Parts:
+def read_timelines(paths: Sequence[Path], trace: Trace) -> FileData:
     """Several files are slices of one timeline."""
     reader = _Reader(trace)
     complete = True
@@ -53,7 +53,7 @@ def read_timelines(paths: Sequence[Path], trace: Trace) -> Parts:
     spans = Spans(*reader.columns("spans", 6))
     kernels, tracks = reader.kernels()
     threads = reader.link(kernels, tracks)
-    return Parts(kernels=kernels, launch_threads=threads, spans=spans, complete=complete)
+    return FileData(kernels=kernels, launch_threads=threads, spans=spans, complete=complete)
 
 
 class _Reader:
@@ -94,13 +94,11 @@ class _Reader:
         begin, end, name, track, kind, task_id, batch_id = self.columns("tasks", 7)
         device = np.array([self._device(pid) for pid, _ in self.tracks], np.int64)
         stream = np.array([self._stream(key) for key in self.tracks], np.int64)
-        on_collective_track = np.array([self._lists_collectives(key) for key in self.tracks], bool)[
-            track
-        ]
+        of_collectives = np.array([self._lists_collectives(key) for key in self.tracks], bool)
         named = np.array([text.lower().startswith("hcom_") for text in self.trace.strings])[name]
         # A file cut before its metadata still has the collectives' names.
         unnamed = np.array([pid not in self.process_names for pid, _ in self.tracks], bool)[track]
-        collective = (kind < 0) & (on_collective_track | (named & unnamed))
+        collective = (kind < 0) & (of_collectives[track] | (named & unnamed))
         kernels = Kernels(
             begin_ns=begin,
             end_ns=end,

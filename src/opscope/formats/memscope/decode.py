@@ -11,7 +11,15 @@ import numpy as np
 
 from opscope.formats import cells
 from opscope.formats.cann import device_name, parse_stack
-from opscope.formats.cells import LARGEST, MISSING, BadCell, fold, is_blank, mapped, mapped_pairs
+from opscope.formats.cells import (
+    LARGEST,
+    MISSING,
+    BadCell,
+    is_blank,
+    mapped,
+    mapped_pairs,
+    normalise,
+)
 from opscope.formats.chunk import Chunk
 from opscope.formats.memscope.events import Allocator, Events, Kind, layout, operator_name
 from opscope.trace.model import Trace
@@ -123,7 +131,7 @@ class Decoder:
             cells.numbers(found.values(key)) for key in ("size", "used", "total")
         )
         events.detail[rows] = mapped(found.values("owner"), self._category)
-        events.shadow[rows] = mapped(found.values("shadow"), lambda flag: fold(flag) == "true")
+        events.shadow[rows] = mapped(found.values("shadow"), lambda flag: normalise(flag) == "true")
         rows, found = rows_of(Kind.READ, Kind.WRITE, Kind.READ_OR_WRITE)
         shapes = found.values("shape", r'[^\[:\n]*\[[^\]\n]*|[^:}"\n]*')
         events.detail[rows] = mapped_pairs(found.values("dtype"), shapes, self._layout)
@@ -170,7 +178,7 @@ class _Attributes:
 @cache
 def _classify(event: str, kind: str) -> int:
     """The allocator times 256, plus the kind."""
-    event, kind = fold(event), fold(kind)
+    event, kind = normalise(event), normalise(kind)
     if kind in _MEMORY:  # the earliest dumps put a pool's name first
         event, kind = kind, event
     if event in _MEMORY and kind in _ALLOCATORS:

@@ -1,4 +1,4 @@
-"""Tell the profiler's files apart by content, and group them by the capture that they describe."""
+"""Tell the profiler's files apart by content, and group them by the profile that they describe."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from opscope.formats.files import head_text
 from opscope.formats.sqlite import is_sqlite, open_database
 
 
-class Product(Enum):
+class FileKind(Enum):
     KERNELS = auto()  # kernel_details.csv, op_summary.csv
     TASKS = auto()  # task_time.csv
     KERNEL_TOTALS = auto()  # op_statistic.csv
@@ -30,11 +30,11 @@ class Product(Enum):
 
 
 @dataclass
-class Capture:
+class Profile:
     """One stretch of profiling of one process."""
 
     root: Path
-    files: dict[Product, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    files: dict[FileKind, list[Path]] = field(default_factory=lambda: defaultdict(list))
     rank: int | None = None
     unreadable: list[Path] = field(default_factory=list)
 
@@ -52,66 +52,66 @@ _SUMMARY_JSON = re.compile(
 _SUMMARY_COLUMNS = {"hostselfdurationus", "communicationnotoverlapped", "hitrate", "apiname"}
 
 
-def classify(path: Path) -> Product | None:
+def classify(path: Path) -> FileKind | None:
     if is_sqlite(path):
         with open_database(path) as database:
             tables = database.tables.keys()
         if "stringids" in tables and tables & {"pytorchapi", "memoryrecord", "opmemory"}:
-            return Product.TORCH_DATABASE
+            return FileKind.TORCH_DATABASE
         if "stringids" in tables and tables & {"task", "npuopmem"}:
-            return Product.MSPROF_DATABASE
-        return Product.SUMMARY if tables & {"steptracetime", "commanalyzertime"} else None
+            return FileKind.MSPROF_DATABASE
+        return FileKind.SUMMARY if tables & {"steptracetime", "commanalyzertime"} else None
     if text := opening_text(path):
-        return Product.TIMELINE if is_timeline(text) else None
+        return FileKind.TIMELINE if is_timeline(text) else None
     if sheet := find_sheet(path, is_header):
-        return _sheet_product(set(sheet.names))
-    return Product.SUMMARY if _SUMMARY_JSON.match(head_text(path, 512)) else None
+        return _sheet_kind(set(sheet.names))
+    return FileKind.SUMMARY if _SUMMARY_JSON.match(head_text(path, 512)) else None
 
 
 def is_header(names: set[str]) -> bool:
-    return _sheet_product(names) is not None
+    return _sheet_kind(names) is not None
 
 
-def _sheet_product(names: set[str]) -> Product | None:
+def _sheet_kind(names: set[str]) -> FileKind | None:
     named = names & {"name", "opname"}
     timed = names & {"starttimeus", "taskstarttimeus", "durationus", "taskdurationus"}
     if timed and names & {"acceleratorcore", "tasktype", "waittimeus", "taskwaittimeus"}:
-        return Product.KERNELS if named or len(timed) > 1 else None
+        return FileKind.KERNELS if named or len(timed) > 1 else None
     if {"kerneltype", "tasktimeus"} <= names:
-        return Product.TASKS
+        return FileKind.TASKS
     if {"optype", "coretype", "count", "totaltimeus"} <= names:
-        return Product.KERNEL_TOTALS
+        return FileKind.KERNEL_TOTALS
     if "allocationtimeus" in names or {"sizekb", "releasetimeus"} <= names:
-        return Product.BLOCKS
+        return FileKind.BLOCKS
     if names & {"totalallocatedmb", "totalallocatedkb"} and names & {"component", "timestampus"}:
-        return Product.LEVELS
+        return FileKind.LEVELS
     if names & _SUMMARY_COLUMNS or {"component", "timestampus"} <= names:
-        return Product.SUMMARY
+        return FileKind.SUMMARY
     return None
 
 
-def find_captures(path: Path) -> list[Capture]:
-    captures: dict[Path, Capture] = {}
+def find_profiles(path: Path) -> list[Profile]:
+    profiles: dict[Path, Profile] = {}
     unreadable = []
     for file in files_under(path):
-        product = classify(file)
-        if product is None and _EVENT_FILE.fullmatch(file.name) and file.stat().st_size > 4:
+        kind = classify(file)
+        if kind is None and _EVENT_FILE.fullmatch(file.name) and file.stat().st_size > 4:
             unreadable.append(file)
-        if product not in (None, Product.SUMMARY):
+        if kind not in (None, FileKind.SUMMARY):
             root = _root(file) if path.is_dir() else file
-            captures.setdefault(root, Capture(root)).files[product].append(file)
+            profiles.setdefault(root, Profile(root)).files[kind].append(file)
     for file in unreadable:
-        if _root(file) in captures:
-            captures[_root(file)].unreadable.append(file)
+        if _root(file) in profiles:
+            profiles[_root(file)].unreadable.append(file)
     # The PyTorch profiler's output repeats that of the msprof collection inside its folder.
     outer = [
-        capture
-        for root, capture in captures.items()
-        if not (root.name.startswith("PROF_") and root.parent in captures)
+        profile
+        for root, profile in profiles.items()
+        if not (root.name.startswith("PROF_") and root.parent in profiles)
     ]
-    found = [part for capture in outer for part in _split_ranks(capture)]
-    for capture in found:
-        capture.rank = _rank(capture)
+    found = [each for profile in outer for each in _split_ranks(profile)]
+    for profile in found:
+        profile.rank = _rank(profile)
     return found
 
 
@@ -122,17 +122,17 @@ def _root(file: Path) -> Path:
     return folder
 
 
-def _split_ranks(capture: Capture) -> list[Capture]:
+def _split_ranks(profile: Profile) -> list[Profile]:
     """People gather the databases or timelines of several ranks in one folder."""
-    for product in (Product.TORCH_DATABASE, Product.TIMELINE):
-        files = capture.files[product]
+    for kind in (FileKind.TORCH_DATABASE, FileKind.TIMELINE):
+        files = profile.files[kind]
         if len(files) > 1 and not any(file.name.startswith("msprof_") for file in files):
-            return [Capture(file, defaultdict(list, {product: [file]})) for file in files]
-    return [capture]
+            return [Profile(file, defaultdict(list, {kind: [file]})) for file in files]
+    return [profile]
 
 
-def _rank(capture: Capture) -> int | None:
-    folder = capture.root if capture.root.is_dir() else _root(capture.root)
+def _rank(profile: Profile) -> int | None:
+    folder = profile.root if profile.root.is_dir() else _root(profile.root)
     infos = list(folder.glob("profiler_info*.json"))
     if len(infos) != 1 or not infos[0].is_file():
         return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opscope.formats.cells import fold
+from opscope.formats.cells import normalise
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Kernels, Steps
 from opscope.trace.table import Column, Table, column
 
@@ -61,7 +61,7 @@ class Allocations(Table):
 
 
 @dataclass(eq=False)
-class Parts:
+class FileData:
     """Text columns refer to the strings of the Trace being built."""
 
     kernels: Kernels = field(default_factory=Kernels)
@@ -77,7 +77,7 @@ class Parts:
 
 def task_kind(task_type: str, name: str) -> int:
     """The kind of a row in a list of all device tasks, or NOT_A_KERNEL."""
-    kind, label = fold(task_type), fold(name)
+    kind, label = normalise(task_type), normalise(name)
     if label.startswith(("memcpy", "memset")):
         return KernelKind.COPY
     if label.startswith(("hcom", "hccl")) or kind in ("hccl", "communication"):
