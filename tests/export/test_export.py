@@ -21,7 +21,9 @@ from opscope.api.loading import load_trace
 from opscope.cli.main import main
 from opscope.cli.outputs import open_output
 from opscope.common.errors import OpscopeError
-from opscope.formats.export import Job, Memory, export, snapshot
+from opscope.formats.export import snapshot
+from opscope.formats.export.common import Export, Memory
+from opscope.formats.export.output import write_export
 from opscope.log.codes import Origin
 from opscope.trace import model
 from opscope.trace.model import BEFORE, NEVER, KernelKind, Process, Trace
@@ -61,9 +63,9 @@ def peaks(trace):
 
 def written(trace, to, path):
     curves = {d: Memory(allocated(trace, d), reserved(trace, d)) for d in device_names(trace)}
-    job = Job(trace, curves)
-    export(job, to, path)
-    return job.notes
+    export = Export(trace, curves)
+    write_export(export, to, path)
+    return export.notes
 
 
 def insight_peaks(path):
@@ -200,8 +202,8 @@ def test_a_finding_stands_at_its_cause(tmp_path):
         Finding(kind="oom", severity="error", message="", blocks=[0]),
         Finding(kind="crash", severity="error", message="", device="cpu"),
     ]
-    job = Job(trace, {"cpu": Memory(allocated(trace, "cpu"))}, msgspec.to_builtins(findings))
-    export(job, "perfetto", out := tmp_path / "trace.json")
+    export = Export(trace, {"cpu": Memory(allocated(trace, "cpu"))}, msgspec.to_builtins(findings))
+    write_export(export, "perfetto", out := tmp_path / "trace.json")
     found = [e for e in json.loads(out.read_text())["traceEvents"] if e.get("cat") == "finding"]
     assert [event["ts"] for event in found] == [1, 3, 6, 8]
     assert (found[0]["args"]["message"], found[0]["args"]["line"]) == (HOSTILE, "a:7")

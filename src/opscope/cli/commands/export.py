@@ -12,7 +12,7 @@ from opscope.common.text import printable
 from opscope.log.settings import parse_steps
 
 if TYPE_CHECKING:
-    from opscope.formats.export import Job
+    from opscope.formats.export.common import Export
 
 _NEXT_STEPS = {
     "perfetto": "open it at https://ui.perfetto.dev",
@@ -32,18 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope.formats.export import destination, export
+    from opscope.formats.export.output import destination, write_export
 
     path = destination(args.path, args.to, args.output)
     with progress(f"Exporting {args.path}"):
-        job = _job(args.path, args.to, args.steps)
-        export(job, args.to, path)
-    for line in (f"Wrote {path}: {_NEXT_STEPS[args.to]}", *job.notes):
+        export = _prepare(args.path, args.to, args.steps)
+        write_export(export, args.to, path)
+    for line in (f"Wrote {path}: {_NEXT_STEPS[args.to]}", *export.notes):
         print(printable(line), file=sys.stderr)
     return 0
 
 
-def _job(path: str, to: str, steps: str | None) -> Job:
+def _prepare(path: str, to: str, steps: str | None) -> Export:
     """The trace, with the results that the format has a place for."""
     import msgspec
 
@@ -52,7 +52,7 @@ def _job(path: str, to: str, steps: str | None) -> Job:
     from opscope.api.config import load_options
     from opscope.api.loading import load_trace
     from opscope.api.tables import tables_of
-    from opscope.formats.export import Job, Memory
+    from opscope.formats.export.common import Export, Memory
     from opscope.trace.window import cut, times_of_steps
 
     numbers = _one_range(steps) if steps else None
@@ -64,15 +64,17 @@ def _job(path: str, to: str, steps: str | None) -> Job:
         trace = cut(whole, *times)
     source = tables_of(trace)
     notes = [] if trace.complete else ["The input is incomplete, and so is this."]
-    job = Job(source.trace, notes=notes, batches=source.batches)
+    export = Export(source.trace, notes=notes, batches=source.batches)
     for name in device_names(trace) if to != "parquet" else []:
         curves = allocated(trace, name), reserved(trace, name), reported(trace, name, "driver")
-        job.memory[name] = Memory(*curves)
+        export.memory[name] = Memory(*curves)
     if to == "perfetto":
-        job.findings = msgspec.to_builtins(summarise(whole, load_options()).findings, enc_hook=str)
-        for finding in job.findings if numbers else ():
+        export.findings = msgspec.to_builtins(
+            summarise(whole, load_options()).findings, enc_hook=str
+        )
+        for finding in export.findings if numbers else ():
             finding["blocks"] = []  # they are rows of the whole trace
-    return job
+    return export
 
 
 def _one_range(steps: str) -> range:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from opscope.common.units import format_bytes
-from opscope.formats.export.job import Job
+from opscope.formats.export.common import Export
 from opscope.log.codes import Origin
 from opscope.trace.model import NEVER, Blocks, Segments, Trace
 from opscope.trace.table import Column
@@ -37,35 +37,35 @@ def changes(table: Blocks | Segments) -> tuple[Column, Column, Column]:
     return times[order], row, np.where(order < len(freed), -1, 1) * table.size[row]
 
 
-def replayable_blocks(job: Job, device: str) -> Blocks:
+def replayable_blocks(export: Export, device: str) -> Blocks:
     """The `own_blocks` with distinct addresses, then one for any memory that they leave out."""
-    blocks = job.trace.blocks.take(own_blocks(job.trace, device))
-    curve = job.memory[device].allocated
+    blocks = export.trace.blocks.take(own_blocks(export.trace, device))
+    curve = export.memory[device].allocated
     peak, peak_ns = int(curve.levels.max()), curve.times[curve.levels.argmax()]
     explained = blocks.size[(blocks.alloc_ns <= peak_ns) & (peak_ns < blocks.free_ns)].sum()
     if explained < peak:
         blocks = Blocks.concatenate([blocks, Blocks(np.array([peak - explained]))])
-        job.notes.append(
+        export.notes.append(
             f"On {device}, the input does not list {format_bytes(peak - explained)} of its peak."
             " That is written as one block, live throughout."
         )
     if (replayed := int(np.cumsum(changes(blocks)[2]).max(initial=0))) != peak:
-        job.notes.append(
+        export.notes.append(
             f"On {device}, the input's blocks do not add up to its totals, so the export peaks at"
             f" {replayed:,} bytes in place of {peak:,}."
         )
-    return _distinct_addresses(blocks, _spare_range(job, device))
+    return _distinct_addresses(blocks, _spare_range(export, device))
 
 
-def replayable_segments(job: Job, device: str) -> Segments:
-    segments = job.trace.segments
-    own = (segments.device == job.trace.strings.find(device)) & (segments.size > 0)
+def replayable_segments(export: Export, device: str) -> Segments:
+    segments = export.trace.segments
+    own = (segments.device == export.trace.strings.find(device)) & (segments.size > 0)
     segments = segments.take(own & (segments.alloc_ns < segments.free_ns))
-    return _distinct_addresses(segments, _spare_range(job, device) + _SPARE_BYTES // 2)
+    return _distinct_addresses(segments, _spare_range(export, device) + _SPARE_BYTES // 2)
 
 
-def _spare_range(job: Job, device: str) -> int:
-    return _MADE_UP_ADDRESSES + list(job.memory).index(device) * _SPARE_BYTES
+def _spare_range(export: Export, device: str) -> int:
+    return _MADE_UP_ADDRESSES + list(export.memory).index(device) * _SPARE_BYTES
 
 
 def _distinct_addresses(table: Lifetimes, spare: int) -> Lifetimes:

@@ -23,7 +23,14 @@ from opscope.formats.export.allocations import (
     replayable_blocks,
     replayable_segments,
 )
-from opscope.formats.export.job import Job, busy_devices, device_numbers, distinct_pids, rows, valid
+from opscope.formats.export.common import (
+    Export,
+    busy_devices,
+    device_numbers,
+    distinct_pids,
+    rows,
+    valid,
+)
 from opscope.formats.memscope.dump import is_dump
 from opscope.formats.sqlite import is_sqlite
 from opscope.log.codes import Role
@@ -66,12 +73,14 @@ def may_replace(path: Path) -> bool:
     return is_sqlite(path) and is_dump(path)
 
 
-def write(job: Job, path: Path) -> None:
-    trace = job.trace
-    if not any(memory.allocated.levels.any() for memory in job.memory.values()):
+def write(export: Export, path: Path) -> None:
+    trace = export.trace
+    if not any(memory.allocated.levels.any() for memory in export.memory.values()):
         raise OpscopeError(f"{trace.path} has no allocations: export it with --to perfetto")
     if not _NAME.fullmatch(path.name):
-        job.notes.append("MindStudio Insight opens it only under a name like memscope_dump_1.db.")
+        export.notes.append(
+            "MindStudio Insight opens it only under a name like memscope_dump_1.db."
+        )
     begin, end = trace.span()
     shift = max(2 - begin, 0)  # times must be positive, those of earlier blocks too
     pids = distinct_pids(trace)
@@ -83,7 +92,7 @@ def write(job: Job, path: Path) -> None:
         frames = site.forward or site.stack
         return valid("".join(f"{f.file}({f.line}): {f.function}\n" for f in frames))
 
-    source = _Source(job, begin - 1)
+    source = _Source(export, begin - 1)
     records = (
         (
             *(number, row.event, row.type, row.name, max(row.time_ns, begin - 1) + shift),
@@ -109,14 +118,14 @@ def _attributes(**values: object) -> str:
 class _Source:
     """Each kind of row, in order of time."""
 
-    def __init__(self, job: Job, start_ns: int) -> None:
-        trace = self._trace = job.trace
-        self._job, self._start_ns = job, start_ns
+    def __init__(self, export: Export, start_ns: int) -> None:
+        trace = self._trace = export.trace
+        self._export, self._start_ns = export, start_ns
         self._text = [valid(text) for text in trace.strings]
-        numbers = device_numbers(busy_devices(job) - {"cpu"})
+        numbers = device_numbers(busy_devices(export) - {"cpu"})
         self._devices = {name: str(number) for name, number in numbers.items()}
         self._devices["cpu"] = "cpu"
-        self._blocks = {device: replayable_blocks(job, device) for device in job.memory}
+        self._blocks = {device: replayable_blocks(export, device) for device in export.memory}
         self._address = np.zeros(len(trace.blocks), np.uint64)
         self._ids, spare = {}, len(trace.blocks) + 1
         for device, blocks in self._blocks.items():
@@ -142,7 +151,7 @@ class _Source:
         yield _Row(end_ns, "SYSTEM", "STOP_TRACE", _NONE, 0, home)
 
     def _memory(self, device: str) -> Iterator[_Row]:
-        blocks, reserved = self._blocks[device], self._job.memory[device].reserved
+        blocks, reserved = self._blocks[device], self._export.memory[device].reserved
         times, row, sizes = changes(blocks)
         b = blocks.take(row)
         # The curve sums the processes, and a row is about one.
@@ -168,7 +177,7 @@ class _Source:
     def _segments(self, device: str) -> Iterator[_Row]:
         if not len(self._blocks[device]):
             return  # without a pool above them, the driver's rows would pass for allocations
-        segments = replayable_segments(self._job, device)
+        segments = replayable_segments(self._export, device)
         first_id, self._spare_id = self._spare_id, self._spare_id + len(segments)
         times, row, sizes = changes(segments)
         for time, size, number, address, process in rows(

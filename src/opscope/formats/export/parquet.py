@@ -6,7 +6,7 @@ import glob
 from pathlib import Path
 
 from opscope.common.errors import OpscopeError
-from opscope.formats.export.job import Job
+from opscope.formats.export.common import Export
 from opscope.trace.model import Trace
 from opscope.trace.sql import table_names
 from opscope.trace.sql.database import Source, connect, explained
@@ -27,12 +27,12 @@ def may_replace(folder: Path) -> bool:
     return True
 
 
-def write(job: Job, path: Path) -> None:
+def write(export: Export, path: Path) -> None:
     path.mkdir()
     with (
         explained("cannot write Parquet"),
-        connect(Source(job.trace, job.batches), table_names(), files=True) as database,
+        connect(Source(export.trace, export.batches), table_names(), files=True) as database,
     ):
         for name in table_names():
-            rows = database.sql(f"FROM {name}" if job.batches else f"FROM {name} ORDER BY id")
+            rows = database.sql(f"FROM {name}" if export.batches else f"FROM {name} ORDER BY id")
             rows.write_parquet(str(path / f"{name}.parquet"), compression="zstd")

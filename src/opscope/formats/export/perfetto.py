@@ -14,8 +14,8 @@ import numpy as np
 
 from opscope.formats.chrome_trace import opening_text
 from opscope.formats.export.allocations import changes, own_blocks
-from opscope.formats.export.job import (
-    Job,
+from opscope.formats.export.common import (
+    Export,
     Memory,
     busy_devices,
     device_numbers,
@@ -38,15 +38,15 @@ def may_replace(path: Path) -> bool:
     return bool(opening_text(path))
 
 
-def write(job: Job, path: Path) -> None:
-    events, size = _Events(job), 0
+def write(export: Export, path: Path) -> None:
+    events, size = _Events(export), 0
     header: dict[str, Any] = {
         "schemaVersion": 1,
         "displayTimeUnit": "ns",
         # Times count from here: a double cannot hold the nanoseconds of a Unix time.
         "baseTimeNanoseconds": events.begin_ns,
     }
-    if len(job.trace.processes) == 1 and (rank := job.trace.processes[0].rank) is not None:
+    if len(export.trace.processes) == 1 and (rank := export.trace.processes[0].rank) is not None:
         header["distributedInfo"] = {"rank": rank}
     zipped = path.suffix in _COMPRESSED
     with gzip.open(path, "wt", compresslevel=3) if zipped else path.open("w") as file:
@@ -54,10 +54,10 @@ def write(job: Job, path: Path) -> None:
         for event in events:
             size += file.write(f"{',' if size else ''}\n{{{event}}}")
         file.write("\n]}\n")
-    if not job.trace.timed:
-        job.notes.append("The input has no times: the time axis only gives the order of events.")
+    if not export.trace.timed:
+        export.notes.append("The input has no times: the time axis only gives the order of events.")
     if size > _LARGE_BYTES:
-        job.notes.append(
+        export.notes.append(
             "A browser may struggle with this much: export a few --steps, or open it with"
             " `trace_processor --httpd`."
         )
@@ -81,15 +81,15 @@ def _micro(nanoseconds: int) -> str:
 class _Events:
     """The members of each event's JSON object, as text."""
 
-    def __init__(self, job: Job) -> None:
-        trace = self._trace = job.trace
-        self._job = job
+    def __init__(self, export: Export) -> None:
+        trace = self._trace = export.trace
+        self._export = export
         self.begin_ns, self._end_ns = trace.span()
         self._text = [_quoted(text) for text in trace.strings]
         self._site = cache(self._site_arguments)
         self._processes = trace.processes or [Process()]
         self._pids = distinct_pids(trace)
-        self._numbers = device_numbers(busy_devices(job))
+        self._numbers = device_numbers(busy_devices(export))
         self._device_pids = {name: max(self._pids) + 1 + n for name, n in self._numbers.items()}
         # Perfetto's thread ids have 32 bits, and it takes 0 for the idle task.
         threads = np.unique(trace.ops.thread).tolist()
@@ -109,10 +109,10 @@ class _Events:
         yield from self._ops()
         yield from self._kernels()
         yield from self._annotations()
-        for device, memory in self._job.memory.items():
+        for device, memory in self._export.memory.items():
             yield from self._counters(device, memory)
             yield from self._allocations(device, memory)
-        yield from map(self._finding, self._job.findings)
+        yield from map(self._finding, self._export.findings)
         for (pid, name), tid in self._tracks.items():
             yield _name("thread", pid, tid, name)
 
@@ -264,8 +264,8 @@ class _Events:
             time = int(trace.ooms.time_ns.max())
         elif finding["kind"] != "crash" and (allocated != BEFORE).any():
             time = int(allocated[allocated != BEFORE].min())
-        elif finding["kind"] != "crash" and finding["device"] in self._job.memory:
-            curve = self._job.memory[finding["device"]].allocated
+        elif finding["kind"] != "crash" and finding["device"] in self._export.memory:
+            curve = self._export.memory[finding["device"]].allocated
             time = int(curve.times[curve.levels.argmax()])
         shown = ("kind", "severity", "message", "remedy", "holder", "op", "bytes", "bytes_per_step")
         known = {key: finding[key] for key in shown if finding[key]}

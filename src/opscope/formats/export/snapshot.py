@@ -18,7 +18,7 @@ from opscope.formats.export.allocations import (
     replayable_blocks,
     replayable_segments,
 )
-from opscope.formats.export.job import Job, device_numbers, rows, valid
+from opscope.formats.export.common import Export, device_numbers, rows, valid
 from opscope.formats.files import head
 from opscope.formats.snapshot import detect
 from opscope.trace.model import BEFORE, NEVER, Blocks, Segments, Trace
@@ -33,22 +33,22 @@ def may_replace(path: Path) -> bool:
     return detect(path) and b"segments" in head(path)  # people pickle other things too
 
 
-def write(job: Job, path: Path) -> None:
-    trace = job.trace
-    if not job.memory:
+def write(export: Export, path: Path) -> None:
+    trace = export.trace
+    if not export.memory:
         raise OpscopeError(f"{trace.path} has no memory events: export it with --to perfetto")
-    numbers, writer = device_numbers(job.memory), _Writer(trace)
+    numbers, writer = device_numbers(export.memory), _Writer(trace)
     state: list[Item] = []
     histories: list[list[Item]] = [[] for _ in range(max(numbers.values()) + 1)]
     for device, number in numbers.items():
-        blocks, segments = replayable_blocks(job, device), replayable_segments(job, device)
+        blocks, segments = replayable_blocks(export, device), replayable_segments(export, device)
         if not device.endswith(f":{number}"):
-            job.notes.append(f"{device} is device {number} in the snapshot.")
+            export.notes.append(f"{device} is device {number} in the snapshot.")
         if not len(segments):  # no caching allocator: each block is reserved by itself
             segments = _as_segments(blocks)
         first, last = _window(blocks)
         if (first, last) != (BEFORE, NEVER):
-            job.notes.append(
+            export.notes.append(
                 f"For {device}, only the {MAX_CHANGES:,} allocations and frees around the peak are"
                 " written, since the viewer cannot load many more."
             )

@@ -31,7 +31,7 @@ class Memory(NamedTuple):
 
 
 @dataclass
-class Job:
+class Export:
     trace: Trace
     memory: dict[str, Memory] = field(default_factory=dict)  # by device
     findings: list[dict[str, Any]] = field(default_factory=list)  # as in `report --json`
@@ -57,9 +57,10 @@ def distinct_pids(trace: Trace) -> list[int]:
     return pids if usable else list(range(1, len(pids) + 1))
 
 
-def busy_devices(job: Job) -> set[str]:
+def busy_devices(export: Export) -> set[str]:
     """The devices that have memory or kernels."""
-    return {*job.memory, *(job.trace.strings[i] for i in np.unique(job.trace.kernels.device))}
+    trace = export.trace
+    return {*export.memory, *(trace.strings[device] for device in np.unique(trace.kernels.device))}
 
 
 def device_numbers(names: Iterable[str]) -> dict[str, int]:
