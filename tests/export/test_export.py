@@ -249,6 +249,19 @@ def test_peaks_and_failures_survive(tmp_path, to):
             viewed(out)
 
 
+@pytest.mark.parametrize("to", ["snapshot", "memscope"])
+def test_work_in_compiled_code_or_on_a_pool_keeps_the_users_line(tmp_path, to):
+    own = Frame("/job/train.py", 7, "main")
+    runtime = (Frame("/lib/python3.11/site-packages/torch/_inductor/utils.py", 1, "run"),)
+    trace = Trace("test", processes=[Process()])
+    sites = [trace.sites.add(Site(runtime, **{key: (own,)})) for key in ("compiled", "submitter")]
+    begins = EPOCH + np.array([1000, 2000])
+    trace.blocks = model.Blocks([512, 512], trace.strings.add("cuda:0"), 0, begins, site=sites)
+    written(trace, to, tmp_path / "out")
+    back = load_trace(tmp_path / "out")
+    assert [back.sites[site].location for site in back.blocks.site] == [own, own]
+
+
 def test_a_long_history_is_cut_around_its_peak(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshot, "MAX_CHANGES", 20)
     trace, begins = Trace("test", processes=[Process()]), EPOCH + np.arange(100) * 10_000

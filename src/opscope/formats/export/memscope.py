@@ -88,8 +88,7 @@ def write(export: Export, path: Path) -> None:
 
     @cache
     def stack(site_id: int) -> str:
-        site = trace.sites[site_id]
-        frames = site.forward or site.stack
+        frames = trace.sites[site_id].call_path
         return valid("".join(f"{f.file}({f.line}): {f.function}\n" for f in frames))
 
     source = _Source(export, begin - 1)

@@ -101,9 +101,7 @@ class _Writer:
         self._frames = cache(self._stack)
 
     def _stack(self, site_id: int) -> list[Item]:
-        site = self._trace.sites[site_id]
-        # Every backward operator has the same stack. Its forward one tells them apart.
-        return [self._frame(frame) for frame in site.forward or site.stack]
+        return [self._frame(frame) for frame in self._trace.sites[site_id].call_path]
 
     def history(
         self, device: str, blocks: Blocks, segments: Segments, first: int, last: int
