@@ -61,6 +61,15 @@ def test_levels_without_a_pool_say_what_is_missing(tmp_path):
         read(write_csv(tmp_path / "a", rows))
 
 
+def test_a_timeline_whose_ids_were_saved_as_text_keeps_its_process_and_device(tmp_path):
+    events = json.loads(PROFILE.timeline())
+    as_text = [event | {key: str(event[key]) for key in ("pid", "tid")} for event in events]
+    (tmp_path / "a").write_text(json.dumps(as_text))
+    trace = read(tmp_path / "a")
+    assert trace.processes[0].pid == 9
+    assert set(texts(trace, trace.kernels.device)) == {"npu:2"}
+
+
 def test_a_summary_says_which_file_to_give(tmp_path):
     rows = [["Step", "Computing", "Communication(Not Overlapped)"], [1, 2.0, 3.0]]
     done = cli("report", write_csv(tmp_path / "step_trace_time.csv", rows), status=2)

@@ -81,8 +81,8 @@ class _Reader:
                 flows.append(event)
             elif event.ph == "M" and event.args:
                 self._add_metadata(event, event.args)
-        if spans and isinstance(spans[0].pid, int):
-            self.trace.processes[0].pid = self.trace.processes[0].pid or spans[0].pid
+        if spans and (pid := _integer(spans[0].pid)) >= 0:
+            self.trace.processes[0].pid = self.trace.processes[0].pid or pid
         self._keep("spans", file, spans, [self._span(e, e.args or _Args()) for e in spans])
         self._keep("tasks", file, tasks, [self._task(e, e.args or _Args()) for e in tasks])
         self._keep("flows", file, flows, [self._flow(event) for event in flows])
@@ -180,7 +180,8 @@ class _Reader:
         if match := re.search(r"NPU\W?(\d{1,5})", self.process_labels.get(pid, "")):
             return self.trace.strings.add(f"npu:{match[1]}")
         # msprof packs a pid from the host's, the row's rank on screen and five bits of device.
-        packed = isinstance(pid, int) and pid >= 2**10 and (pid >> 5) % 32 >= 12 and pid % 32 < 31
+        pid = _integer(pid)
+        packed = pid >= 2**10 and (pid >> 5) % 32 >= 12 and pid % 32 < 31
         return self.trace.strings.add(f"npu:{pid % 32}") if packed else 0
 
     def _stream(self, track: tuple[Any, Any]) -> int:
