@@ -235,6 +235,14 @@ def test_a_folder_sums_processes_counts_copies_once_and_refuses_separate_runs(tm
         read(tmp_path)
 
 
+def test_a_dump_in_a_folder_that_cannot_be_read_is_named(tmp_path):
+    write_csv(tmp_path / "device_0/dump/memscope_dump_1.csv", random_dump(0).rows())
+    lost = write_csv(tmp_path / "device_1/dump/memscope_dump_1.csv", random_dump(1).rows()[1:])
+    trace = read(tmp_path)
+    assert not trace.complete
+    assert f"{lost} is cut short or damaged: left out." in trace.caveats
+
+
 def test_a_log_of_messages(tmp_path):
     log = tmp_path / "train.out"
     log.write_text(

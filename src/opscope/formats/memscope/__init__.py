@@ -18,12 +18,11 @@ def detect(path: Path) -> bool:
 
 
 def read(path: Path) -> Trace:
-    from opscope.formats.cann import files_under
     from opscope.formats.memscope import aten_log, dump
     from opscope.formats.memscope.build import build
 
     trace = Trace("memscope")
-    if dumps := list(filter(dump.is_dump, files_under(path))):
+    if dumps := dump.find_dumps(path, trace):
         build(dump.read_events(dumps, trace), trace)
     else:
         aten_log.read_log(path, trace)

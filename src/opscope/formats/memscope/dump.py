@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from opscope.common.errors import OpscopeError
+from opscope.formats.cann import files_under
 from opscope.formats.cells import LARGEST
 from opscope.formats.chunk import Chunk, require_columns
 from opscope.formats.delimited import find_sheet
@@ -17,6 +19,7 @@ from opscope.formats.sqlite import Database, is_sqlite, open_database
 from opscope.trace.columns import groups
 from opscope.trace.model import Trace
 
+_DUMP_NAME = re.compile(r"(?:memscope|leaks)_dump_\d+\.csv")
 _REQUIRED = {
     "Event": ("event",),
     "Event Type": ("eventtype",),
@@ -37,6 +40,18 @@ def is_dump(path: Path) -> bool:
         with open_database(path) as database:
             return bool(_dump_tables(database))
     return find_sheet(path, _is_header) is not None
+
+
+def find_dumps(path: Path, trace: Trace) -> list[Path]:
+    """A file that has only a dump's name gets a caveat, or a device would be missed in silence."""
+    dumps = []
+    for file in files_under(path):
+        if is_dump(file):
+            dumps.append(file)
+        elif _DUMP_NAME.fullmatch(file.name) and file.stat().st_size:
+            trace.complete = False
+            trace.caveats.append(f"{file} is cut short or damaged: left out.")
+    return dumps
 
 
 def read_events(paths: Sequence[Path], trace: Trace) -> Events:
