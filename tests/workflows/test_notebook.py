@@ -27,6 +27,9 @@ CELLS = {
     "interrupt": "%%opscope --var stopped\nx = torch.ones(16)\n"
     "os.kill(os.getpid(), signal.SIGINT); time.sleep(60)",
     "after": "[[op for (op,) in t.sql('SELECT name FROM ops')] for t in (failed, stopped)]",
+    "submitter": "from concurrent.futures import ThreadPoolExecutor\n"
+    "def pooled():\n    return ThreadPoolExecutor(1).submit(torch.ones, 2**22).result()",
+    "pooled": "%%opscope\nmade = pooled()",
     "itself": "mine",
     "large": "import opscope.report.html as d\nd.NOTEBOOK_BYTES = 1000\nmine.report()",
 }
@@ -59,6 +62,11 @@ def test_a_cell_shows_its_report_and_then_its_value(outputs):
     assert plain(value) == str(2**20)
     assert plain(*outputs["lines"]) == str([("In[2]", 3, 2**22), ("In[1]", 3, 2**21)])
     assert plain(*outputs["pandas"]) == str(2**22)
+
+
+def test_work_on_a_pool_is_named_after_the_cell_that_submitted_it(outputs):
+    number = list(CELLS).index("submitter") + 1
+    assert re.search(rf"16\.0 MiB +\d+% +In\[{number}\]:3", plain(*outputs["pooled"]))
 
 
 def test_options_are_those_of_run(outputs):

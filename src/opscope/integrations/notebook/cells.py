@@ -126,7 +126,7 @@ def _reported(shell: Any, args: argparse.Namespace) -> Iterator[Path]:
 def _with_cell_names(trace: model.Trace, shell: Any) -> model.Trace:
     """Code from other cells runs under made-up file names. Call those `In[N]` too."""
     names = {}
-    for file in {frame.file for site in trace.sites for frame in (*site.stack, *site.forward)}:
+    for file in {frame.file for site in trace.sites for frame in (*site.stack, *site.call_path)}:
         if label := shell.compile.format_code_name(file):
             names[file] = label[1]
             if label[1] not in linecache.cache:
