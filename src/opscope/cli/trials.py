@@ -30,7 +30,6 @@ _ERROR_BYTES = 4000
 
 
 class Failure(NamedTuple):
-    size: int
     status: int
     output: str  # the end of what the program printed
     out_of_memory: bool
@@ -59,7 +58,7 @@ def run_trial(command: Sequence[str], size: int, scratch: Path) -> Trace | Failu
         text = printed.read().decode(errors="replace")
     trace = _so_far(recording)
     starved = status == 128 + signal.SIGKILL or bool(trace and len(trace.ooms))
-    return Failure(size, status, text, starved)
+    return Failure(status, text, starved)
 
 
 def _wait(child: subprocess.Popen[bytes], recording: Path) -> int | None:

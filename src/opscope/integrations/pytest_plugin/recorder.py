@@ -69,17 +69,17 @@ class _Recorder:
                 # The test's own failure stands. A finding may well be its cause.
                 recording.close()
                 with contextlib.suppress(OpscopeError, OSError):
-                    if problems := self._judge(item, path, expected).problems:
+                    if problems := self._evaluate(item, path, expected).problems:
                         item.add_report_section("call", "opscope", _explain(problems, path))
                 raise
         with _failing_plainly():
-            verdict = self._judge(item, path, expected)
+            verdict = self._evaluate(item, path, expected)
         if problems := verdict.problems + verdict.unchecked:
             pytest.fail(_explain(problems, path), pytrace=False)
         shutil.rmtree(folder, ignore_errors=True)
         return None
 
-    def _judge(self, item: pytest.Item, path: Path, expected: Expectations) -> Verdict:
+    def _evaluate(self, item: pytest.Item, path: Path, expected: Expectations) -> Verdict:
         verdict = evaluate(load_trace(path), expected, self._options)
         item.user_properties.append((_PEAK, verdict.peak))
         return verdict
