@@ -38,8 +38,8 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of its elements, even where they overlap."""
-        return math.prod(self.shape) * self.itemsize
+        """Of its elements, even where they overlap. It is capped, to fit in a column."""
+        return min(math.prod(self.shape) * self.itemsize, NEVER)
 
     def describe(self) -> str:
         """As in `float32[256, 4000]`."""

@@ -14,7 +14,7 @@ from opscope.analysis.unobserved import Escape, escapes, opaque_ops, saves
 from opscope.common.paths import Owner, owner
 from opscope.log.notes.holders import Sample
 from opscope.trace.lookup import accesses_of, backward_sites, block_mask
-from opscope.trace.model import NEVER, Trace
+from opscope.trace.model import Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
@@ -59,7 +59,7 @@ class Uses:
         samples = [growth.rows[_sample(growth)] for growth in growths]
         rows = np.unique(np.concatenate([np.zeros(0, np.int32), *samples]))
         accesses, wanted = accesses_of(trace, rows), block_mask(trace, rows)
-        layout_bytes = [min(layout.nbytes, NEVER) for layout in trace.layouts]
+        layout_bytes = [layout.nbytes for layout in trace.layouts]
         self._escapes = [e for e in escapes(trace) if wanted[e.block]] if growths else []
         others = [(e.block, e.time_ns, e.site) for e in self._escapes]
         others += [(rows[at], time_ns, site) for at, time_ns, site in saves(trace, process, rows)]
