@@ -13,7 +13,7 @@ inline c10::Allocator* g_inner_allocator = nullptr;
 inline c10::DeleterFnPtr g_inner_deleter = nullptr;
 
 // Also given pointers that the wrap never allocated, such as oneDNN's older buffers.
-inline void release(void* data) {
+[[gnu::hot, gnu::flatten]] inline void release(void* data) {
   if (!data) return;
   if (Thread* thread = current_thread())
     remove_block(*thread, reinterpret_cast<uint64_t>(data), Context::kFree);
@@ -21,7 +21,7 @@ inline void release(void* data) {
 }
 
 struct RecordingAllocator final : c10::Allocator {
-  c10::DataPtr allocate(size_t size) override {
+  [[gnu::hot, gnu::flatten]] c10::DataPtr allocate(size_t size) override {
     Thread* thread = current_thread();
     if (!thread) return own(g_inner_allocator->raw_allocate(size));
     c10::DataPtr data;
@@ -32,8 +32,8 @@ struct RecordingAllocator final : c10::Allocator {
       throw;
     }
     if (size && !t_muted) {
-      poll_before_allocating(*thread, size);
       Block block{.address = reinterpret_cast<uint64_t>(data.get()), .size = size};
+      poll_before_allocating(*thread, size);
       on_allocation(*thread, block, Context::kAllocation);
     }
     return data;

@@ -26,8 +26,8 @@ inline std::string field(const std::string& name, uint64_t value) {
 }
 
 // Needs `reserved_mutex`.
-inline void add_segment(Thread& thread, const Segment& segment) {
-  Segment added{add_block(thread, segment), segment.pool};
+inline void add_segment(Thread& thread, Segment added) {
+  add_block(thread, added);
   thread.recording.devices.reserved[{added.device, added.address}] = added;
   if (added.pool)
     note(thread, "pool", field("serial", added.serial) + "," + field("pool", added.pool));
@@ -66,12 +66,10 @@ inline void reserve(Thread& thread, const Segment& segment) {
   add_segment(thread, segment);
 }
 
-inline void allocate(Thread& thread, uint64_t key, const Block& fresh) {
-  on_allocation(thread, fresh, Context::kLocked);
-  if (!workspaces::could_be_one(fresh.size)) return;
-  std::optional<Block> block = thread.recording.blocks.find(key);
-  if (block && workspaces::recognise(thread, key, *block))
-    note(thread, "workspace", field("serial", block->serial));
+inline void allocate(Thread& thread, uint64_t key, Block& block) {
+  on_allocation(thread, block, Context::kLocked);
+  if (workspaces::could_be_one(block.size) && workspaces::recognise(thread, key, block))
+    note(thread, "workspace", field("serial", block.serial));
 }
 
 inline void log_event(Thread& thread, const Event& event, uint8_t device) {
@@ -128,7 +126,7 @@ inline void report(const Event* event) noexcept try {
 
 // Adds a block or a segment from a snapshot, unless another thread has changed it since.
 // Needs `seeding_mutex`.
-inline void seed(Thread& thread, const Segment& block) {
+inline void seed(Thread& thread, Segment block) {
   uint64_t key = block_key(block.address, block.device, is_segment(block.origin));
   if (!block.size || thread.recording.devices.changed_while_seeding.count(key)) return;
   std::optional<Block> known = thread.recording.blocks.find(key);

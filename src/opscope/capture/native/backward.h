@@ -55,9 +55,10 @@ inline void watch_backward_calls() {
 
 inline void open_span(Thread& thread, const at::RecordFunction& function) {
   thread.spans.push_back({&function, thread.backward, false});
-  auto* call = dynamic_cast<BackwardCall*>(
-      c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::TEST_INFO_2));
-  if (call && call->thread != &thread && call->recording == &thread.recording)
+  c10::DebugInfoBase* info = c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::TEST_INFO_2);
+  if (!info || typeid(*info) != typeid(BackwardCall)) return;
+  auto* call = static_cast<BackwardCall*>(info);
+  if (call->thread != &thread && call->recording == &thread.recording)
     thread.backward.caller = call->caller;
 }
 

@@ -15,7 +15,8 @@ inline uint64_t block_key(uint64_t address, uint8_t device, bool segment = false
 inline uint8_t device_number(Thread& thread, c10::Device device) {
   if (device.is_cpu()) return 0;
   uint32_t& number = thread.devices[std::hash<c10::Device>{}(device) + 1];
-  if (!number) number = thread.recording.definitions.intern(kDevices, json_text(device.str()));
+  if (!number) [[unlikely]]
+    number = thread.recording.definitions.intern(kDevices, json_text(device.str()));
   return number;
 }
 
@@ -38,8 +39,17 @@ inline void log_free(Thread& thread, const Block& block, uint32_t site) {
 
 constexpr uint64_t kSerialsAtOnce = 1024;
 
-// The caller fills in the address, size, site, device, origin and stream.
-inline Block add_block(Thread& thread, Block block) {
+// Its address is in use again, so it was freed unseen.
+[[gnu::noinline]] inline void log_stale(Thread& thread, const Block& stale, uint64_t time) {
+  change_level(thread.recording, stale, -stale.size);
+  thread.writer.free(time, stale.serial, 0);
+  growth::on_free(stale);
+}
+
+// The caller fills in the address, size, site, device, origin and stream, and this the rest. To
+// copy a block whose fields were just stored stalls the processor, so the hot path copies it only
+// once.
+inline Block& add_block(Thread& thread, Block& block) {
   if (thread.next_serial == thread.serial_limit) {
     thread.next_serial = thread.recording.serials.fetch_add(kSerialsAtOnce);
     thread.serial_limit = thread.next_serial + kSerialsAtOnce;
@@ -47,13 +57,9 @@ inline Block add_block(Thread& thread, Block block) {
   block.serial = thread.next_serial++ & kLow40;
   block.time = thread.now();
   uint64_t key = block_key(block.address, block.device, is_segment(block.origin));
-  Block stale =
-      thread.recording.blocks.with(key, [&](auto& map) { return std::exchange(map[key], block); });
-  if (stale.serial) {  // its address is in use again, so it was freed unseen
-    change_level(thread.recording, stale, -stale.size);
-    thread.writer.free(block.time, stale.serial, 0);
-    growth::on_free(stale);
-  }
+  Block stale;
+  if (thread.recording.blocks.with(key, [&](auto& map) { return map.replace(key, block, stale); }))
+    log_stale(thread, stale, block.time);
   int64_t level = change_level(thread.recording, block, block.size);
   thread.writer.alloc(block);
   // Of equal peaks the latest counts, so that a steady run keeps no old volume.
@@ -66,19 +72,21 @@ inline Block add_block(Thread& thread, Block block) {
 }
 
 inline void remove_block(Thread& thread, uint64_t key, Context context) {
-  if (auto block = thread.recording.blocks.take(key))
-    log_free(thread, *block, current_site(thread, context));
+  Block block;
+  if (thread.recording.blocks.with(key, [&](auto& map) { return map.take(key, block); }))
+    log_free(thread, block, current_site(thread, context));
 }
 
 // An allocator's own report of a new block.
-inline void on_allocation(Thread& thread, Block block, Context context) {
+inline void on_allocation(Thread& thread, Block& block, Context context) {
   block.site = current_site(thread, context);
   if (!thread.op.function) link_new_nodes(thread, block.site);
   growth::on_allocation(thread, add_block(thread, block));
 }
 
-inline void on_out_of_memory(Thread& thread, uint8_t device, uint64_t size, int64_t device_free,
-                             uint16_t stream, Context context) {
+[[gnu::noinline]] inline void on_out_of_memory(Thread& thread, uint8_t device, uint64_t size,
+                                               int64_t device_free, uint16_t stream,
+                                               Context context) {
   int64_t site = current_site(thread, context), time = thread.now(), tid = syscall(SYS_gettid);
   std::array<int64_t, 7> fields{time, site, tid, device, int64_t(size), device_free, stream};
   thread.recording.log.define("[\"oom\"," + json_numbers(fields) + "]\n");

@@ -17,7 +17,7 @@ inline void append_json_char(std::string& out, uint32_t code) {
   }
 }
 
-inline std::string json_text(std::string_view text) {
+[[gnu::noinline]] inline std::string json_text(std::string_view text) {
   std::string out = "\"";
   for (unsigned char c : text) append_json_char(out, c);
   return out + '"';
@@ -37,7 +37,7 @@ class Definitions {
   explicit Definitions(Log& log) : log_(log) {}
 
   // `fields` is the JSON after the number. Numbers start at 1; 0 stands for none or too many.
-  uint32_t intern(Table table, const std::string& fields) {
+  [[gnu::noinline]] uint32_t intern(Table table, const std::string& fields) {
     static constexpr const char* kNames[] = {"string", "frame", "site", "layout", "op", "device"};
     static constexpr uint32_t kLimits[] = {kMaxSite, kMaxSite, kMaxSite, ~0u, kMaxOperator, 255};
     std::lock_guard guard(mutex_);
@@ -46,7 +46,9 @@ class Definitions {
     if (uint32_t* number = known.find(key)) return *number;
     if (known.size() == kLimits[table] || (table == kLayouts && log_.definitions_full())) return 0;
     uint32_t number = known.size() + 1;
-    log_.define("[\"" + (kNames[table] + ("\"," + std::to_string(number))) + "," + fields + "]\n");
+    unwritten_ += "[\"" + (kNames[table] + ("\"," + std::to_string(number))) + "," + fields + "]\n";
+    // Only a site refers to a frame, so frames wait for the site's write.
+    if (table != kFrames) log_.define(std::exchange(unwritten_, {}));
     return known[key] = number;
   }
 
@@ -59,6 +61,7 @@ class Definitions {
   Log& log_;
   std::mutex mutex_;
   FlatMap<uint32_t> known_[kTableCount];
+  std::string unwritten_;
 };
 
 }  // namespace opscope

@@ -66,7 +66,11 @@ class ModuleSearch {
 struct StackHash {
   void add(Frame frame) {
     auto code = reinterpret_cast<uint64_t>(frame.code);
+#if PY_VERSION_HEX >= 0x030B0000
+    value += weight * (code + frame.instruction);  // the instructions lie inside the code object
+#else
     value += weight * mix(kHashSeed, code ^ uint64_t(frame.instruction) << 46);
+#endif
     weight *= 0xd1342543de82ef95;
   }
 
@@ -150,7 +154,7 @@ struct KnownCallers {
 constexpr char kUnmarked = 1, kMarked = 2;
 constexpr uint32_t kAlwaysRead = 8;  // the innermost frames seldom last
 constexpr int kMarksAtOnce = 16;
-inline thread_local KnownCallers t_known_callers[256];
+inline constinit thread_local KnownCallers t_known_callers[256] = {};
 
 inline Stack read_from(Raw* frame, int marks_left);
 
@@ -173,7 +177,8 @@ inline Stack read_from(Raw* frame, int marks_left) {
     if (stack.module.wants(at.code)) stack.module.found(first_local(frame));
     hash.add(at);
     PyFrameObject* object = ++stack.frames_read > kAlwaysRead ? call_object(frame) : nullptr;
-    if (object && object->f_trace_lines >= kUnmarked && marks_left && !stack.module.is_undecided()) {
+    if (object && object->f_trace_lines >= kUnmarked && marks_left &&
+        !stack.module.is_undecided()) {
       Stack callers = callers_of(frame, object, marks_left);
       hash.value += hash.weight * callers.hash;
       stack.module.add_callers(callers.module);

@@ -21,7 +21,7 @@ struct Count {
   std::atomic<uint32_t> value;
 };
 
-struct Track {
+struct alignas(64) Track {
   Count site;  // the latest to raise a signal: sites share a track once there are very many
   Count counts[kSignals];
   Count scanned[kLoop];  // the counts at the last scan

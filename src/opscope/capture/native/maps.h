@@ -33,21 +33,27 @@ class FlatMap {
   }
 
   Value& operator[](uint64_t key) {
-    size_t at = position(key);
-    if (!slots_[at].key) {
-      if (2 * ++count_ > mask_) {
-        grow();
-        at = position(key);
-      }
-      slots_[at] = {key, Value{}};
-    }
-    return slots_[at].value;
+    Slot& slot = slots_[position(key)];
+    return slot.key ? slot.value : claim(slot, key) = Value{};
+  }
+
+  // Whether the key had a value, which is then left in `old`.
+  bool replace(uint64_t key, const Value& value, Value& old) {
+    Slot& slot = slots_[position(key)];
+    if (!slot.key) return claim(slot, key) = value, false;
+    old = std::exchange(slot.value, value);
+    return true;
   }
 
   std::optional<Value> take(uint64_t key) {
+    Value value;
+    return take(key, value) ? std::optional(value) : std::nullopt;
+  }
+
+  bool take(uint64_t key, Value& value) {
     size_t hole = position(key);
-    if (!slots_[hole].key) return std::nullopt;
-    Value value = slots_[hole].value;
+    if (!slots_[hole].key) return false;
+    value = slots_[hole].value;
     // Shift later entries back, so that no tombstones pile up in a long run.
     for (size_t at = (hole + 1) & mask_; slots_[at].key; at = (at + 1) & mask_) {
       if (((at - home(slots_[at].key)) & mask_) >= ((at - hole) & mask_)) {
@@ -57,7 +63,7 @@ class FlatMap {
     }
     slots_[hole].key = 0;
     --count_;
-    return value;
+    return true;
   }
 
   template <class Visit>
@@ -70,7 +76,8 @@ class FlatMap {
   void clear() { *this = FlatMap(); }
 
  private:
-  struct Slot {
+  // A large slot would mostly lie across two cache lines.
+  struct alignas(sizeof(Value) > 32 ? 64 : 8) Slot {
     uint64_t key = 0;
     Value value{};
   };
@@ -81,6 +88,12 @@ class FlatMap {
     size_t at = home(key);
     while (slots_[at].key && slots_[at].key != key) at = (at + 1) & mask_;
     return at;
+  }
+
+  Value& claim(Slot& empty, uint64_t key) {
+    Slot& slot = 2 * ++count_ > mask_ ? (grow(), slots_[position(key)]) : empty;
+    slot.key = key;
+    return slot.value;
   }
 
   [[gnu::noinline]] void grow() {
@@ -114,7 +127,7 @@ class SharedMap {
   // Runs `use(map)` with the key's shard locked.
   template <class Use>
   auto with(uint64_t key, Use use) {
-    Shard& shard = shards_[key * 0x9e3779b97f4a7c15 >> 58];
+    Shard& shard = shards_[key * 0x9e3779b97f4a7c15 >> 60];
     std::lock_guard guard(shard.lock);
     return use(shard.map);
   }
@@ -155,7 +168,7 @@ class SharedMap {
     SpinLock lock;
     FlatMap<Value> map;
   };
-  std::array<Shard, 64> shards_;
+  std::array<Shard, 16> shards_;
 };
 
 }  // namespace opscope

@@ -19,7 +19,8 @@ void for_each_input(const at::RecordFunction& function, const Operator& op, Visi
 }
 
 // A subclass, sparse or vmap tensor shows its memory only to the operators that it runs in turn.
-inline void log_nested_inputs(Thread& thread, const at::RecordFunction& function) {
+[[gnu::noinline]] inline void log_nested_inputs(Thread& thread,
+                                                const at::RecordFunction& function) {
   const Operator* op = thread.operators.find(function);
   if (!op) return;
   for_each_input(function, *op, [&](const c10::TensorImpl* tensor, uint8_t role) {
@@ -28,13 +29,16 @@ inline void log_nested_inputs(Thread& thread, const at::RecordFunction& function
   });
 }
 
+[[gnu::noinline]] inline void define_operator(Thread& thread, const Operator& op) {
+  op.number = thread.recording.definitions.intern(kOperators, json_text(op.name));
+}
+
 inline void begin_operator(Thread& thread, const at::RecordFunction& function, const Operator& op) {
   uint32_t site = find_site(thread, Context::kOperator);
-  uint32_t& name = thread.operator_names[op.name_hash];
-  if (!name) name = thread.recording.definitions.intern(kOperators, json_text(op.name));
+  if (!op.number) define_operator(thread, op);
   thread.op = {&function,    frames::innermost(),          &op,
                thread.now(), link_new_nodes(thread, site), site};
-  thread.writer.begin(thread.op.began, name, site);
+  thread.writer.begin(thread.op.began, op.number, site);
   thread.deferred.clear();
   for_each_input(function, op, [&](const c10::TensorImpl* tensor, uint8_t role) {
     Touched touched = describe(thread, tensor, role);
@@ -92,7 +96,8 @@ inline bool needs_outputs(const at::RecordFunction& function, const Operator& op
   return known_to_autograd && c10::GradMode::is_enabled();
 }
 
-inline std::unique_ptr<at::ObserverContext> on_operator_begin(const at::RecordFunction& function) {
+[[gnu::hot]] inline std::unique_ptr<at::ObserverContext> on_operator_begin(
+    const at::RecordFunction& function) {
   Thread* thread = current_thread();
   if (!thread) return nullptr;
   if (thread->op.function) {
@@ -107,7 +112,7 @@ inline std::unique_ptr<at::ObserverContext> on_operator_begin(const at::RecordFu
   return nullptr;
 }
 
-inline void on_operator_end(const at::RecordFunction& function, at::ObserverContext*) {
+[[gnu::hot]] inline void on_operator_end(const at::RecordFunction& function, at::ObserverContext*) {
   Thread* thread = current_thread();
   if (!thread) return;
   thread->op.function == &function ? end_operator(*thread, function)

@@ -34,7 +34,7 @@ inline bool poll_one(Thread& thread, size_t index) {
 }
 
 // Looks at the newest storages, which are the likeliest to have gone, and at some others in turn.
-inline void poll(Thread& thread, size_t most = 32) {
+[[gnu::noinline]] inline void poll(Thread& thread, size_t most = 32) {
   Recording& recording = thread.recording;
   thread.events_since_poll = 0;
   if (!recording.any_polled.load(std::memory_order_relaxed)) return;

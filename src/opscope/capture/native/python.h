@@ -76,7 +76,7 @@ class Request {
   explicit constexpr Request(const char* name) : name_(name) {}
   explicit constexpr Request(void (*action)()) : action_(action) {}
 
-  void make(Context context) {
+  [[gnu::noinline]] void make(Context context) {
     if (t_muted) return;
     if (context == Context::kOperator || (context == Context::kAllocation && cannot_deadlock())) {
       serve();
@@ -116,7 +116,7 @@ inline Request g_make_frame_objects(frames::make_objects);
 [[gnu::noinline]] inline void on_deep_stack(uint32_t frames_read, Context context) {
   constexpr uint32_t kWorthObjects = 50'000;
   static thread_local uint32_t total;
-  if ((total += frames_read) < kWorthObjects || context > Context::kAllocation) return;
+  if ((total += frames_read) < kWorthObjects) return;
   total = 0;
   g_make_frame_objects.make(context);
 }

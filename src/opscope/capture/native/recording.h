@@ -110,6 +110,11 @@ struct OpenOperator {
   bool opaque = false;       // it was given a tensor whose memory only nested operators reveal
 };
 
+struct KnownSite {
+  uint32_t site, module;
+  uint32_t module_epoch;  // at which the module's object was last seen to have that number
+};
+
 struct Thread {
   explicit Thread(Recording& recording) : recording(recording), writer(recording.log) {}
 
@@ -135,10 +140,9 @@ struct Thread {
   uint32_t scope = 0;
 
   OperatorCache operators;
-  FlatMap<uint32_t> sites, stacks, layouts, operator_names, node_names, devices;
-  uint32_t code_epoch = 0, module_epoch = 0;
-  const void* module_object = nullptr;
-  uint32_t module = 0;
+  FlatMap<KnownSite> sites;
+  FlatMap<uint32_t> stacks, layouts, node_names, devices;
+  uint32_t code_epoch = 0;
 };
 
 inline thread_local Thread* t_thread = nullptr;

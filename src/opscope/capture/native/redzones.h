@@ -36,9 +36,7 @@ struct Registry {
 inline std::atomic<Registry*> g_registry{nullptr};
 inline std::atomic<bool> g_enabled{false};
 
-inline void* allocate(c10::Allocator& inner, size_t size) {
-  if (!g_enabled.load(std::memory_order_acquire) || !size || size > SIZE_MAX / 4)
-    return inner.raw_allocate(size);
+[[gnu::noinline]] inline void* allocate_guarded(c10::Allocator& inner, size_t size) {
   Zones zones{size, t_thread ? t_thread->op.site : 0};
   size_t room = std::max(zones.after(), std::min(size, kMostSlack));
   auto* data = static_cast<char*>(inner.raw_allocate(kBefore + size + room)) + kBefore;
@@ -53,8 +51,13 @@ inline void* allocate(c10::Allocator& inner, size_t size) {
   return data;
 }
 
+inline void* allocate(c10::Allocator& inner, size_t size) {
+  bool guarded = g_enabled.load(std::memory_order_acquire) && size && size <= SIZE_MAX / 4;
+  return guarded ? allocate_guarded(inner, size) : inner.raw_allocate(size);
+}
+
 // Needs the registry's lock. It mends what it finds, so that each overrun is reported once.
-inline void inspect_locked(Registry& registry, char* data, const Zones& zones) {
+[[gnu::noinline]] inline void inspect_locked(Registry& registry, char* data, const Zones& zones) {
   auto inspect_zone = [&](int64_t start, size_t length) {
     auto* zone = reinterpret_cast<uint8_t*>(data + start);
     if (zone[0] == zones.fill && !memcmp(zone, zone + 1, length - 1)) return;

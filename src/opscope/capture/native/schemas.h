@@ -18,17 +18,20 @@ struct RoleRules {
 
 inline std::map<std::string, RoleRules> g_role_rules;  // by operator, without the overload
 
-struct Operator {
-  std::string name;  // as in "aten::add.Tensor"
-  std::string base_name;
-  std::vector<uint8_t> roles, schema_roles;
+// What every call reads comes first, in one cache line.
+struct alignas(64) Operator {
+  c10::SmallVector<uint8_t, 16> roles;
   int only_if = -1;
+  mutable uint32_t number = 0;  // in the log, once it has been defined there
   uint8_t output_role = kOutput;
   bool may_return_input = false;
   bool returns_alias = false, returns_written = false;
   bool in_place = false;  // it returns its first argument, in the memory that that had
   bool built_in = false;  // its schema is never replaced
   uint64_t name_hash = 0;
+  std::string name;  // as in "aten::add.Tensor"
+  std::string base_name;
+  std::vector<uint8_t> schema_roles;
 
   uint8_t role(c10::ArrayRef<const c10::IValue> inputs, size_t index) const {
     if (index >= roles.size()) return kRead;

@@ -75,40 +75,37 @@ inline uint32_t define_stack(Thread& thread) {
 
 inline Request g_name_modules("modules");
 
-[[gnu::noinline]] inline void look_up_module(Thread& thread, const void* object, Context context) {
+// The site is new, or some module has been named or freed since it was last met.
+[[gnu::noinline]] inline uint32_t renew_site(Thread& thread, uint64_t key, const void* object,
+                                             Context context) {
   Recording& recording = thread.recording;
   auto address = reinterpret_cast<uint64_t>(object);
-  std::optional<uint32_t> module = recording.modules.find(address);
   // While a call's frame is torn down, its module may be gone already.
-  if (!module && context < Context::kFree) {
-    g_name_modules.make(context);
-    module = recording.modules.find(address);
-  }
-  thread.module_epoch = recording.module_epoch;
-  thread.module_object = module || context < Context::kFree ? object : nullptr;
-  thread.module = module.value_or(0);
+  bool may_name = context < Context::kFree;
+  if (object && may_name && !recording.modules.find(address)) g_name_modules.make(context);
+  uint32_t epoch = recording.module_epoch;
+  uint32_t module = object ? recording.modules.find(address).value_or(0) : 0;
+  forget_stale_stacks(thread);
+  KnownSite* known = thread.sites.find(key);
+  uint32_t site = known && known->module == module ? known->site : define_site(thread, module);
+  thread.sites[key] = {site, module, module || !object || may_name ? epoch : 0};
+  return site;
 }
 
-inline uint32_t find_site(Thread& thread, Context context) {
+[[gnu::hot, gnu::noinline, gnu::flatten]] inline uint32_t find_site(Thread& thread,
+                                                                    Context context) {
   // Whoever frees a CPU tensor must allow for the GIL being taken, as it is for one from NumPy.
   bool locked = context == Context::kLocked || context == Context::kLockedFree;
   if (frames::kNeedsGil && locked && !PyGILState_Check()) return thread.op.site;
-  Recording& recording = thread.recording;
   frames::Stack stack = read_stack(context);
-  uint64_t key = mix(stack_seed(thread), stack.hash);
-  const void* object = stack.module.result();
-  uint32_t module = 0;
-  if (object) {
-    if (object != thread.module_object || thread.module_epoch != recording.module_epoch)
-      look_up_module(thread, object, context);
-    module = thread.module;
-  }
-  key = mix(key, uint64_t{module} << 32 | current_scope(thread));
-  key = mix(key, uint64_t{thread.backward.node} << 32 | thread.backward.forward_site) | 1;
-  forget_stale_stacks(thread);
-  if (uint32_t* site = thread.sites.find(key)) return *site;
-  uint32_t site = define_site(thread, module);
-  return thread.sites[key] = site;
+  const void* module = stack.module.result();
+  uint64_t around = mix(stack_seed(thread), current_scope(thread));
+  around = mix(around, uint64_t{thread.backward.node} << 32 | thread.backward.forward_site);
+  uint64_t key = mix(mix(around, reinterpret_cast<uint64_t>(module)), stack.hash) | 1;
+  const KnownSite* known = thread.sites.find(key);
+  bool is_current = known && known->module_epoch == thread.recording.module_epoch &&
+                    thread.code_epoch == thread.recording.code_epoch;
+  return is_current ? known->site : renew_site(thread, key, module, context);
 }
 
 // Inside an operator the stack is the operator's, unless its kernel runs Python.

@@ -37,8 +37,7 @@ inline c10::StorageImpl* plain_storage(const c10::TensorImpl* tensor) {
                    : earlier                          ? kEarlier
                                                       : kAllocated;
     if (!earlier) block.site = current_site(thread, Context::kLocked);
-    block = add_block(thread, block);
-    growth::on_allocation(thread, block);
+    growth::on_allocation(thread, add_block(thread, block));
     return block;
   }
   block.polled = true;
@@ -53,8 +52,13 @@ inline c10::StorageImpl* plain_storage(const c10::TensorImpl* tensor) {
 inline Block storage_block(Thread& thread, c10::StorageImpl* storage, bool earlier = false) {
   uint8_t device = device_number(thread, storage->device());
   auto address = reinterpret_cast<uint64_t>(storage_address(storage));
-  std::optional<Block> block = thread.recording.blocks.find(block_key(address, device));
-  return block && !block->polled ? *block : register_storage(thread, storage, device, earlier);
+  uint64_t key = block_key(address, device);
+  Block block;
+  bool known = thread.recording.blocks.with(key, [&](auto& map) {
+    const Block* found = map.find(key);
+    return found && !found->polled && (block = *found, true);
+  });
+  return known ? block : register_storage(thread, storage, device, earlier);
 }
 
 [[gnu::noinline]] inline uint32_t define_layout(Thread& thread, const c10::TensorImpl* tensor,
@@ -94,8 +98,8 @@ struct Touched {
   bool opaque = false;
 };
 
-[[gnu::flatten]] inline Touched describe(Thread& thread, const c10::TensorImpl* tensor,
-                                         uint8_t role) {
+[[gnu::hot, gnu::flatten]] inline Touched describe(Thread& thread, const c10::TensorImpl* tensor,
+                                                   uint8_t role) {
   c10::StorageImpl* storage = plain_storage(tensor);
   bool strided = storage || is_wrapper(tensor);
   Touched touched{.access = {.layout = find_layout(thread, tensor, strided), .role = role}};

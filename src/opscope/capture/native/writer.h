@@ -22,6 +22,7 @@ class Writer {
 
   void begin(uint64_t time, uint32_t name, uint32_t site) {
     if (!reserve()) return;
+    __builtin_prefetch(at_ + kWordsAhead, 1);
     set_clock(time);
     site_ = site;
     uint64_t op_and_site = uint64_t{name} << 24 | site;
@@ -47,6 +48,7 @@ class Writer {
 
   void alloc(const Block& block) {
     if (!reserve()) return;
+    __builtin_prefetch(at_ + kWordsAhead, 1);
     set_clock(block.time);
     set_site(block.site);
     if (block.serial != next_serial_) put(word(kSerial, block.serial));
@@ -94,6 +96,7 @@ class Writer {
 
  private:
   static constexpr size_t kLongestEvent = 10;  // words, with the state that it may need to set
+  static constexpr size_t kWordsAhead = 16;    // events are too far apart for the processor to tell
 
   bool reserve() { return (at_ < last_ && cursor_.volume == log_.volume()) || renew(); }
 
