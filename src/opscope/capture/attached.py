@@ -28,6 +28,7 @@ import torch
 from opscope.capture import engine, lifecycle, sources
 from opscope.capture.engine import Block
 from opscope.capture.faults import contained
+from opscope.capture.holders.autograd import Autograd, in_backward
 from opscope.capture.holders.search import Search, collector_undisturbed
 from opscope.capture.holders.source import Sources
 from opscope.capture.session import Session
@@ -167,7 +168,7 @@ class _SafeCall:
         compiler = self._set_eval_frame(None)
         try:
             self._queued -= 1
-            busy = _threads_in(_OURS)
+            busy = _threads_in(_OURS) | ({get_ident()} if in_backward() else set())
             if not busy:
                 self._call()
             elif self._eager and busy == {get_ident()} and not self._unclaimed.locked():
@@ -208,8 +209,12 @@ def _threads_in(packages: tuple[str, ...]) -> set[int]:
 def _name_holders(session: Session) -> None:
     """The tensors from before have no line, so say what holds them: as a category, or a module."""
     keys: list[int] = []
-    search = Search(Sources(), (torch.Tensor,), lambda tensor: keys.append(id(tensor)))
-    with collector_undisturbed(), session.muted(), search:
+    with (
+        collector_undisturbed(),
+        session.muted(),
+        Autograd(session.engine) as autograd,
+        Search(autograd, Sources(), (torch.Tensor,), lambda t: keys.append(id(t))) as search,
+    ):
         search.walk_users_names()
         search.walk_other_frames()
         walk, engine = search.walk, session.engine

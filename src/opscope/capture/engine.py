@@ -179,6 +179,7 @@ def _native() -> Loaded | str:
     direct_stacks = module.set_up(
         module_call, graph_call, set_eval_frame, _impl_address, main_thread
     )
+    module.wrap_detach(torch._C.TensorBase.detach_, torch._C._VariableFunctions.detach_)
     for operator, rules in roles.RULES.items():
         for argument, role in rules.roles.items():
             module.add_role_rule(operator, argument, role, rules.only_if)

@@ -16,6 +16,7 @@ from torch.nn import Module
 from torch.nn.modules import module as registration
 
 from opscope.capture.faults import contained
+from opscope.capture.holders.autograd import Autograd
 from opscope.capture.holders.roots import local_values
 from opscope.capture.live_objects import instances
 from opscope.capture.session import Session
@@ -57,10 +58,10 @@ class _Modules:
         session = self.session
         wanted = (torch.Tensor, Module, torch.optim.Optimizer)
         found = instances(wanted)
-        with session.muted():
+        with session.muted(), Autograd(session.engine) as autograd:
             for item in found:
                 if issubclass(type(item), torch.Tensor):
-                    self._adopt_tensor(item)
+                    self._adopt_tensor(item, autograd)
             for item in found:
                 if issubclass(type(item), Module):
                     for child in vars(item).get("_modules", {}).values():
@@ -69,9 +70,9 @@ class _Modules:
                 elif issubclass(type(item), torch.optim.Optimizer) and "state" in vars(item):
                     tag_state(session, item)
 
-    def _adopt_tensor(self, tensor: torch.Tensor) -> None:
+    def _adopt_tensor(self, tensor: torch.Tensor, autograd: Autograd) -> None:
         try:
-            gradient = tensor.grad if tensor.is_leaf else None
+            gradient = autograd.gradient(tensor)
         except RuntimeError:  # in torch 2.8, the heap also lists one that another thread is freeing
             return
         self.session.engine.tag(tensor, 0, 0, True)

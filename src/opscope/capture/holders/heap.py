@@ -112,7 +112,7 @@ class Heap:
             kind = walk.kind(value)
             parts = list(walk.parts(value, kind))
             if kind is Kind.NODE:
-                node = objects.node_parts(value)
+                node = walk.autograd.node_parts(value)
                 parts += node.before + node.leaf
                 for item in node.saved:
                     if id(item) in from_before:
@@ -153,7 +153,7 @@ class Heap:
             value = cycle[index]
             kind, cls = self._walk.kind(value), type(value)
             rank = 0 if objects.class_file(cls) is not None else ranks.get(kind, 3)
-            return rank, objects.class_name(cls), kind is Kind.TENSOR and objects.has_graph(value)
+            return rank, objects.class_name(cls), self._walk.has_graph(value)
 
         entry = min(range(len(cycle)), key=obscurity)
         return cycle[entry:] + cycle[:entry]

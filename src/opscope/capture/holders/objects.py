@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import gc
 import sys
-import threading
 import types
 import weakref
 from collections import deque
 from enum import Enum, auto
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from opscope.capture.holders.roots import is_users
-from opscope.capture.saved_tensors import node_class, saved_fields
-from opscope.capture.tensors import sparse_parts
 
 TENSOR: Any = torch._C.TensorBase
 _CONTAINERS: Any = (dict, list, tuple, set, frozenset, deque)
@@ -105,58 +102,6 @@ def container_items(container: Any) -> list[Any]:
 
 def is_scalar(value: Any) -> bool:
     return issubclass(type(value), TENSOR) and TENSOR.dim(value) == 0
-
-
-def has_graph(tensor: Any) -> bool:
-    try:
-        return (
-            TENSOR._base.__get__(tensor) is not None or TENSOR.grad_fn.__get__(tensor) is not None
-        )
-    except RuntimeError:  # torch 2.8 leaves emptied tensors behind
-        return False
-
-
-def tensor_parts(tensor: Any) -> list[Any]:
-    parts = [*gc.get_referents(tensor), *sparse_parts(tensor)]
-    # Asking a view for its `grad_fn` may rebuild it. Its base leads to the same graph.
-    base = TENSOR._base.__get__(tensor)
-    node = TENSOR.grad_fn.__get__(tensor if base is None else base)
-    if node is not None:
-        parts.append(node)
-    has_grad = base is None and (node is None or TENSOR.retains_grad.__get__(tensor))
-    if has_grad and not _backward_on_another_thread():
-        parts.append(TENSOR.grad.__get__(tensor))
-    return parts
-
-
-def _backward_on_another_thread() -> bool:
-    """It sets gradients and frees saved tensors without the GIL, so reading them could crash."""
-    tops = sys._current_frames()
-    del tops[threading.get_ident()]
-    return any(top.f_code.co_name == "_engine_run_backward" for top in tops.values())
-
-
-class NodeParts(NamedTuple):
-    before: list[Any]  # the nodes that made its inputs
-    saved: list[Any]
-    leaf: list[Any]  # the tensor of an AccumulateGrad
-    spent: bool  # backward has released what it saved
-    number: int
-
-
-def node_parts(node: Any) -> NodeParts:
-    if _backward_on_another_thread():
-        return NodeParts([], [], [], False, -1)
-    cls: Any = node_class(node)
-    values = [value for field in saved_fields(cls) for value in field.read(node, packed=True)]
-    saved = [value for value in values if value is not None]
-    try:
-        before = [edge[0] for edge in cls.next_functions.__get__(node) if edge[0] is not None]
-        number = cls._sequence_nr(node)
-    except RuntimeError:  # a custom Function's context that has outlived its node
-        return NodeParts([], saved, [], False, -1)
-    leaf = [node.variable] if cls.__name__ == "AccumulateGrad" else []
-    return NodeParts(before, saved, leaf, bool(values) and not saved, number)
 
 
 def function_parts(function: Any) -> list[Any]:

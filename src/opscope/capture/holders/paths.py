@@ -17,7 +17,6 @@ from opscope.capture.holders import objects
 from opscope.capture.holders.objects import Kind
 from opscope.capture.holders.roots import Root, is_users, local_values
 from opscope.capture.holders.walk import Walk
-from opscope.capture.saved_tensors import unpack_hooks
 from opscope.capture.tensors import sparse_parts
 
 ANY = "[*]"
@@ -129,7 +128,8 @@ class Describer:
         ]
         path.via, path.in_graph, path.bounded = "cycle", False, False
         nodes = [value for value in cycle if self._walk.kind(value) is Kind.NODE]
-        for hook in unpack_hooks(nodes[0]) if len(cycle) == 2 and nodes else ():
+        hooks = self._walk.autograd.unpack_hooks(nodes[0]) if len(cycle) == 2 and nodes else ()
+        for hook in hooks:
             function = hook.__func__ if type(hook) is types.MethodType else hook
             path.via = "pack_hook"
             path.function = function.__code__ if type(function) is types.FunctionType else None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from opscope.capture.engine import Block
 from opscope.capture.holders import objects
+from opscope.capture.holders.autograd import Autograd
 from opscope.capture.holders.objects import TENSOR, Kind
 from opscope.capture.holders.paths import Path
 from opscope.capture.holders.search import Search
@@ -47,7 +48,10 @@ class Scan:
         self.ran_out = False
 
     def run(self, may_walk_heap: bool) -> list[Holder]:
-        with Search(self._sources, (TENSOR,), self._on_tensor) as search:
+        with (
+            Autograd(self._engine) as autograd,
+            Search(autograd, self._sources, (TENSOR,), self._on_tensor) as search,
+        ):
             self._walk = search.walk
             search.walk_users_names()
             if search.in_comprehension and self._missing():

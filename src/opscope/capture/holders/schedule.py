@@ -10,6 +10,7 @@ import torch
 
 from opscope.capture.engine import Block
 from opscope.capture.fallback.growth import Signal
+from opscope.capture.holders.autograd import in_backward
 from opscope.capture.holders.roots import is_called_by_user, is_setting_up
 from opscope.capture.holders.scan import Scan, Target
 from opscope.capture.holders.search import RAN_OUT, WORK, collector_undisturbed
@@ -125,6 +126,8 @@ class Schedule:
         session = self._session
         # Walking every object would copy the pages of a forked child's parent.
         may_walk_heap = (last or self._heap_walks < _MAX_HEAP_WALKS) and not session.forked
+        if in_backward() and not last:  # no graph can be read there, so look again after the step
+            self._due, may_walk_heap = due, False
         scan = Scan(session.engine, self._sources, targets)
         with session.muted():
             notes = scan.run(may_walk_heap)

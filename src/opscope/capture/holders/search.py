@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any
 
-from opscope.capture.holders import objects, roots
+from opscope.capture.holders import roots
+from opscope.capture.holders.autograd import Autograd
 from opscope.capture.holders.heap import Heap, unnamed_containers
 from opscope.capture.holders.paths import Describer, Path
 from opscope.capture.holders.roots import Root
@@ -47,7 +48,12 @@ def find_holders(
         if is_wanted(value):
             keys.append(id(value))
 
-    with collector_undisturbed(), session.muted(), Search(Sources(), types, on_match) as search:
+    with (
+        collector_undisturbed(),
+        session.muted(),
+        Autograd(session.engine) as autograd,
+        Search(autograd, Sources(), types, on_match) as search,
+    ):
         search.walk_users_names()
         if deep or not keys:
             search.walk_other_frames()
@@ -85,10 +91,14 @@ class Search:
     """One look at the program's objects. Each `walk_` method goes on from where the last ended."""
 
     def __init__(
-        self, sources: Sources, types: tuple[type, ...], on_match: Callable[[Any], None]
+        self,
+        autograd: Autograd,
+        sources: Sources,
+        types: tuple[type, ...],
+        on_match: Callable[[Any], None],
     ) -> None:
         self._sources = sources
-        self.walk = Walk(types, on_match)
+        self.walk = Walk(types, on_match, autograd)
         self._cycles: dict[int, list[Any]] = {}  # by their first object
         self._stacks = roots.running_frames()
         self._locals: list[tuple[bool, roots.Variables]] = []
@@ -162,7 +172,7 @@ class Search:
         everything = tracked_objects()
         heap = Heap(walk)
         walk.allow(WORK)  # even if the heap took all
-        walk.spread(heap.lead_walk_to(lambda value: is_wanted(value) or self._has_graph(value)))
+        walk.spread(heap.lead_walk_to(lambda value: is_wanted(value) or walk.has_graph(value)))
         self._climb()
         if not is_lacking() or not heap.complete:
             return
@@ -173,9 +183,6 @@ class Search:
             self._cycles.setdefault(id(cycle[0]), cycle)
         walk.allow(WORK)
         self._start_from([(Root("cycle"), cycle[0]) for cycle in self._cycles.values()])
-
-    def _has_graph(self, value: Any) -> bool:
-        return self.walk.kind(value) is objects.Kind.TENSOR and objects.has_graph(value)
 
     def _start_from(self, variables: roots.Variables) -> None:
         self.walk.start_from(variables)

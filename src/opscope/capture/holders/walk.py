@@ -11,8 +11,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from opscope.capture.holders import objects
+from opscope.capture.holders.autograd import Autograd
 from opscope.capture.holders.objects import Kind
 from opscope.capture.holders.roots import Root, Variables, is_users
+from opscope.capture.tensors import sparse_parts
 
 _LAST_NUMBER = 2**63  # AccumulateGrad's is above it
 # Work is counted in references followed, and not in time, so that every run finds the same.
@@ -33,8 +35,14 @@ class Subgraph:
 class Walk:
     """It holds what it has seen, so that no address is reused, until it is dropped."""
 
-    def __init__(self, types: tuple[type, ...], on_match: Callable[[Any], None]) -> None:
-        """`on_match` is given each object of these types."""
+    def __init__(
+        self,
+        types: tuple[type, ...],
+        on_match: Callable[[Any], None],
+        autograd: Autograd | None = None,
+    ) -> None:
+        """`on_match` is given each object of these types. Without `autograd`, it sees no graph."""
+        self.autograd = autograd or Autograd(None)
         self.seen: dict[int, Any] = {}
         self.parents: dict[int, int] = {}
         self.roots: dict[int, Root] = {}
@@ -68,6 +76,9 @@ class Walk:
                 kind = Kind.OBJECT if kind is Kind.LEAF else kind
             self._kinds[id(cls)] = kind
         return kind
+
+    def has_graph(self, value: Any) -> bool:
+        return self.kind(value) is Kind.TENSOR and self.autograd.has_graph(value)
 
     def start_from(self, variables: Variables) -> None:
         fresh = []
@@ -104,7 +115,8 @@ class Walk:
             return objects.container_items(value)
         if kind is Kind.TENSOR:
             try:
-                return objects.tensor_parts(value)
+                parts = self.autograd.tensor_parts(value)
+                return *gc.get_referents(value), *sparse_parts(value), *parts
             except RuntimeError:
                 return ()
         if kind is Kind.ARRAY:
@@ -132,7 +144,7 @@ class Walk:
             under[head], self.graphs[head] = head, Subgraph()
         while pending and self.spend(_NODE_WORK):
             key = pending.popleft()
-            before, saved, leaf, spent, number = objects.node_parts(seen[key])
+            before, saved, leaf, spent, number = self.autograd.node_parts(seen[key])
             graph = self.graphs[under[key]]
             if 0 <= number < _LAST_NUMBER:
                 graph.nodes += 1

@@ -91,7 +91,7 @@ def torch_flags() -> list[str]:
         # System headers give no warnings. Naming the compiler's own folder would break its search.
         *(f"-isystem{folder}" for folder in headers if folder != "/usr/include"),
         f"-L{root / 'lib'}",
-        *("-lc10", "-ltorch_cpu"),
+        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
     ]
 
 

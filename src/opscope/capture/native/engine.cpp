@@ -8,6 +8,7 @@
 #include "devices.h"
 #include "escapes.h"
 #include "hooks.h"
+#include "nodes.h"
 #include "operators.h"
 
 namespace opscope {
@@ -212,7 +213,8 @@ extern "C" __attribute__((visibility("default"))) PyObject* PyInit__opscope_engi
   PyObject* module = PyModule_Create(&g_module);
   for (PyMethodDef* methods :
        {census::g_methods, devices::g_methods, escapes::g_methods, growth::g_methods,
-        hooks::g_methods, host::g_methods, redzones::g_methods, values::g_methods})
+        hooks::g_methods, host::g_methods, nodes::g_methods, redzones::g_methods,
+        values::g_methods})
     if (module && PyModule_AddFunctions(module, methods)) Py_CLEAR(module);
   return module;
 }
