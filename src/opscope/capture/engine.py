@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from opscope.capture import roles
 from opscope.capture.faults import say_once
 from opscope.common.errors import OpscopeError
-from opscope.common.features import Feature, negotiate
+from opscope.common.features import own_features
 from opscope.log import contract
 
 _FEATURES = {
@@ -184,7 +184,7 @@ def _native() -> Loaded | str:
         for argument, role in rules.roles.items():
             module.add_role_rule(operator, argument, role, rules.only_if)
     missing = {} if direct_stacks else {"direct_stacks": "this Python's frames are not known"}
-    return Loaded("native", module, _negotiate("native engine", missing))
+    return Loaded("native", module, own_features("native engine", _FEATURES, missing))
 
 
 def _impl_address(tensor: Any) -> int:
@@ -200,13 +200,4 @@ def _python(why: str) -> Loaded:
 
     lacking = (name for name in _FEATURES if name not in _PYTHON_FEATURES)
     missing = dict.fromkeys(lacking, f"needs the native engine: {why}")
-    return Loaded("python", PythonEngine(), _negotiate("Python engine", missing))
-
-
-def _negotiate(provider: str, missing: dict[str, str]) -> list[dict[str, Any]]:
-    offered = [
-        Feature(name, component="opscope", message=message)
-        for name, message in _FEATURES.items()
-        if name not in missing
-    ]
-    return negotiate(provider, offered, dict.fromkeys(_FEATURES, "1"), missing=missing)
+    return Loaded("python", PythonEngine(), own_features("Python engine", _FEATURES, missing))

@@ -1,4 +1,4 @@
-"""Write to the log's files through descriptors that the program is free to close."""
+"""Write the log's small files in a program that may be killed, or close our descriptors."""
 
 from __future__ import annotations
 
@@ -9,6 +9,13 @@ import threading
 from pathlib import Path
 
 _FIRST_FREE = 3  # in place of a closed stdout, a file would get what the program prints
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A reader, or a kill, finds either the old content or all of the new."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_bytes(data)
+    draft.replace(path)
 
 
 class File:

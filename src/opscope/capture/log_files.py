@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from opscope.capture.files import File
+from opscope.capture.files import File, write_whole
 from opscope.log import contract
 from opscope.log.notes import Note
 from opscope.log.settings import MIN_SIZE
@@ -57,9 +57,8 @@ class LogFiles:
 
     def write_meta(self, meta: dict[str, Any]) -> None:
         """Readers take a folder for a process's once it has this file."""
-        draft = self.folder / f"{contract.META}.new"
-        draft.write_text(json.dumps({"version": contract.VERSION, "begin_ns": self.now(), **meta}))
-        draft.replace(self.folder / contract.META)
+        content = {"version": contract.VERSION, "begin_ns": self.now(), **meta}
+        write_whole(self.folder / contract.META, json.dumps(content).encode())
 
     def define(self, *fields: Any) -> None:
         self._append(self._definitions, (json.dumps(fields, default=_plain) + "\n").encode())

@@ -19,6 +19,7 @@ from opscope.capture.faults import contained
 from opscope.capture.holders.autograd import Autograd
 from opscope.capture.holders.roots import local_values
 from opscope.capture.live_objects import instances
+from opscope.capture.optimizers import tag_state
 from opscope.capture.session import Session
 from opscope.common.paths import Owner, owner
 
@@ -53,8 +54,6 @@ class _Modules:
         self.children: dict[int, weakref.ref[Module]] = {}
 
     def adopt_existing(self) -> None:
-        from opscope.capture.optimizers import tag_state
-
         session = self.session
         wanted = (torch.Tensor, Module, torch.optim.Optimizer)
         found = instances(wanted)
@@ -64,7 +63,7 @@ class _Modules:
                     self._adopt_tensor(item, autograd)
             for item in found:
                 if issubclass(type(item), Module):
-                    for child in vars(item).get("_modules", {}).values():
+                    for child in _children(item):
                         self._link(item, child)
                     self._tag(item, 0)
                 elif issubclass(type(item), torch.optim.Optimizer) and "state" in vars(item):

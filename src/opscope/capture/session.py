@@ -28,7 +28,6 @@ from opscope.log.notes.process import Caveat, Features
 from opscope.log.notes.program import Pause, Uncaught
 from opscope.log.settings import Settings, parse_steps
 
-_MAX_MESSAGE = 2000  # characters
 _MAX_FRAMES = 50
 _SHORTEST_PAUSE_NS = 5_000_000
 _BYTES_A_PAUSE = 2**13  # far more than its note, as these are the least of the notes
@@ -128,8 +127,7 @@ class Session:
             for frame, line in traceback.walk_tb(error.__traceback__)
             if owner(frame.f_code.co_filename) != Owner.RUNTIME
         ]
-        # Masked before it is cut, which could leave a secret without what identifies it.
-        message = mask_text(str(error)[: 10 * _MAX_MESSAGE])[:_MAX_MESSAGE]
+        message = mask_text(str(error))
         self.write_note(Uncaught(type(error).__name__, message, stack[::-1][:_MAX_FRAMES]), site=0)
 
     @contained

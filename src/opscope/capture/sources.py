@@ -24,14 +24,13 @@ from types import ModuleType
 
 from opscope.capture.loops import loops_in
 from opscope.capture.session import Session
-from opscope.common.paths import Owner, owner
+from opscope.common.paths import OPSCOPE_FOLDER, Owner, owner
 from opscope.log import contract
 from opscope.log.notes.program import Loops
 from opscope.log.notes.uses import AllSources, SourceFile
 
 _MAX_BYTES = 2**20
 _MAX_OTHER_BYTES = 2**17  # of modules that ran no operator, but might read an attribute
-_OPSCOPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FILE_NAME = re.compile(rb'^\["string", ?\d+, ?(".*[./<[].*")\]', re.MULTILINE)
 _BY_NAME = ("getattr", "hasattr", "setattr")
 _FORMATTED = ("JoinedStr", "TemplateStr")
@@ -119,7 +118,9 @@ def _users_modules(count: int) -> set[str]:
 
 
 def _is_users(file: str) -> bool:
-    return file.endswith(".py") and owner(file) == Owner.USER and not file.startswith(_OPSCOPE)
+    return (
+        file.endswith(".py") and owner(file) == Owner.USER and not file.startswith(OPSCOPE_FOLDER)
+    )
 
 
 def _is_cell(file: str) -> bool:

@@ -46,6 +46,18 @@ def negotiate(
     return rows
 
 
+def own_features(
+    provider: str, descriptions: Mapping[str, str], missing: Mapping[str, str]
+) -> list[dict[str, Any]]:
+    """The rows for a part of opscope itself, which offers all that is not `missing`."""
+    offered = [
+        Feature(name, component="opscope", message=message)
+        for name, message in descriptions.items()
+        if name not in missing
+    ]
+    return negotiate(provider, offered, dict.fromkeys(descriptions, "1"), missing=missing)
+
+
 def _decide(feature: Feature, wanted: str) -> tuple[bool, str]:
     have, want = _number(feature.version), _number(wanted)
     if have is None or want is None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from enum import IntEnum
 from functools import cache
+
+OPSCOPE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+CAPTURE_FOLDER = f"{OPSCOPE_FOLDER}capture{os.sep}"
 
 
 class Owner(IntEnum):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 MASK = "***"
 
+_MAX_TEXT = 2000  # characters
 _MIN_KNOWN_LENGTH = 8  # a shorter secret could be an ordinary word or number elsewhere
 _SECRET_ENDING = re.compile(
     r"(?:secret|password|passwd|passphrase|credentials?|authorization|cookie|signature|apikeys?)$"
@@ -46,13 +47,17 @@ def mask_command(command: Sequence[str]) -> list[str]:
 
 
 def mask_text(text: str) -> str:
-    """An error may quote a secret without its name, so this process's own are looked for too."""
+    """An error's message, without secrets and cut to a length that suits a note.
+
+    It may quote a secret without its name, so this process's own are looked for too.
+    """
+    text = text[: 10 * _MAX_TEXT]  # the real cut comes last, or it could leave half a secret
     known = [sys.orig_argv[index][start:] for index, start in _secret_arguments(sys.orig_argv)]
     known += [value for name, value in os.environ.items() if name != "PWD" and _is_secret(name)]
     for value in sorted(known, key=len, reverse=True):
         if len(value) >= _MIN_KNOWN_LENGTH:
             text = text.replace(value, MASK)
-    return _mask_patterns(text)
+    return _mask_patterns(text)[:_MAX_TEXT]
 
 
 def _is_secret(name: str) -> bool:

@@ -40,6 +40,10 @@ class Sample(NamedTuple):
     def resident(self) -> int:
         return self.anonymous + self.file_backed + self.shared
 
+    @property
+    def without_warm_up(self) -> int:
+        return self.allocated - self.warm_up
+
 
 ROW = struct.Struct(f"<{len(Sample._fields) + 1}q")
 

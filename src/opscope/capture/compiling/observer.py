@@ -18,7 +18,6 @@ from opscope.capture.session import Session
 from opscope.common.secrets import mask_text
 from opscope.log.notes.compiling import Compilation, GeneratedCode
 
-_MAX_REASON = 2000  # characters
 _GRAPHS_KEPT = 256  # until their backward has been compiled
 
 _described: dict[str, GeneratedCode] = {}  # by file: compiled code outlives a recording
@@ -107,7 +106,7 @@ class _Compiler:
         if metrics.co_filename:
             self._functions[frame] = metrics.co_filename, metrics.co_firstlineno, metrics.co_name
         if frame in self._functions and not metrics.is_runtime:
-            reason = mask_text((metrics.recompile_reason or "")[: 10 * _MAX_REASON])[:_MAX_REASON]
+            reason = mask_text(metrics.recompile_reason or "")
             compilation = Compilation(
                 self._functions[frame],
                 duration_ns=1000 * (metrics.duration_us or 0),

@@ -11,7 +11,7 @@ from opscope.capture.devices import cuda, npu, xpu
 from opscope.capture.devices.common import Rows
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
-from opscope.common.features import Feature, negotiate
+from opscope.common.features import own_features
 
 
 def attach(session: Session) -> None:
@@ -22,6 +22,5 @@ def attach(session: Session) -> None:
 
 def features() -> Rows:
     message = "approximate: from an operator's first sight of a storage until it is found gone"
-    offered = Feature("storage_lifetimes", component="opscope", message=message)
-    others = negotiate("other devices", [offered], {offered.name: "1"})
+    others = own_features("other devices", {"storage_lifetimes": message}, {})
     return cuda.features() + npu.features() + xpu.features() + others

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
-from opscope.common.features import Feature, negotiate
+from opscope.common.features import own_features
 from opscope.log.codes import Origin
 from opscope.log.notes.devices import Card, DriverTotal, OomDetail, pool_number
 
@@ -27,12 +27,7 @@ _DRIVER_INTERVAL = 0.1  # seconds: asking takes a system call, and steps can be 
 
 
 def feature_rows(provider: str, missing: dict[str, str]) -> Rows:
-    offered = [
-        Feature(name, component="opscope", message=message)
-        for name, message in FEATURES.items()
-        if name not in missing
-    ]
-    return negotiate(provider, offered, dict.fromkeys(FEATURES, "1"), missing=missing)
+    return own_features(provider, FEATURES, missing)
 
 
 _listeners: dict[str, Callable[..., None] | None] = {}

@@ -9,19 +9,18 @@ whatever is matched. An entry's own time, where it has one, is a closer bound.
 from __future__ import annotations
 
 import heapq
-import os
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opscope.capture.engine import Engine
+from opscope.common.paths import CAPTURE_FOLDER
 from opscope.log.notes.devices import pool_number
 
 if TYPE_CHECKING:
     from opscope.capture.devices.ledger import Ledger
 
-_CAPTURE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CLOCK_SLACK_NS = 5000
 _NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cu", ".h")
 _ACTIONS = {"alloc", "free_completed", "oom"}
@@ -79,7 +78,7 @@ class Stacks:
     def _site(self, frames: list[dict[str, Any]]) -> int:
         kept: list[tuple[str, int, str]] = []
         for frame in frames:
-            if frame["filename"].startswith(_CAPTURE):
+            if frame["filename"].startswith(CAPTURE_FOLDER):
                 kept.clear()  # the Python engine ran the operator: these frames are its doing
             elif frame["line"] > 0 and not frame["filename"].endswith(_NATIVE_SOURCES):
                 kept.append((frame["filename"], frame["line"], frame["name"]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -11,9 +10,9 @@ from types import FrameType
 import torch
 
 from opscope.capture.fallback.log import Log
+from opscope.common.paths import CAPTURE_FOLDER
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
-_CAPTURE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _WRAPPERS = ("_compile.py", "eval_frame.py")  # they keep `torch.compile` out of our functions
 _FORWARD_SITES = 1 << 18
 
@@ -42,7 +41,7 @@ class Sites:
         frame: FrameType | None = sys._getframe(1)
         while frame:
             code = frame.f_code
-            ours = code.co_filename.startswith(_CAPTURE) or (
+            ours = code.co_filename.startswith(CAPTURE_FOLDER) or (
                 ours and code.co_filename.endswith(_WRAPPERS)
             )
             if not ours:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dis
-import os
 import sys
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from opscope.common.paths import Owner, owner
+from opscope.common.paths import OPSCOPE_FOLDER, Owner, owner
 
 Line = tuple[str, int]
 
-_OPSCOPE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _DISPATCH = ("_ops.py", "_compile.py", "eval_frame.py")  # between a dispatch mode and its caller
 _BEFORE_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
@@ -40,7 +38,7 @@ def calling_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back:
         file = frame.f_code.co_filename
-        if not file.startswith(_OPSCOPE) and not file.endswith(_DISPATCH):
+        if not file.startswith(OPSCOPE_FOLDER) and not file.endswith(_DISPATCH):
             break
         frame = frame.f_back
     return frame

@@ -143,7 +143,7 @@ class Sampler:
         sample = self._meter.sample(self._steps, thorough=last and self._steps > 0)
         self._file.append(sample)
         self._spent += time.thread_time() - began
-        level = sample.allocated - sample.warm_up
+        level = sample.without_warm_up
         has_risen = self._base is not None and level >= self._base + _LEAST_RISE
         if is_check or has_risen:
             self._base = level if has_risen or self._base is None else min(self._base, level)

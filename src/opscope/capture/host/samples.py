@@ -6,7 +6,7 @@ import contextlib
 from itertools import groupby
 from pathlib import Path
 
-from opscope.capture.files import File
+from opscope.capture.files import File, write_whole
 from opscope.log import contract, host
 
 _MAX_ROWS = 4096
@@ -35,10 +35,8 @@ class SampleFile:
         self._file = None
 
     def _rewrite(self, samples: list[host.Sample]) -> None:
-        draft = self._path.with_suffix(".new")
-        draft.write_bytes(b"".join(map(host.pack, samples)))
+        write_whole(self._path, b"".join(map(host.pack, samples)))
         self.close()
-        draft.replace(self._path)
         self._rows = len(samples)
 
 

@@ -47,7 +47,7 @@ class Tracing:
         if sample.numpy > self._noted_arrays:
             self._noted_arrays = sample.numpy * 5 // 4
             self._session.write_note(notes.LargestArrays(self._arrays({})), site=0)
-        self._follow_floor(sample.allocated - sample.warm_up)
+        self._follow_floor(sample.without_warm_up)
         is_due = self._is_due(sample, last)
         if self._tracer and (last or is_due):
             self._tracer.stop()
@@ -94,9 +94,8 @@ class Tracing:
             Uses()  # it fills a cache of ours, which must not be taken for the program's growth
             self._census.take(0)
             return
-        grown = (
-            max(grown, _level(sample) - _level(before)) if sample.steps > before.steps else grown
-        )
+        if sample.steps > before.steps:
+            grown = max(grown, sample.without_warm_up - before.without_warm_up)
         growing = self._census.take(grown)
         holders = [each.holder for each in growing]
         self._session.write_note(
@@ -166,7 +165,3 @@ def _line_growth(tracer: LineTracer, gauge: Gauge) -> list[notes.LineGrowth]:
             row.uses = uses.of_name(row.name) if row.name else []
         lines.append(row)
     return lines
-
-
-def _level(sample: Sample) -> int:
-    return sample.allocated - sample.warm_up

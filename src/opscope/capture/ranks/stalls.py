@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from opscope.capture.faults import contained
+from opscope.capture.files import write_whole
 from opscope.log.codes import dtype_name
 from opscope.log.notes.collectives import STALL_FILE, Collective, Stall, WatchingCollectives
 
@@ -90,10 +91,8 @@ class _Watcher:
             self._write(self._stall)
 
     def _write(self, stall: Stall) -> None:
-        draft = self._file.with_suffix(".new")
         with contextlib.suppress(OSError):  # the log says so if the disk is full
-            draft.write_text(json.dumps(asdict(stall)))
-            draft.replace(self._file)
+            write_whole(self._file, json.dumps(asdict(stall)).encode())
 
 
 def _dumps(entries: bool, only_unfinished: bool = False) -> list[dict[str, Any]]:

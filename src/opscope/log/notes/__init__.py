@@ -19,3 +19,9 @@ SiteRef: TypeAlias = Any  # written as the engine's number for a site, and read 
 
 class Note(Protocol):
     KIND: ClassVar[str]
+
+
+def require_counts(*numbers: int) -> None:
+    """For `__post_init__`: a damaged note must not overflow a column."""
+    if not all(0 <= number < 2**62 for number in numbers):
+        raise ValueError("a number is out of range")

@@ -5,12 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from opscope.log.notes import SiteRef
-
-
-def _check_counts(*numbers: int) -> None:
-    if not all(0 <= number < 2**62 for number in numbers):
-        raise ValueError("a count is out of range")
+from opscope.log.notes import SiteRef, require_counts
 
 
 @dataclass
@@ -26,7 +21,7 @@ class Store:
     loop: tuple[int, int] | None = None  # the first and last line of the loop around it
 
     def __post_init__(self) -> None:
-        _check_counts(self.line, self.last_line)
+        require_counts(self.line, self.last_line)
 
 
 @dataclass
@@ -47,7 +42,7 @@ class Sample:
     viewed: list[int]  # the bytes of each that its holder can reach
 
     def __post_init__(self) -> None:
-        _check_counts(*self.serials, *self.viewed)
+        require_counts(*self.serials, *self.viewed)
         if len(self.serials) != len(self.viewed):
             raise ValueError("each block needs its viewed bytes")
 
@@ -61,7 +56,7 @@ class Graph:
     site: SiteRef = None  # of the newest node
 
     def __post_init__(self) -> None:
-        _check_counts(self.nodes, self.spent, self.saving)
+        require_counts(self.nodes, self.spent, self.saving)
 
 
 @dataclass

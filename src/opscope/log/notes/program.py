@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from opscope.log.notes import require_counts
+
 
 @dataclass
 class Loops:
@@ -34,8 +36,7 @@ class LoaderWait:
     last: bool = False  # later waits are not noted
 
     def __post_init__(self) -> None:
-        if not 0 <= self.duration_ns < 2**62:
-            raise ValueError(f"{self.duration_ns} is not a duration")
+        require_counts(self.duration_ns)
 
 
 @dataclass
@@ -47,8 +48,7 @@ class Pause:
     task: str = ""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.duration_ns < 2**62:
-            raise ValueError(f"{self.duration_ns} is not a duration")
+        require_counts(self.duration_ns)
 
 
 @dataclass
