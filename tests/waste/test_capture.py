@@ -12,7 +12,7 @@ from support import line_of, python, write_program
 
 from opscope.analysis.unobserved import escaped_blocks, escapes
 from opscope.api.loading import load_trace
-from opscope.capture.sources import outline
+from opscope.capture.outline import outline
 from opscope.log.notes.uses import SourceFile
 from opscope.trace.notes import notes_of
 

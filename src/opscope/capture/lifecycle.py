@@ -28,6 +28,8 @@ OBSERVERS = (
     "opscope.capture.compiling",
     "opscope.capture.ranks",
     "opscope.capture.saves",
+    "opscope.capture.escapes",
+    "opscope.capture.garbage",
     "opscope.capture.sources",
     "opscope.capture.shared_memory",
     "opscope.capture.nan_reads",

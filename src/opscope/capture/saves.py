@@ -1,11 +1,10 @@
-"""Note what happens to blocks outside any operator: saves, escapes, and garbage collection."""
+"""Note the blocks that `torch.save` or pickle reads, which no operator shows."""
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from opscope.capture.engine import Block
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
-from opscope.log.notes.uses import COLLECTOR_SCOPE, OftenSaved, Saved
+from opscope.log.notes.uses import OftenSaved, Saved
 
 _MIN_BYTES = 1024
 _BYTES_A_NOTE = 256  # four times its size, so that these take a quarter of the definitions' share
@@ -49,9 +48,6 @@ _observers: list[_Observer] = []
 
 def attach(session: Session) -> None:
     observe(session, _Saves(session).note)
-    if session.engine_name == "native":
-        _watch_escapes(session)
-        _watch_collector(session)
 
 
 def observe(session: Session, observer: _Observer) -> None:
@@ -59,28 +55,6 @@ def observe(session: Session, observer: _Observer) -> None:
     _register()
     _observers.append(observer)
     session.cleanup.callback(_observers.remove, observer)
-
-
-def _watch_escapes(session: Session) -> None:
-    """See native/escapes.h. Triton and `__cuda_array_interface__` both call `data_ptr`."""
-    methods = ("data_ptr", "const_data_ptr", "numpy", "untyped_storage")
-    exits = [getattr(torch._C.TensorBase, name, None) for name in methods]
-    exits += [getattr(torch._C, name, None) for name in ("_to_dlpack", "_to_dlpack_versioned")]
-    native: Any = session.engine
-    with session.muted():
-        sample = torch.empty(0, device="cpu")
-    native.watch_escapes(exits, sample, session.files.quota_bytes // (4 * _BYTES_A_NOTE))
-    session.cleanup.callback(native.unwatch_escapes)
-
-
-def _watch_collector(session: Session) -> None:
-    native: Any = session.engine
-    callback = partial(native.on_collection, session.files.label(COLLECTOR_SCOPE))
-    gc.callbacks.append(callback)
-
-    @session.cleanup.callback
-    def remove() -> None:
-        gc.callbacks[:] = [each for each in gc.callbacks if each is not callback]
 
 
 @cache

@@ -1,13 +1,11 @@
 """Note the user's source files, so that advice can be checked against code that did not run.
 
 A recording is read later and elsewhere, so it carries them. It may be shared too, so they go in
-as outlines: the same code on the same lines, without comments, strings or numbers.
+as outlines.
 """
 
 from __future__ import annotations
 
-import ast
-import gc
 import json
 import linecache
 import os
@@ -16,13 +14,12 @@ import sys
 import time
 import tokenize
 import traceback
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import accumulate
 from types import ModuleType
 
 from opscope.capture.loops import loops_in
+from opscope.capture.outline import outline
 from opscope.capture.session import Session
 from opscope.common.paths import OPSCOPE_FOLDER, Owner, owner
 from opscope.log import contract
@@ -32,9 +29,6 @@ from opscope.log.notes.uses import AllSources, SourceFile
 _MAX_BYTES = 2**20
 _MAX_OTHER_BYTES = 2**17  # of modules that ran no operator, but might read an attribute
 _FILE_NAME = re.compile(rb'^\["string", ?\d+, ?(".*[./<[].*")\]', re.MULTILINE)
-_BY_NAME = ("getattr", "hasattr", "setattr")
-_FORMATTED = ("JoinedStr", "TemplateStr")
-_FIELDS = ("FormattedValue", "Interpolation")
 
 loaded_by_ns = 0  # set when attaching: files that changed after this time may not be what runs
 
@@ -126,64 +120,3 @@ def _is_users(file: str) -> bool:
 def _is_cell(file: str) -> bool:
     cached = linecache.cache.get(file, ())
     return len(cached) == 4 and cached[1] is None and owner(file) == Owner.USER
-
-
-@lru_cache(maxsize=256)
-def outline(text: str) -> str:
-    collecting = gc.isenabled()
-    gc.disable()  # the tree has enough nodes to set it off
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            literals = sorted(_literals(ast.parse(text)))
-    finally:
-        if collecting:
-            gc.enable()
-    code = text.encode()  # in which the columns count
-    starts = [0, 0, *accumulate(map(len, code.splitlines(keepends=True)))]
-    pieces, done = [], 0
-    for line, column, end_line, end_column, blank in literals:
-        if end_line > line:
-            blank = "(" + blank + "\n" * (end_line - line) + ")"
-        pieces += [code[done : starts[line] + column].decode(), blank]
-        done = starts[end_line] + end_column
-    return re.sub(r"[ \t]*#.*", "", "".join(pieces) + code[done:].decode())
-
-
-def _literals(tree: ast.AST) -> Iterator[tuple[int, int, int, int, str]]:
-    """Where each literal begins and ends, and what is to stand in its place."""
-    pending = [tree]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.expr) and (blank := _blank(node)):
-            yield (
-                node.lineno,
-                node.col_offset,
-                node.end_lineno or 0,
-                node.end_col_offset or 0,
-                blank,
-            )
-            continue
-        children = list(ast.iter_child_nodes(node))
-        match node:
-            case ast.Call(ast.Name(function), [_, ast.Constant(str(name)) as attribute, *_]) if (
-                function in _BY_NAME and name.isidentifier()
-            ):
-                children.remove(attribute)
-        pending += children
-
-
-def _blank(node: ast.expr) -> str | None:
-    if type(node).__name__ in _FORMATTED:  # only its fields stay
-        for inner in ast.walk(node):
-            if isinstance(inner, ast.Constant):
-                inner.value = ""
-        fields = (vars(n)["value"] for n in ast.walk(node) if type(n).__name__ in _FIELDS)
-        return f"(str({', '.join(f'({ast.unparse(field)})' for field in fields)}))"
-    if not isinstance(node, ast.Constant) or isinstance(node.value, bool):
-        return None
-    if isinstance(node.value, str | bytes):
-        return "''"
-    if isinstance(node.value, complex):
-        return "0j"
-    return "0 " if isinstance(node.value, int | float) else None
