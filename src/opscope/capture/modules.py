@@ -24,7 +24,7 @@ from opscope.capture.session import Session
 from opscope.common.paths import Owner, owner
 
 _MODULE_CALL = Module._wrapped_call_impl.__code__
-_MOST_NAMESAKES = 64
+_MOST_OF_ONE_NAME = 64
 
 
 def attach(session: Session) -> None:
@@ -135,7 +135,7 @@ class _Modules:
         if not _has_parameters(root):
             return name
         place = hash(tuple((frame.f_code.co_filename, frame.f_lasti) for frame in _users(call)))
-        for number in range(1, _MOST_NAMESAKES):
+        for number in range(1, _MOST_OF_ONE_NAME):
             candidate = f"{name}#{number}" if number > 1 else name
             link, its_place = self.roots.get(candidate, (None, place))
             other = link() if link else None

@@ -19,8 +19,8 @@ from opscope.capture.session import Session
 from opscope.capture.tensors import tensors_in
 from opscope.log.notes.checks import NanRead
 
-_MOST_TENSORS = 64  # the smallest: a NaN in the loss reaches them all
-_LONGEST_SCALING = 16  # reads in a row; loss scaling skips fewer steps while it finds its scale
+_MOST_TENSORS = 64  # only the smallest are searched, since a NaN in the loss reaches them all
+_LONGEST_SCALING = 16  # NaN reads in a row. Loss scaling skips fewer steps to find its scale.
 
 
 def attach(session: Session) -> None:

@@ -30,7 +30,7 @@ from opscope.log.settings import Settings, parse_steps
 
 _MAX_FRAMES = 50
 _SHORTEST_PAUSE_NS = 5_000_000
-_BYTES_A_PAUSE = 2**13  # far more than its note, as these are the least of the notes
+_BYTES_A_PAUSE = 2**13  # far more than its note takes, as other notes matter more
 
 
 class _ThreadState(threading.local):

@@ -46,14 +46,14 @@ class Allocator:
     def function(self, name: str) -> Any:
         return getattr(self.native, f"_{self.type}_{name}", None)
 
-    def start_afresh(self) -> None:
+    def restart_history(self) -> None:
         # A stack at each free would take the GIL, which torch_npu can hold while it waits for the
         # thread that frees.
         self.runtime.memory._record_memory_history(
             "all", context="alloc", stacks="python", max_entries=MAX_ENTRIES, **self.record_options
         )
 
-    def stop(self) -> None:
+    def stop_history(self) -> None:
         self.runtime.memory._record_memory_history(None)
 
 
@@ -93,7 +93,7 @@ class History:
         session.requests["devices"] = self._on_request
         session.on_stop.append(self._finish)
         atexit.register(self._finish)  # before the handler that shuts the device down
-        session.cleanup.callback(self._let_go)
+        session.cleanup.callback(self._detach)
         threading.Thread(target=self._read_when_idle, name="opscope", daemon=True).start()
 
     @contextlib.contextmanager
@@ -112,23 +112,23 @@ class History:
             gc.enable()
         self._busy = self._paused_collector = False
 
-    def _let_go(self) -> None:
+    def _detach(self) -> None:
         """Also in a forked child, where the thread that was reading is gone: so take no lock."""
         self._ended = True
         self._resume()
         atexit.unregister(self._finish)
 
     @contained
-    def read(self, at_once: bool = False, aside: bool = False) -> bool:
-        """`aside` says that the program is running meanwhile, on another thread."""
+    def read(self, at_once: bool = False, in_background: bool = False) -> bool:
+        """In the background, the program goes on meanwhile on another thread."""
         with self._lock:
             if self._busy or self._ended or not (at_once or time.monotonic() >= self._due):
                 return False
             with self._exclusive():
-                self._read(aside=aside)
+                self._read(in_background=in_background)
             return True
 
-    def _read(self, first: bool = False, aside: bool = False) -> None:
+    def _read(self, first: bool = False, in_background: bool = False) -> None:
         began, until = time.monotonic(), self._engine.now()
         sightings: dict[int, list[Sighting]] = defaultdict(list)
         for device, *fields in self._engine.take_sightings() or ():
@@ -136,9 +136,9 @@ class History:
         snapshot = self._allocator.runtime.memory._snapshot()
         # Emptying loses what other threads have done since the snapshot, so it can be put off.
         long = any(len(trace) > MAX_ENTRIES // 8 for trace in snapshot["device_traces"])
-        emptied = not self._programs_own and (long or not aside)
+        emptied = not self._programs_own and (long or not in_background)
         if emptied:
-            self._allocator.start_afresh()
+            self._allocator.restart_history()
         state: dict[int, list[Extent]] = defaultdict(list)
         for segment in snapshot["segments"]:
             state[segment["device"]] += extents(segment)
@@ -156,7 +156,7 @@ class History:
                 ledger.apply(entry)
             overflowed = len(trace) >= MAX_ENTRIES and not self._marked
             if (not ledger.settle(state[index], until, first) or overflowed) and not first:
-                self._admit_gap()
+                self._note_gap()
         self._marked, self._read_at = not emptied, time.monotonic()
         self._due = began + (self._read_at - began) / _SHARE_OF_TIME if self._programs_own else 0
 
@@ -171,10 +171,10 @@ class History:
             if trace[position]["action"] == "snapshot":
                 return trace[position + 1 :]
         if len(trace) > start:  # too short to have kept the mark
-            self._admit_gap()
+            self._note_gap()
         return []
 
-    def _admit_gap(self) -> None:
+    def _note_gap(self) -> None:
         if not self._missed:
             self._missed = True
             self._session.caveat(
@@ -189,7 +189,7 @@ class History:
         while not self._ended:
             time.sleep(IDLE_SECONDS / 4)
             if time.monotonic() - self._read_at > IDLE_SECONDS:
-                self.read(aside=True)
+                self.read(in_background=True)
 
     def _in_use(self) -> list[int]:
         return [ledger.device for ledger in list(self._ledgers.values()) if ledger.reserved]
@@ -235,7 +235,7 @@ class History:
         if enabled:  # leave a mark, whether or not that call has emptied the history
             self._allocator.runtime.memory._snapshot()
         else:
-            self._allocator.start_afresh()
+            self._allocator.restart_history()
 
     @contained
     def _finish(self) -> None:
@@ -246,4 +246,4 @@ class History:
             self._ended = True
             self._driver.finish()
             if not self._programs_own:
-                self._allocator.stop()
+                self._allocator.stop_history()

@@ -24,7 +24,7 @@ from opscope.capture.session import Session
 from opscope.log.notes.holders import Holder
 from opscope.log.notes.host import HostHolder, Line
 
-_MAX_WEIGHED = 1024  # containers; of more, some stand for the rest
+_MAX_WEIGHED = 1024  # containers. Beyond that, a sample stands for the rest.
 _SAMPLED_ITEMS = 33
 _LEAST_SHARE = 0.05  # of the growth, for a holder to be worth a search
 _MAX_HOLDERS, _MAX_WATCHED, _MAX_TYPES = 6, 16, 3
@@ -76,7 +76,7 @@ class Census:
     def take(self, grown: int) -> list[Growing]:
         """`grown` is how far the process's memory has risen since the last census."""
         objects = self._objects()
-        longer, commoner = self._engine.take_census(objects, deque)
+        longer, growing_types = self._engine.take_census(objects, deque)
         self.new_objects, self._count = len(objects) - self._count, len(objects)
         if not grown:
             return []
@@ -84,7 +84,7 @@ class Census:
         self._in_iterators = set(map(id, gc.get_referents(*cycles)))
         growing = self._holders(self._weigh(longer), grown)
         if not self.explains([each.holder for each in growing], grown):
-            growing += self._chains(objects, commoner, grown)
+            growing += self._chains(objects, growing_types, grown)
         growing.sort(key=lambda each: -each.holder.numpy - each.holder.python)
         return growing[:_MAX_HOLDERS]
 
@@ -202,11 +202,13 @@ class Census:
         return Growing(_sized(holder, items, added, size), [m.container for m in members])
 
     def _chains(
-        self, objects: list[Any], commoner: list[tuple[Any, int, int]], grown: int
+        self, objects: list[Any], growing_types: list[tuple[Any, int, int]], grown: int
     ) -> list[Growing]:
         """Objects that hold each other, in a linked list or a cycle, have no container."""
         # A library's cycles, such as closed figures, are garbage that the collector will get to.
-        counts = {id(type(one)): (n, added) for one, n, added in commoner if _may_link(type(one))}
+        counts = {
+            id(type(one)): (n, added) for one, n, added in growing_types if _may_link(type(one))
+        }
         by_type = defaultdict(list)
         for value in itertools.compress(objects, map(counts.__contains__, _type_ids(objects))):
             by_type[id(type(value))].append(value)

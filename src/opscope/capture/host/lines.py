@@ -13,7 +13,7 @@ from typing import Any
 from opscope.capture.faults import contained
 from opscope.capture.holders.roots import is_users
 
-_RISES = 4  # of one line, to show that it is no accident
+_RISES = 4  # of one line, to show that it recurs
 _MAX_LINES, _MAX_SECONDS = 200_000, 2.0  # of CPU, in reading the gauges
 
 FileLine = tuple[str, int]
@@ -60,9 +60,8 @@ class LineTracer:
         self.active = True
         self._thread = threading.get_ident()
         self._files: dict[str, bool] = {}
-        self._totals: dict[
-            FileLine | None, list[int]
-        ] = {}  # the gauges', when each line first began
+        # Each gauge's total at the time that a line first began.
+        self._totals: dict[FileLine | None, list[int]] = {}
         self._running: FileLine | None = None
         self._allocations = 0
         # A debugger or a coverage tool that traces this thread is not displaced.

@@ -126,7 +126,7 @@ class Sampler:
             self._busy.release()
 
     def _may_skip(self) -> bool:
-        """A glance at the kernel's counts costs far less than a sample.
+        """Reading the kernel's counts costs far less than a sample.
 
         It does not show growth into the memory that malloc has kept, so some checks never skip.
         """

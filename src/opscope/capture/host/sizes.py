@@ -16,7 +16,7 @@ from opscope.capture.holders import objects
 from opscope.capture.holders.objects import Kind
 
 _ITEM_OBJECTS, _SAMPLE_OBJECTS, _ALL_OBJECTS = 30_000, 10_000, 150_000  # the most that are visited
-_LONG = 256  # of a longer container, so many items stand for the rest
+_LONG = 256  # a longer container is estimated from a sample of this many items
 _HEADER = 16  # the collector's
 _SLOTS = {dict: 60, set: 50, list: 9, deque: 9, bytearray: 1}  # what one more item costs, about
 _SIZED = (dict, list, tuple, set, frozenset, deque, str, bytes, bytearray, int)

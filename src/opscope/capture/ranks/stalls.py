@@ -1,7 +1,7 @@
-"""Notice when a rank stops communicating, and leave word of what it waits for and where it is.
+"""Notice when a rank stops communicating, and write down what it waits for and where it is.
 
 torch's flight recorder already lists the latest collectives, those of DDP's C++ included. A thread
-glances at its counters, so a collective costs nothing more.
+polls its counters, so a collective costs nothing more.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from opscope.log.notes.collectives import STALL_FILE, Collective, Stall, Watchin
 if TYPE_CHECKING:
     from opscope.capture.session import Session
 
-_GLANCE_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _STALL_NS = 10**9
 _LATEST_UPDATE_NS = 30 * 10**9
 _COLLECTIVES_A_GROUP = 16  # finished ones, and as many of the earliest unfinished
@@ -51,12 +51,12 @@ def watch(session: Session) -> None:
     session.cleanup.callback(running.release)
 
     @contained
-    def glance_until_stopped() -> None:
+    def poll_until_stopped() -> None:
         watcher = _Watcher(session)
-        while not running.acquire(timeout=_GLANCE_SECONDS):
-            watcher.glance()
+        while not running.acquire(timeout=_POLL_SECONDS):
+            watcher.poll()
 
-    _thread.start_new_thread(glance_until_stopped, ())  # `threading` would show it to the program
+    _thread.start_new_thread(poll_until_stopped, ())  # `threading` would show it to the program
 
 
 class _Watcher:
@@ -67,7 +67,7 @@ class _Watcher:
         self._stall: Stall | None = None
         self._longest_wait_ns = 0
 
-    def glance(self) -> None:
+    def poll(self) -> None:
         counters = [dump.get("pg_status") for dump in _dumps(entries=False)]
         stack, call, is_new_call = _position()
         now, stall = self._now(), self._stall

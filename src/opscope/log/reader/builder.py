@@ -46,8 +46,8 @@ class SpanBuilder:
         self._after_gap = False
         self._listed: tuple[int, Index] | None = None  # a volume, and the serials in its list
         self._waiting_frees: list[Columns] = []
-        # Freeing one large array makes glibc keep a batch's temporaries for the next one, where
-        # it would hand them back to the system and fault them in again.
+        # Freeing one large array raises glibc's mmap threshold. It then keeps a batch's
+        # temporaries for the next batch, and does not fault them in again.
         np.empty(24 * 2**20, np.uint8)
 
     def resume(self, rows: Column, threads: Column) -> None:

@@ -45,7 +45,7 @@ class LogReader:
         return bool(whole)
 
     def spans(self, first: int = 0) -> Iterator[Span]:
-        """The events that are new as of the latest `files.look()`, from volume `first` on."""
+        """The events that are new as of the latest `files.refresh()`, from volume `first` on."""
         self.read_definitions()
         has_latest = self.files.account_for_volumes()
         for volume, stretches, listed in self._read_volumes(first):

@@ -113,7 +113,7 @@ class _Windows:
         self._peaks: dict[int, tuple[int, int]] = {}  # by device: the level, and its volume
         self._seen_sites: Column = np.zeros(0, bool)
         self._seen_marks: set[int] = set()
-        self._novelty: dict[int, int] = {}
+        self._new_sites: dict[int, int] = {}  # how many first ran in each of the leading volumes
 
     def add(self, number: int, span: Span, levels: dict[int, Curve]) -> set[int]:
         """Gives those that stay, as far as is known by now."""
@@ -127,14 +127,16 @@ class _Windows:
         for device, (_, level) in levels.items():
             if (highest := int(level.max())) > self._peaks.get(device, (0, 0))[0]:
                 self._peaks[device] = highest, number
-        if (novelty := self._count_new(span)) and number not in after:
-            ranked = sorted({**self._novelty, number: novelty}.items(), key=lambda item: -item[1])
-            self._novelty = dict(ranked[:_NEW_CODE_WINDOWS])
+        if (new_sites := self._count_new(span)) and number not in after:
+            ranked = sorted(
+                {**self._new_sites, number: new_sites}.items(), key=lambda item: -item[1]
+            )
+            self._new_sites = dict(ranked[:_NEW_CODE_WINDOWS])
         return {
             *after,
             *self._fixed,
             *(volume + near for _, volume in self._peaks.values() for near in (*before, *after)),
-            *(volume + near for volume in self._novelty for near in after),
+            *(volume + near for volume in self._new_sites for near in after),
             *range(number - 1 - self._margin, number + 1),  # the last may have only just begun
         }
 
@@ -216,15 +218,15 @@ class Fold:
         lasting |= (blocks.origin >= Origin.SEGMENT) | (blocks.alloc_ns == BEFORE)
         lasting[(rows := Index(blocks.serial).rows(self._noted))[rows >= 0]] = True
 
-        landmarks = span.is_carried("ops") | (ops.end_ns == NEVER)
-        landmarks[:-1] |= ops.thread[1:] != ops.thread[:-1]
-        landmarks[-1:] = True
+        kept_ops = span.is_carried("ops") | (ops.end_ns == NEVER)
+        kept_ops[:-1] |= ops.thread[1:] != ops.thread[:-1]
+        kept_ops[-1:] = True
         rows, used = np.arange(len(ops)), np.full(len(self._definitions.trace.sites), -1)
         for order in (rows, rows[::-1]):  # the last to be assigned stays
             used[ops.site[order]] = order
-            landmarks[used[used >= 0]] = True
+            kept_ops[used[used >= 0]] = True
 
-        summary = keep_blocks(span, lasting, landmarks)
+        summary = keep_blocks(span, lasting, kept_ops)
         self._count(span, summary, ~lasting & _is_counted(span, self._definitions.trace))
         return summary
 

@@ -98,15 +98,15 @@ def read_state(folder: Path) -> State | None:
 
 
 class ProcessFiles:
-    """One process's folder, as of the latest `look`."""
+    """One process's folder, as of the latest `refresh`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.meta = folder, read_meta(folder)
         self.damage: dict[str, str] = {}  # what is wrong, by the name of the file
         self._checksums: _Checksums = {}
-        self.look()
+        self.refresh()
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         # In this order, a process that closes its log meanwhile does not seem to have died.
         locked = _is_locked(self.folder / contract.STATE)
         self.ending = self._read_ending()
@@ -185,7 +185,7 @@ class ProcessFiles:
         if self.process.state == "running":  # it drops them as they are read
             return True
         expected = state.volumes or range(min(present, default=1), max(present, default=0) + 1)
-        # Among one more numbers than there are volumes, any gap shows.
+        # A damaged range can be huge. If any volume is missing, one of the first N + 1 is.
         for number in (*state.peaks, *expected[: len(present) + 1], *expected[-1:]):
             if number not in present:
                 self.damage[f"{contract.EVENTS}.{number}"] = "is missing"

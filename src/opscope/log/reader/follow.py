@@ -95,7 +95,7 @@ class Follower:
             self._reader, self._held = LogReader(self._reader.files.folder), None
         reader, files = self._reader, self._reader.files
         # In this order, nothing that is read refers to what is not.
-        files.look()
+        files.refresh()
         rows = files.size(contract.STEPS) // STEP_ROW.itemsize
         steps = files.read(contract.STEPS, max(rows - _STEP_ROWS, 0) * STEP_ROW.itemsize)
         changed = reader.read_definitions()
