@@ -55,3 +55,8 @@ def test_blocks_segments_and_failures_are_logged_as_they_happen(folder, test_dev
     (freed,) = trace.blocks.free_site[trace.blocks.size == 3 * MIB]
     lines = [frame.line for frame in trace.sites[freed].stack]
     assert test_device.line("trackers.py", "free_requested") in lines
+
+
+def test_the_report_says_why_a_device_has_no_tracker(folder):
+    caveats = " ".join(load_trace(folder / "untracked").caveats)
+    assert "XPU memory is approximate" in caveats and "needs the native engine" in caveats

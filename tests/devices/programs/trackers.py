@@ -41,4 +41,7 @@ with opscope.record(folder / type):
     play("oom", 40 * MIB, 100 * MIB)
     play("free_requested", 2 * BASE, 3 * MIB)
     play("free_completed", 2 * BASE, 3 * MIB)
+if type == "xpu":
+    with opscope.record(folder / "untracked", engine="python"):
+        torch.ones(1)
 print(json.dumps({}))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
-from opscope.capture.faults import contained
+from opscope.capture.faults import contained, say_once
 from opscope.capture.session import Session
 from opscope.common.features import own_features
 from opscope.log.codes import Origin
@@ -28,6 +28,18 @@ _DRIVER_INTERVAL = 0.1  # seconds: asking takes a system call, and steps can be 
 
 def feature_rows(provider: str, missing: dict[str, str]) -> Rows:
     return own_features(provider, FEATURES, missing)
+
+
+def warn(session: Session, loss: str) -> None:
+    """Say what the recording lacks, both now and in its report."""
+    say_once(loss)
+    session.caveat(f"{loss}.")
+
+
+def warn_approximate(session: Session, vendor: str, why: str) -> dict[str, str]:
+    """For a device that is followed only through operators. Gives the features that are missing."""
+    warn(session, f"{vendor} memory is approximate, and lacks reserved memory and OOMs: {why}")
+    return dict.fromkeys(FEATURES, why)
 
 
 _listeners: dict[str, Callable[..., None] | None] = {}

@@ -17,8 +17,9 @@ from opscope.capture.devices.common import (
     feature_rows,
     note_card,
     on_first_use,
+    warn,
+    warn_approximate,
 )
-from opscope.capture.faults import say_once
 from opscope.capture.session import Session
 
 _PROVIDER = "CUDA"
@@ -44,10 +45,9 @@ def attach(session: Session) -> None:
 def _start(session: Session) -> None:
     _note_cards(session)
     if why := _why_no_blocks():
-        _admit(session, f"CUDA memory is approximate, and lacks reserved memory and OOMs: {why}")
-        missing = dict.fromkeys(FEATURES, why)
+        missing = warn_approximate(session, "CUDA", why)
     elif why := _why_no_tracker(session.engine):
-        _admit(
+        warn(
             session,
             "CUDA memory is read from the allocator's history, which is slower, has no lines for"
             f" frees, and loses the latest ones if the process is killed: {why}",
@@ -75,11 +75,6 @@ def _workspace_sizes() -> tuple[int, ...]:
     if hasattr(torch._C, "_cuda_getCublasWorkspaceSize"):
         return torch._C._cuda_getCublasWorkspaceSize(), torch._C._cuda_getCublasLtWorkspaceSize()
     return tuple(size * 1024 for size in _DEFAULT_WORKSPACE_KIB)
-
-
-def _admit(session: Session, loss: str) -> None:
-    say_once(loss)
-    session.caveat(f"{loss}.")
 
 
 def _why_no_blocks() -> str:

@@ -16,8 +16,14 @@ import torch
 from opscope.capture import engine as engines
 from opscope.capture import patches
 from opscope.capture.devices import history, tracker
-from opscope.capture.devices.common import FEATURES, Rows, feature_rows, note_card, on_first_use
-from opscope.capture.faults import say_once
+from opscope.capture.devices.common import (
+    FEATURES,
+    Rows,
+    feature_rows,
+    note_card,
+    on_first_use,
+    warn_approximate,
+)
 from opscope.capture.session import Session
 from opscope.common.features import Feature, negotiate
 
@@ -82,8 +88,7 @@ def _start(session: Session, runtime: Any) -> None:
         else:
             tracker.follow(session, built, "npu", runtime, native)
     except (history.Unsupported, RuntimeError) as error:  # as with a pluggable allocator
-        say_once(f"NPU memory is approximate, and lacks reserved memory and OOMs: {error}")
-        missing = dict.fromkeys(FEATURES, str(error))
+        missing = warn_approximate(session, "NPU", str(error))
     session.add_features(feature_rows(_PROVIDER, missing) + cann_features(expected=True))
 
 

@@ -10,8 +10,14 @@ import torch
 
 from opscope.capture import engine as engines
 from opscope.capture.devices import tracker
-from opscope.capture.devices.common import FEATURES, Rows, feature_rows, note_card, on_first_use
-from opscope.capture.faults import say_once
+from opscope.capture.devices.common import (
+    FEATURES,
+    Rows,
+    feature_rows,
+    note_card,
+    on_first_use,
+    warn_approximate,
+)
 from opscope.capture.session import Session
 
 _PROVIDER = "XPU"
@@ -38,8 +44,7 @@ def _start(session: Session) -> None:
         note_card(session, f"xpu:{index}", "ZE_AFFINITY_MASK", uuid, card.total_memory)
     missing = {}
     if isinstance(built := _load_tracker(session.engine), str):
-        say_once(f"XPU memory is approximate, and lacks reserved memory and OOMs: {built}")
-        missing = dict.fromkeys(FEATURES, built)
+        missing = warn_approximate(session, "XPU", built)
     else:
         tracker.follow(session, built, "xpu", torch.xpu, torch._C)
     session.add_features(feature_rows(_PROVIDER, missing))
