@@ -60,3 +60,15 @@ def test_blocks_segments_and_failures_are_logged_as_they_happen(folder, test_dev
 def test_the_report_says_why_a_device_has_no_tracker(folder):
     caveats = " ".join(load_trace(folder / "untracked").caveats)
     assert "XPU memory is approximate" in caveats and "needs the native engine" in caveats
+
+
+def test_a_cached_tracker_is_not_reused_once_the_engines_interface_changes(tmp_path, monkeypatch):
+    from opscope.capture.devices import tracker
+
+    monkeypatch.setenv("OPSCOPE_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "false")  # a failed build leaves its log under the build's name
+    monkeypatch.setattr(tracker, "_EVENTS_HEADER", header := tmp_path / "device_events.h")
+    for text in ("old", "new", "new"):
+        header.write_text(text)
+        tracker.build.__wrapped__("XPU")
+    assert len(list(tmp_path.glob("*.log"))) == 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from opscope.capture.session import Session
 from opscope.log.notes.devices import Attached
 
 FOLDER = Path(__file__).parent
+_EVENTS_HEADER = FOLDER.parents[1] / "native" / "device_events.h"
 NEEDS_NATIVE = "the tracker needs the native engine"
 
 
@@ -22,9 +24,11 @@ def is_declared_in(header: Path) -> bool:
 @cache
 def build(vendor: str, *flags: str) -> Any:
     """The extension, or why there is none."""
+    # A build is keyed by its flags and its own folder, and this header lies outside that folder.
+    defines = f"-DOPSCOPE_{vendor}", f"-DOPSCOPE_EVENTS={zlib.crc32(_EVENTS_HEADER.read_bytes())}"
     try:
         source, what = FOLDER / "tracker.cpp", f"the {vendor} tracker"
-        return load_extension("_opscope_tracker", source, what, [f"-DOPSCOPE_{vendor}", *flags])
+        return load_extension("_opscope_tracker", source, what, [*defines, *flags])
     except BuildError as error:
         return f"the tracker is unavailable: {error}"
 
