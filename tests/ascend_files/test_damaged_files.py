@@ -82,6 +82,16 @@ def test_a_file_that_is_not_utf8_is_told_how_to_be_saved(tmp_path, encoding):
             read(tmp_path / name)
 
 
+def test_in_a_folder_only_a_profilers_own_file_must_be_utf8(tmp_path):
+    write_csv(tmp_path / "kernel_details.csv", SHEETS["kernels"])
+    (tmp_path / "notes.csv").write_text("step,loss\n1,0.5\n", "utf-16")
+    assert read(tmp_path).complete
+    (tmp_path / "memory_record.csv").write_text("Component,Timestamp(us)\n", "utf-16")
+    trace = read(tmp_path)
+    assert len(trace.kernels) and not trace.complete
+    assert "memory_record.csv is cut short, damaged or not saved as UTF-8" in trace.caveats[0]
+
+
 def test_rows_that_look_cut_or_like_totals_are_kept(tmp_path):
     header = ["Name", "Accelerator Core", "Start Time(us)", "Duration(us)"]
     rows = [["Total", "AI_CORE", 10, 125], ["#add", "AI_CORE", 200, 3], ["Mul", "AI_CORE", 300, 12]]

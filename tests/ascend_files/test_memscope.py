@@ -240,7 +240,7 @@ def test_a_dump_in_a_folder_that_cannot_be_read_is_named(tmp_path):
     lost = write_csv(tmp_path / "device_1/dump/memscope_dump_1.csv", random_dump(1).rows()[1:])
     trace = read(tmp_path)
     assert not trace.complete
-    assert f"{lost} is cut short or damaged: left out." in trace.caveats
+    assert f"{lost} is cut short, damaged or not saved as UTF-8: left out." in trace.caveats
 
 
 def test_a_log_of_messages(tmp_path):

@@ -181,6 +181,20 @@ def test_windows_and_copies_of_one_process_do_not_add_up(tmp_path):
     assert not analyse(tmp_path).source.complete
 
 
+@pytest.mark.parametrize("name", ["rank{}.json", "rank{}/trace.json"])
+def test_a_rank_that_is_not_utf8_is_named_and_other_files_are_not(tmp_path, name):
+    files = [tmp_path / name.format(rank) for rank in range(3)]
+    for rank, file in enumerate(files):
+        file.parent.mkdir(exist_ok=True)
+        save(file, document(rank=rank))
+    files[0].with_name("notes.json").write_text("{}", "utf-16")
+    assert report(tmp_path)["source"]["complete"]
+    files[2].write_text(files[2].read_text(), "utf-16")
+    result = report(tmp_path)
+    assert not result["source"]["complete"]
+    assert f"{name.format(2)} is cut short, damaged or not saved as UTF-8" in str(result["caveats"])
+
+
 def test_a_cut_trace_gives_what_came_before(tmp_path):
     text, rng = json.dumps(document()), random.Random(0)
     ends = [text.index(json.dumps(e)) + len(json.dumps(e)) for e in EVENTS]

@@ -69,14 +69,14 @@ def open_path(path: str | os.PathLike[str], detail: Spans = ()) -> Job | Trace:
         if any((each.world_size or 0) > 1 or each.rank or each.number for each in readers):
             return Job(str(Path(path)), readers)
     elif folder.is_dir():
-        from opscope.formats.kineto.folder import empty_file_caveats, files_by_rank, read_files
+        from opscope.formats.kineto.folder import files_by_rank, read_files, unreadable_file_caveats
 
         if len(ranks := files_by_rank(folder)) > 1:
             readers = {
                 Attempt(rank): RankReader(partial(read_files, files), files)
                 for rank, files in ranks.items()
             }
-            return Job(str(Path(path)), readers, empty_file_caveats(folder))
+            return Job(str(Path(path)), readers, unreadable_file_caveats(folder))
     return split_ranks(load_trace(path, fold=True, detail=detail))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -22,7 +21,6 @@ MAX_PACKING_RATIO = 500
 _RATIO_APPLIES_FROM = 64 * 2**20
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class Unpacked(io.BufferedIOBase):
@@ -92,10 +90,7 @@ def head(path: Path, size: int = 2**16) -> bytes:
 
 def head_text(path: Path, size: int = 2**16) -> str:
     """The same as text. It may be any file, so nothing but its format is read from this."""
-    start = head(path, size)
-    if path.suffix in (".csv", ".json") and start.startswith(_UTF16_MARKS):
-        raise not_utf8(path)  # or else a folder would be read without this file
-    return start.decode("utf-8-sig", "replace")
+    return head(path, size).decode("utf-8-sig", "replace")
 
 
 @contextlib.contextmanager
@@ -109,6 +104,11 @@ def as_text(file: Unpacked) -> Iterator[TextIO]:
 
 def not_utf8(path: Path) -> OpscopeError:
     return OpscopeError(f"{path} is not UTF-8 text: save it as UTF-8 (in Excel, as CSV UTF-8)")
+
+
+def left_out(name: str) -> str:
+    """The caveat for a file in a folder that has a known name, but not the content."""
+    return f"{name} is cut short, damaged or not saved as UTF-8: left out."
 
 
 def damaged(path: Path, cause: str) -> OpscopeError:

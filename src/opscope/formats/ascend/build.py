@@ -19,6 +19,7 @@ from opscope.formats.ascend.host import find_ops, linked_kernels
 from opscope.formats.ascend.memory import find_blocks, find_levels, framework_blocks
 from opscope.formats.ascend.profiles import FileKind, Profile
 from opscope.formats.ascend.timeline import read_timelines
+from opscope.formats.files import left_out
 from opscope.formats.torch_names import annotated_steps
 from opscope.trace.columns import groups
 from opscope.trace.hosts import separate_hosts
@@ -78,9 +79,7 @@ def _read_profile(profile: Profile) -> Trace:
 
     used = (host, listed, levels, blocks)
     trace.complete = all(each.complete for each in used) and not profile.unreadable
-    trace.caveats += [
-        f"{path.name} is cut short or damaged: left out." for path in profile.unreadable
-    ]
+    trace.caveats += [left_out(path.name) for path in profile.unreadable]
     trace.caveats += [caveat for each in used for caveat in each.caveats]
     if rounded := next((each.rounded for each in used if each.rounded), ""):
         trace.timed = False

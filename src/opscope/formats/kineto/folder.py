@@ -12,12 +12,14 @@ import numpy as np
 
 from opscope.common.errors import OpscopeError
 from opscope.formats.chrome_trace import opening_text
+from opscope.formats.files import left_out
 from opscope.formats.kineto.reader import read_file
 from opscope.trace.hosts import separate_hosts, unnamed_hosts_caveat
 from opscope.trace.merge import merge
 from opscope.trace.model import BEFORE, NEVER, Trace
 
 _SUFFIXES = (".json", ".gz")
+_NUMBER = re.compile(r"\d+")
 _RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,7})\s*[,}]')
 
 
@@ -60,17 +62,26 @@ def files_by_rank(path: Path) -> dict[int | None, list[Path]]:
     return dict(sorted(found.items(), key=lambda item: (item[0] is None, item[0])))
 
 
-def empty_file_caveats(path: Path) -> list[str]:
+def unreadable_file_caveats(path: Path) -> list[str]:
+    """For the files that are no traces but are named like them, since each may be a rank's."""
+    if not path.is_dir():
+        return []
+    traces = set(_trace_files(path))
+    names = {_NUMBER.sub("", file.name) for file in traces}
+    beside = set(path.glob("*" if any(file.parent == path for file in traces) else "*/*"))
     return [
-        f"{file.name} is empty, so a rank may be missing."
-        for file in sorted(path.glob("*.json*"))
-        if file.suffix in _SUFFIXES and file.is_file() and not file.stat().st_size
+        left_out(str(file.relative_to(path)))
+        for file in sorted(beside - traces)
+        if file.suffix in _SUFFIXES and file.is_file() and not file.name.startswith(".")
+        if _NUMBER.sub("", file.name) in names
+        or ".pt.trace." in file.name
+        or not file.stat().st_size
     ]
 
 
 def read(path: Path) -> Trace:
     trace = read_files(_trace_files(path))
-    if caveats := empty_file_caveats(path):
+    if caveats := unreadable_file_caveats(path):
         trace.complete = False
         trace.caveats += caveats
     return trace

@@ -13,6 +13,7 @@ from opscope.formats.cann import files_under
 from opscope.formats.cells import LARGEST
 from opscope.formats.chunk import Chunk, require_columns
 from opscope.formats.delimited import find_sheet
+from opscope.formats.files import left_out
 from opscope.formats.memscope.decode import STACKS, TIMES, Decoder
 from opscope.formats.memscope.events import Events, Kind
 from opscope.formats.sqlite import Database, is_sqlite, open_database
@@ -50,7 +51,7 @@ def find_dumps(path: Path, trace: Trace) -> list[Path]:
             dumps.append(file)
         elif _DUMP_NAME.fullmatch(file.name) and file.stat().st_size:
             trace.complete = False
-            trace.caveats.append(f"{file} is cut short or damaged: left out.")
+            trace.caveats.append(left_out(str(file)))
     return dumps
 
 
