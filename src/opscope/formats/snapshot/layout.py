@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+MAX_TEXT = 1000  # characters that are kept of a name
+
 Size = Annotated[int, Meta(ge=0, le=2**56)]
 Address = Annotated[int, Meta(ge=0, le=2**62)]
 Stream = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -62,3 +64,13 @@ class Annotation(Struct, gc=False):
     name: str
     stage: str
     time_us: Microseconds
+
+
+class Inconsistent(Exception):
+    """The message says how the snapshot contradicts its layout or itself."""
+
+
+def as_list(value: Any) -> Any:
+    if not isinstance(value, list):
+        raise Inconsistent(f"it has {type(value).__name__} in place of a list")
+    return value

@@ -16,29 +16,26 @@ from opscope.common.errors import OpscopeError
 from opscope.formats.files import MAX_LOADED_BYTES, Unpacked, head
 from opscope.formats.snapshot.history import History, Lifetime, State, replay
 from opscope.formats.snapshot.layout import (
+    MAX_TEXT,
     Annotation,
     Block,
     Entry,
+    Inconsistent,
     OldAllocation,
     Segment,
-    StackFrame,
+    as_list,
 )
+from opscope.formats.snapshot.sites import Sites
 from opscope.formats.snapshot.unpickle import load
 from opscope.formats.torch_names import PROFILER_STEP, annotated_steps
 from opscope.log.codes import Origin
 from opscope.log.notes.devices import pool_number
 from opscope.trace.model import BEFORE, WORKSPACE, Blocks, Marks, Ooms, Process, Segments, Trace
-from opscope.trace.sites import WORKSPACE_FRAME, Frame, Site
+from opscope.trace.sites import WORKSPACE_FRAME
 from opscope.trace.table import Column, strictly_increasing
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|(?:\([dl]p0\n|[}\]]q\0).*(?:segments|total_size)", re.S)
-_WORKSPACE_MAKERS = ("at::cuda::getCurrentCUDABlasHandle", "at::cuda::getCUDABlasLtWorkspace")
-_MAX_TEXT = 1000
 _MAX_TOTAL_BYTES = 2**62
-
-
-class _Inconsistent(Exception):
-    pass
 
 
 def detect(path: Path) -> bool:
@@ -57,7 +54,7 @@ def read(path: Path) -> Trace:
     trace = Trace("torch-snapshot", complete=whole and not file.truncated)
     try:
         _fill(trace, top, None if whole else _drop_partial_item(top), len(data))
-    except (msgspec.ValidationError, _Inconsistent) as error:
+    except (msgspec.ValidationError, Inconsistent) as error:
         raise OpscopeError(
             f"{path} is not a valid allocator snapshot ({error}): dump it again"
         ) from None
@@ -78,16 +75,16 @@ def _drop_partial_item(top: dict[str, Any]) -> str:
 
 def _fill(trace: Trace, top: dict[str, Any], cut_in: str | None, file_size: int) -> None:
     segments = convert(top.get("segments", []), list[Segment])
-    traces = dict(enumerate(map(_as_list, _as_list(top.get("device_traces") or []))))
+    traces = dict(enumerate(map(as_list, as_list(top.get("device_traces") or []))))
     # A pickle can refer to one long list many times. Each real item takes some bytes.
-    if sum(map(len, [*traces.values(), *(_as_list(s.blocks) for s in segments)])) > file_size:
-        raise _Inconsistent("it repeats the same lists over and over")
+    if sum(map(len, [*traces.values(), *(as_list(s.blocks) for s in segments)])) > file_size:
+        raise Inconsistent("it repeats the same lists over and over")
     actions = {device: convert(items, list[Entry]) for device, items in traces.items() if items}
     trace.timed = bool(actions) and all(
         entry.time_us is not None for entries in actions.values() for entry in entries
     )
 
-    sites = _Sites(trace)
+    sites = Sites(trace)
     finals: dict[int, State] = defaultdict(State)
     for segment in segments:
         _add_segment(finals[segment.device], segment, sites)
@@ -137,50 +134,11 @@ def _pool_asked(failure: Entry, final: State) -> int:
     return max(pools) if failure.stream and pools and 0 not in pools else 0
 
 
-def _as_list(value: Any) -> Any:
-    if not isinstance(value, list):
-        raise _Inconsistent(f"it has {type(value).__name__} in place of a list")
-    return value
-
-
 def _columns(rows: list[Any], width: int) -> Column:
     return np.array(rows, np.int64).reshape(-1, width).T
 
 
-class _Sites:
-    """Entries share their frames, and often whole lists of them, so identity finds most again."""
-
-    def __init__(self, trace: Trace) -> None:
-        self._pool = trace.sites
-        self._by_list: dict[int, tuple[Frame, ...]] = {}
-        self._by_frames: dict[tuple[int, ...], tuple[Frame, ...]] = {}
-        self._sites: dict[tuple[int, str], int] = {}
-
-    def of(self, frames: Any, label: Any = "") -> int:
-        stack = self._stack(frames) if frames else ()
-        key = id(stack), label[:_MAX_TEXT] if isinstance(label, str) else ""
-        if key not in self._sites:
-            self._sites[key] = self._pool.add(Site(stack, scope=key[1]))
-        return self._sites[key]
-
-    def _stack(self, frames: Any) -> tuple[Frame, ...]:
-        if id(frames) not in self._by_list:
-            key = tuple(map(id, _as_list(frames)))
-            if key not in self._by_frames:
-                checked = convert(frames, list[StackFrame])
-                stack = tuple(
-                    Frame(frame.filename[:_MAX_TEXT], frame.line, frame.name[:_MAX_TEXT])
-                    for frame in checked
-                    if frame.line and frame.line > 0  # the others are C++ without symbols
-                )
-                if any(frame.name.startswith(_WORKSPACE_MAKERS) for frame in checked):
-                    stack = (WORKSPACE_FRAME, *stack)
-                self._by_frames[key] = stack
-            self._by_list[id(frames)] = self._by_frames[key]
-        return self._by_list[id(frames)]
-
-
-def _add_segment(state: State, segment: Segment, sites: _Sites) -> None:
+def _add_segment(state: State, segment: Segment, sites: Sites) -> None:
     address, stream = segment.address, segment.stream
     site, pool = sites.of(segment.frames), pool_number(segment.segment_pool_id)
     state.segments.append(
@@ -191,15 +149,15 @@ def _add_segment(state: State, segment: Segment, sites: _Sites) -> None:
         size, frames = block.requested_size, block.frames
         if block.state.startswith("active"):
             if block.history:
-                old = convert(_as_list(block.history)[0], OldAllocation)
+                old = convert(as_list(block.history)[0], OldAllocation)
                 size, frames = size or old.real_size, frames or old.frames
             if (size or 0) > block.size:
-                raise _Inconsistent(f"the block at {address:#x} is smaller than its request")
+                raise Inconsistent(f"the block at {address:#x} is smaller than its request")
             state.blocks.append(Lifetime(address, size or block.size, stream, sites.of(frames)))
         elif block.state != "inactive":
-            raise _Inconsistent(f"a block has the unknown state {block.state[:40]!r}")
+            raise Inconsistent(f"a block has the unknown state {block.state[:40]!r}")
         if not segment.address <= address <= segment.address + segment.total_size - block.size:
-            raise _Inconsistent(f"the block at {address:#x} lies outside its segment")
+            raise Inconsistent(f"the block at {address:#x} lies outside its segment")
         address += block.size
 
 
@@ -217,7 +175,7 @@ def _add_lifetimes(trace: Trace, histories: dict[int, History]) -> None:
     blocks, segments = [], []
     for device, history in histories.items():
         if sum(item.size for item in history.blocks + history.segments) > _MAX_TOTAL_BYTES:
-            raise _Inconsistent("its sizes are impossibly large")
+            raise Inconsistent("its sizes are impossibly large")
         address, size, stream, site, _, alloc, free, free_site, _ = _columns(history.blocks, 9)
         origin = np.where(alloc == BEFORE, Origin.EARLIER, Origin.ALLOCATED)
         name = np.full(len(size), device)
@@ -245,7 +203,7 @@ def _add_steps(trace: Trace, annotations: list[Annotation]) -> list[tuple[int, i
     opened: dict[int, int] = {}
     spans, marks = [], []
     for annotation in sorted(annotations, key=lambda annotation: annotation.time_us):
-        text, time = annotation.name[:_MAX_TEXT], annotation.time_us * 1000
+        text, time = annotation.name[:MAX_TEXT], annotation.time_us * 1000
         name = trace.strings.add(text)
         if annotation.stage == "START":
             opened[name] = time
