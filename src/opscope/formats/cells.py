@@ -20,8 +20,8 @@ LARGEST = 2**61  # so that the sum of two numbers stays below NEVER
 _BLANKS = frozenset(("", "n/a", "#n/a", "na", "nan", "null", "none", "-"))
 _PLAIN = re.compile(r"[0-9.,\t -]*")
 _THREE_DECIMALS = re.compile(r"(?:[0-9]{1,16}\.[0-9]{3}\t?,)*")
-_FILLER = re.compile(r"[\s'’\"=_]")  # noqa: RUF001 - grouping marks, and Excel's ="123"
-_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_IGNORED = re.compile(r"[\s'’\"=_]")  # noqa: RUF001 - grouping marks, and Excel's ="123"
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d*)?")
 _NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d{1,3})?")
 _EXACT_AS_DOUBLE = 2**50
@@ -87,7 +87,7 @@ def decimal_mark(cells: Sequence[str]) -> str:
     """The mark that these numbers prove to be the decimal one, or an empty string."""
     marks = set()
     for cell in map(_tidy, cells):
-        if _EITHER_MARK.fullmatch(cell):
+        if _AMBIGUOUS.fullmatch(cell):
             continue
         if grouped := _GROUPED.fullmatch(cell):
             marks.add("," if grouped[1] == "." else ".")
@@ -116,14 +116,14 @@ def _plain_numbers(cells: Sequence[str], scale: int, mark: str) -> Column | None
 
 
 def _tidy(cell: str) -> str:
-    text = _FILLER.sub("", unicodedata.normalize("NFKC", cell)).lower()
+    text = _IGNORED.sub("", unicodedata.normalize("NFKC", cell)).lower()
     text = text.replace("\N{MINUS SIGN}", "-")
     return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
 
 
 def _number(cell: str, scale: int, mark: str) -> int:
     text = _tidy(cell)
-    if _EITHER_MARK.fullmatch(text):
+    if _AMBIGUOUS.fullmatch(text):
         if not mark and scale > 1:
             raise BadCell(cell, "could have decimals or thousands: save it without digit grouping")
         if scale == 1 or mark not in text:

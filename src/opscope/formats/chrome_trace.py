@@ -208,11 +208,11 @@ def _as_array(events: bytes) -> bytes:
 
 
 def _repair(text: bytes) -> bytes:
-    """Mend what profilers are known to write: bare nan, inf and N/A, and unescaped strings."""
+    """Repair what profilers are known to write: bare nan, inf and N/A, and unescaped strings."""
 
-    def mend(token: re.Match[bytes]) -> bytes:
+    def repair_token(token: re.Match[bytes]) -> bytes:
         if not token[0].startswith(b'"'):
             return b"null"
         return _ESCAPE_OR_CONTROL.sub(lambda m: m[1] or b"\\u%04x" % ord(m[0]), token[0])
 
-    return _STRING_OR_NON_NUMBER.sub(mend, text)
+    return _STRING_OR_NON_NUMBER.sub(repair_token, text)

@@ -176,7 +176,7 @@ def _is_remark(row: list[str], min_width: int) -> bool:
 
 
 def _rejoin_braces(row: list[str], delimiter: str) -> list[str]:
-    """Mend a `{key:value,key:value}` cell that was written without quotes."""
+    """Repair a `{key:value,key:value}` cell that was written without quotes."""
     first = next((i for i, cell in enumerate(row) if cell.startswith("{")), len(row))
     last = next((i for i in range(first, len(row)) if row[i].endswith("}")), None)
     if last is None:

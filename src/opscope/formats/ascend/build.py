@@ -19,6 +19,7 @@ from opscope.formats.ascend.host import find_ops, linked_kernels
 from opscope.formats.ascend.memory import find_blocks, find_levels, framework_blocks
 from opscope.formats.ascend.profiles import FileKind, Profile
 from opscope.formats.ascend.timeline import read_timelines
+from opscope.formats.features import features_of
 from opscope.formats.files import left_out
 from opscope.formats.torch_names import annotated_steps
 from opscope.trace.columns import groups
@@ -122,13 +123,7 @@ def _fill(
     else:
         trace.levels = find_levels(readings, allocations, trace)
         trace.blocks = find_blocks(allocations, host.spans, trace)
-    present = {
-        "kernels": len(trace.kernels),
-        "operators": len(trace.ops),
-        "allocations": len(trace.blocks),
-        "stacks": any(site.stack for site in trace.sites),
-    }
-    trace.features = {name for name, there in present.items() if there}
+    trace.features = features_of(trace)
 
 
 def _steps(trace: Trace, host: FileData, listed: FileData) -> tuple[Steps, str]:

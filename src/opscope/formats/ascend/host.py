@@ -42,18 +42,18 @@ def linked_kernels(kernels: Kernels, host: FileData, ops: Ops) -> Kernels:
     known = replace(host.kernels, op=op_at(ops, host.launch_threads, host.kernels.launch_ns))
     if kernels is host.kernels:
         return known
-    # A kernel's twin is the one of its name that starts nearest to it.
+    # A kernel's match is the one of its name that starts nearest to it.
     before = latest(known.name, known.begin_ns, kernels.name, kernels.begin_ns)
     after = latest(known.name, -known.begin_ns, kernels.name, -kernels.begin_ns)
     starts = np.append(known.begin_ns, -(2**62))
     early, late = (np.abs(starts[row] - kernels.begin_ns) for row in (before, after))
-    twin = np.where(
+    match = np.where(
         np.minimum(early, late) > _SAME_START_NS, -1, np.where(early <= late, before, after)
     )
     filled = {}
     for name, unknown in _UNKNOWN.items():
         own = getattr(kernels, name)
-        filled[name] = np.where(own == unknown, at_rows(getattr(known, name), twin, unknown), own)
+        filled[name] = np.where(own == unknown, at_rows(getattr(known, name), match, unknown), own)
     has_copies = (kernels.kind == KernelKind.COPY).any()
     copies = known.take((known.kind == KernelKind.COPY) & ~has_copies)
     return Kernels.concatenate([replace(kernels, **filled), copies])

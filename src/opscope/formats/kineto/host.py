@@ -32,10 +32,12 @@ class Host:
         self._sites = sites
         self._names, self._stacks = list(events.names), list(events.stacks)
         calls, annotations = events.kinds.pop("operator"), events.kinds.pop("annotation")
-        misfiled = self.named(_OLD_ANNOTATION, calls["name"])
-        if misfiled.any():
-            annotations = {k: np.append(v, calls[k][misfiled]) for k, v in annotations.items()}
-            keep(calls, ~misfiled)
+        old_annotations = self.named(_OLD_ANNOTATION, calls["name"])
+        if old_annotations.any():
+            annotations = {
+                k: np.append(v, calls[k][old_annotations]) for k, v in annotations.items()
+            }
+            keep(calls, ~old_annotations)
         self._annotations = annotations
         self._scopes = Paths(take(annotations, ~self.named(PROFILER_STEP, annotations["name"])))
         self._python = Paths(events.kinds.pop("python"))

@@ -9,6 +9,7 @@ import numpy as np
 
 from opscope.common.errors import OpscopeError
 from opscope.formats.chrome_trace import ChromeTrace
+from opscope.formats.features import features_of
 from opscope.formats.files import damaged
 from opscope.formats.kineto.events import Events, integer
 from opscope.formats.kineto.host import Host
@@ -110,11 +111,8 @@ def _whole(value: str | float) -> int | None:
 
 
 def _describe(trace: Trace, exact_lines: bool) -> None:
-    has_stacks = any(site.stack for site in trace.sites)
-    held = {"operators": trace.ops, "kernels": trace.kernels, "allocations": trace.blocks}
-    trace.features = {name for name, table in held.items() if len(table)}
-    if has_stacks:
-        trace.features.add("stacks")
+    trace.features = features_of(trace)
+    has_stacks = "stacks" in trace.features
     if not trace.complete:
         trace.caveats.append("The trace is cut short, so its totals cover only what could be read.")
     if len(trace.blocks) and not has_stacks:

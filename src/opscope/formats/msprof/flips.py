@@ -39,7 +39,7 @@ def batch_ids(tasks: Mapping[str, ArrayLike], flips: Mapping[str, ArrayLike]) ->
     stream_changes = np.any([key[1:] != key[:-1] for key in flip_keys[1:]], axis=0)
     rows = np.arange(len(at))
     number = rows + 1 - np.maximum.accumulate(np.where(np.append(True, stream_changes), rows, 0))
-    batch = _paint(count, at, until, number.astype(np.int32))
+    batch = _fill_ranges(count, at, until, number.astype(np.int32))
 
     was_sorted = bool((order[1:] > order[:-1]).all())  # as one stream's log is
     if wraps.any():
@@ -75,7 +75,7 @@ def _bisect(keys: list[Column], order: Column, wanted: list[Column], after: bool
     return low
 
 
-def _paint(count: int, starts: Column, stops: Column, values: Column) -> Column:
+def _fill_ranges(count: int, starts: Column, stops: Column, values: Column) -> Column:
     """`count` zeros, but for one value over each of the sorted, disjoint ranges."""
     edges = np.column_stack([starts, stops]).ravel()
     runs = np.append(np.column_stack([np.zeros_like(values), values]), values.dtype.type(0))
@@ -86,7 +86,7 @@ def _stamped_early(
     ids: Column, since: Column, at: Column, flip_id: Column, previous_id: Column
 ) -> Column:
     """The tasks that took ids 0, 1, ... after a wrap, before the flip could take its own."""
-    lower = np.flatnonzero(ids < _paint(len(ids), since, at, flip_id.astype(np.uint16)))
+    lower = np.flatnonzero(ids < _fill_ranges(len(ids), since, at, flip_id.astype(np.uint16)))
     flip = np.searchsorted(at, lower, "right")
     # Runs of such ids: one counts if it reaches the flip, or follows the last ids of the old batch.
     opens = (np.diff(lower, prepend=-2) != 1) | (lower == since[flip])
