@@ -1,6 +1,7 @@
 """The tracker on XPU and NPU, built against torch's TraceEntry and a stand-in for each library."""
 
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -72,3 +73,29 @@ def test_a_cached_tracker_is_not_reused_once_the_engines_interface_changes(tmp_p
         header.write_text(text)
         tracker.build.__wrapped__("XPU")
     assert len(list(tmp_path.glob("*.log"))) == 2
+
+
+def test_a_cuda_tracker_that_is_built_already_needs_no_headers(tmp_path, monkeypatch):
+    from opscope.capture.devices import cuda, tracker
+    from opscope.capture.native import build
+
+    (tmp_path / "tracker.cpp").write_text("""
+        #include <Python.h>
+        static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_opscope_tracker", "built", -1};
+        PyMODINIT_FUNC PyInit__opscope_tracker() { return PyModule_Create(&module); }
+    """)
+    (tmp_path / "cuda_runtime_api.h").touch()
+    (tmp_path / "libc10_cuda.a").write_bytes(b"!<arch>\n")  # an empty library
+    flags = ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", f"-L{tmp_path}"]
+    monkeypatch.setattr(build, "torch_flags", lambda: flags)
+    monkeypatch.setattr(tracker, "FOLDER", tmp_path)
+    monkeypatch.setattr(tracker, "build", tracker.build.__wrapped__)
+    monkeypatch.setenv("OPSCOPE_CACHE", str(tmp_path / "cache"))
+
+    def load(*header_folders):
+        monkeypatch.setattr(cuda, "_header_folders", lambda: header_folders)
+        return cuda.load_tracker()
+
+    assert "set CUDA_HOME" in load()
+    assert load(tmp_path).__doc__ == "built"
+    assert load().__doc__ == "built"

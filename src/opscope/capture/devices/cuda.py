@@ -98,8 +98,9 @@ def _why_no_tracker(engine: engines.Engine) -> str:
 def load_tracker() -> Any:
     """The extension, or why there is none."""
     headers = next((f for f in _header_folders() if (f / "cuda_runtime_api.h").is_file()), None)
-    if not headers:
-        return "the tracker needs CUDA's headers, which were not found; set CUDA_HOME to a toolkit"
+    if not headers:  # the wheel's tracker needs none
+        why = "it needs CUDA's headers, which were not found; set CUDA_HOME to a toolkit"
+        return tracker.build("CUDA", "-lc10_cuda", why_no_build=why)
     return tracker.build("CUDA", f"-I{headers}", f"-I{tracker.FOLDER}", "-lc10_cuda")
 
 

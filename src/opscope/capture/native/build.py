@@ -32,8 +32,13 @@ class BuildError(Exception):
     """The message says what went wrong and how to mend it."""
 
 
-def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()) -> ModuleType:
-    """Import the module `name`, building it from `source` and the files beside it if need be."""
+def load_extension(
+    name: str, source: Path, what: str, flags: Sequence[str] = (), why_no_build: str = ""
+) -> ModuleType:
+    """Import the module `name`, building it from `source` and the files beside it if need be.
+
+    With `why_no_build`, only a build that exists already will do.
+    """
     if sys.platform != "linux":
         raise BuildError("it is built only on Linux")
     options = [*torch_flags(), *flags, *shlex.split(os.environ.get("OPSCOPE_CXXFLAGS", ""))]
@@ -53,6 +58,8 @@ def load_extension(name: str, source: Path, what: str, flags: Sequence[str] = ()
     try:
         library = _cache_folder() / file_name
         if not _is_intact(library):
+            if why_no_build:
+                raise BuildError(why_no_build)
             _build(sources, options, library, what)
         return _load(name, library)
     except OSError as error:

@@ -22,13 +22,13 @@ def is_declared_in(header: Path) -> bool:
 
 
 @cache
-def build(vendor: str, *flags: str) -> Any:
+def build(vendor: str, *flags: str, why_no_build: str = "") -> Any:
     """The extension, or why there is none."""
     # A build is keyed by its flags and its own folder, and this header lies outside that folder.
     defines = f"-DOPSCOPE_{vendor}", f"-DOPSCOPE_EVENTS={zlib.crc32(_EVENTS_HEADER.read_bytes())}"
     try:
         source, what = FOLDER / "tracker.cpp", f"the {vendor} tracker"
-        return load_extension("_opscope_tracker", source, what, [*defines, *flags])
+        return load_extension("_opscope_tracker", source, what, [*defines, *flags], why_no_build)
     except BuildError as error:
         return f"the tracker is unavailable: {error}"
 
