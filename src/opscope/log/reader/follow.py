@@ -11,9 +11,9 @@ import numpy as np
 from opscope.common.errors import OpscopeError
 from opscope.log import contract, host
 from opscope.log.notes.process import Rank
+from opscope.log.reader.assemble import STEP_ROW, make_trace
 from opscope.log.reader.events import LogReader
 from opscope.log.reader.folder import process_folders
-from opscope.log.reader.process import STEP_ROW, make_trace
 from opscope.log.reader.ranks import sort_into_ranks
 from opscope.log.reader.spans import Span, join
 from opscope.trace.lookup import at_rows
