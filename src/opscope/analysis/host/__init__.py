@@ -8,7 +8,7 @@ from opscope.analysis.context import Context
 from opscope.analysis.host.causes import Cause, find_causes
 from opscope.analysis.host.copies import find_copies
 from opscope.analysis.host.findings import to_explained, to_finding
-from opscope.analysis.host.verdicts import Thresholds, Verdict, judge
+from opscope.analysis.host.verdicts import Thresholds, Verdict, verdict_on
 from opscope.analysis.results import ExplainedGrowth, Finding, fold
 from opscope.log.notes.host import Census
 from opscope.trace.notes import notes_of
@@ -25,7 +25,7 @@ def find(context: Context) -> list[Finding]:
     least = context.options.of(Thresholds).host_leak_min_bytes
     findings = [
         to_finding(context.trace, *each)
-        for each in _judged(context)
+        for each in context.once(_verdicts)
         if _is_reported(context, *each)
     ]
     findings += find_copies(context.trace, 2 * least)
@@ -34,7 +34,7 @@ def find(context: Context) -> list[Finding]:
 
 
 def explained_growth(context: Context) -> list[ExplainedGrowth]:
-    unreported = [each for each in _judged(context) if not _is_reported(context, *each)]
+    unreported = [each for each in context.once(_verdicts) if not _is_reported(context, *each)]
     explained = [to_explained(context.trace, *each) for each in unreported]
     return list({(each.location, each.holder): each for each in explained}.values())
 
@@ -43,7 +43,7 @@ def blind_spots(context: Context) -> dict[str, str]:
     return {} if len(context.trace.host_memory) else {"host_leak": "host memory was not sampled"}
 
 
-def _judged(context: Context) -> list[tuple[Cause, Verdict]]:
+def _verdicts(context: Context) -> list[tuple[Cause, Verdict]]:
     trace, least = context.trace, context.options.of(Thresholds).host_leak_min_bytes
     by_process = defaultdict(list)
     for census in notes_of(trace, Census):
@@ -52,7 +52,7 @@ def _judged(context: Context) -> list[tuple[Cause, Verdict]]:
         (cause, verdict)
         for process, censuses in by_process.items()
         for cause in find_causes(trace, censuses)
-        if (verdict := judge(cause, least, trace.processes[process].state == "finished"))
+        if (verdict := verdict_on(cause, least, trace.processes[process].state == "finished"))
     ]
 
 

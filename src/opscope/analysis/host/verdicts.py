@@ -38,7 +38,7 @@ class Verdict(Enum):
     GARBAGE = "it may be garbage that awaits the collector"
 
 
-def judge(cause: Cause, least: int, has_finished: bool) -> Verdict | None:
+def verdict_on(cause: Cause, least: int, has_finished: bool) -> Verdict | None:
     """None if it is too little to speak of."""
     trend, holder = cause.trend, cause.holder
     if cause.bytes < least * (1 if holder else _LEAST_WITHOUT_HOLDER):
@@ -62,7 +62,7 @@ def judge(cause: Cause, least: int, has_finished: bool) -> Verdict | None:
         return Verdict.READ if in_data_set or trend.unit == "batch" else Verdict.LEAK
     if cause.reads:
         return Verdict.READ
-    return Verdict.LEAK if holder else _judge_without_holder(cause, least)
+    return Verdict.LEAK if holder else _verdict_without_holder(cause, least)
 
 
 def _is_slowing(cause: Cause) -> bool:
@@ -74,7 +74,7 @@ def _is_slowing(cause: Cause) -> bool:
     return bool(last < _STEADY * middle and (cause.reads or not is_users))
 
 
-def _judge_without_holder(cause: Cause, least: int) -> Verdict:
+def _verdict_without_holder(cause: Cause, least: int) -> Verdict:
     thirds, is_large = cause.trend.thirds(), cause.bytes >= _PLAINLY_LARGE * least
     if cause.accumulates and cause.kind != "native":
         return Verdict.LEAK

@@ -6,8 +6,6 @@
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 
 from opscope.analysis.context import Context
@@ -42,25 +40,15 @@ class _Results:
             self.grows_briefly |= grows_in_a_short_run(history)
 
 
-# The advice on waste asks too, in order to leave the leaks' blocks out.
-_results: WeakKeyDictionary[Context, _Results] = WeakKeyDictionary()
-
-
-def _results_of(context: Context) -> _Results:
-    if context not in _results:
-        _results[context] = _Results(context)
-    return _results[context]
-
-
 def find(context: Context) -> list[Finding]:
-    found = sorted(_results_of(context).findings, key=lambda finding: -finding.bytes)
+    found = sorted(context.once(_Results).findings, key=lambda finding: -finding.bytes)
     return fold(found, lambda f: (f.kind, f.location or id(f))) + marks.find(context)
 
 
 def explained_growth(context: Context) -> list[ExplainedGrowth]:
     """What grew and has no finding, the largest first."""
     firsts: dict[object, ExplainedGrowth] = {}
-    for growth in sorted(_results_of(context).explained, key=lambda growth: -growth.bytes):
+    for growth in sorted(context.once(_Results).explained, key=lambda growth: -growth.bytes):
         firsts.setdefault((growth.location, growth.reason), growth)
     return list(firsts.values())
 
@@ -68,7 +56,10 @@ def explained_growth(context: Context) -> list[ExplainedGrowth]:
 def explained_blocks(context: Context) -> Column:
     """A mask of all the blocks that `leak` and `pinned_view` findings are about."""
     mask = np.zeros(len(context.trace.blocks), bool)
-    for rows in (*_results_of(context).leaked_rows, marks.survivors(context, context.trace.blocks)):
+    for rows in (
+        *context.once(_Results).leaked_rows,
+        marks.survivors(context, context.trace.blocks),
+    ):
         mask[rows] = True
     return mask
 
@@ -84,7 +75,7 @@ def too_few_steps(context: Context) -> str | None:
 
 
 def blind_spots(context: Context) -> dict[str, str]:
-    trace, results = context.trace, _results_of(context)
+    trace, results = context.trace, context.once(_Results)
     if "allocations" not in trace.features and not len(trace.blocks):
         return dict.fromkeys(KINDS, "no allocations were recorded")
     spots = {}

@@ -33,6 +33,8 @@ from opscope.analysis.waste.program import Program, Sites
 from opscope.analysis.waste.source import Source
 from opscope.analysis.waste.variables import Unproven
 from opscope.analysis.waste.wording import describe
+from opscope.log.notes.uses import SourceFile
+from opscope.trace.notes import notes_of
 
 KINDS = ("late_free", "early_alloc", "idle")  # from the least trouble to fix to the most
 _IN_DOUBT = (Unproven, RecursionError)  # the latter for source that is too deep to follow
@@ -56,9 +58,9 @@ def blind_spots(context: Context) -> dict[str, str]:
         why = "the tensors that operators use were not recorded"
         if "endings" in trace.features:
             why = "needs run --level ops, without --steps"
-    elif (sites := Sites(trace)).graphed.any():
+    elif (sites := context.once(_sites)).graphed.any():
         why = "what a replayed device graph uses cannot be seen"
-    elif _beside_own_streams(context, Source(trace)):
+    elif _beside_own_streams(context):
         why = "a stream that the program chose may still be using what its lines are done with"
     elif sites.compiled.any():
         why = "what torch.compile's kernels use cannot be seen, so only the rest was examined"
@@ -73,18 +75,22 @@ def find(context: Context) -> list[Finding]:
     trace = context.trace
     if "accesses" not in trace.features or not len(trace.accesses):
         return []
-    search = _Search(context)
-    if search.sites.graphed.any():  # a replay uses its tensors with no event at all
+    if context.once(_sites).graphed.any():  # a replay uses its tensors with no event at all
         return []
-    devices = sorted(set(context.timelines) - _beside_own_streams(context, search.source))
+    search = _Search(context)
+    devices = sorted(set(context.timelines) - _beside_own_streams(context))
     found = [finding for device in devices for finding in search.findings(device)]
     found.sort(key=lambda finding: -finding.bytes)
     return fold(found, lambda finding: (finding.kind, finding.location or finding.message))
 
 
-def _beside_own_streams(context: Context, source: Source) -> set[str]:
+def _sites(context: Context) -> Sites:
+    return Sites(context.trace)
+
+
+def _beside_own_streams(context: Context) -> set[str]:
     """The accelerators, if the user's code makes streams: then a variable may be a guard."""
-    makes_streams = any("Stream(" in each.text for each in source.files.values())
+    makes_streams = any("Stream(" in note.data.text for note in notes_of(context.trace, SourceFile))
     return set(context.timelines) - {"cpu"} if makes_streams else set()
 
 
@@ -92,7 +98,7 @@ class _Search:
     def __init__(self, context: Context) -> None:
         self.context, self.trace = context, context.trace
         self.thresholds = context.options.of(Thresholds)
-        self.sites, self.source = Sites(context.trace), Source(context.trace)
+        self.sites, self.source = context.once(_sites), Source(context.trace)
         self.explained = explained_blocks(context)
         self.unobserved = used_unobserved(context.trace, self.sites)
 
