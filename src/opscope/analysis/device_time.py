@@ -16,7 +16,7 @@ _NO_OPERATOR = "(no operator)"
 def device_time(trace: Trace) -> dict[str, DeviceTime]:
     """One entry a device. Ranks that each have a device of one name get one entry each."""
     kernels = trace.kernels
-    ranks = np.array([-1 if p.rank is None else p.rank for p in trace.processes] or [-1])
+    ranks = np.array([-1 if p.rank is None else p.rank for p in trace.processes])
     result = {}
     for device in np.flatnonzero(np.bincount(kernels.device)):
         rows = np.flatnonzero(kernels.device == device)

@@ -226,7 +226,7 @@ def _finding(
         kind="fragmentation",
         severity="advice",
         message=message,
-        rank=trace.processes[process].rank if trace.processes else None,
+        rank=trace.processes[process].rank,
         location=place(worst_lines[0][0]) if worst_lines else None,
         related=related(*(("pins a segment", line) for line, _ in worst_lines)),
         bytes=saving,

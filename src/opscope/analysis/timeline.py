@@ -171,8 +171,6 @@ def merged_times(*columns: Column) -> Column:
 
 def in_detail(trace: Trace, process: int, times: Column) -> Column:
     """A mask of the times at which all of the process's events are in the trace."""
-    if not trace.processes:
-        return np.ones(np.shape(times), bool)
     own = trace.processes[process]
     folded = np.searchsorted(np.array(own.folded, np.int64).ravel(), times, "right") % 2 == 1
     return ~folded & (times >= (own.detail_from_ns or BEFORE))

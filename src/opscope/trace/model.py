@@ -364,7 +364,7 @@ class Trace:
     features: set[str] = field(default_factory=set)
     caveats: list[str] = field(default_factory=list)  # one sentence each, shown in the report
     counts: dict[str, int] = field(default_factory=dict)  # those that the tables cannot give
-    processes: list[Process] = field(default_factory=list)
+    processes: list[Process] = field(default_factory=list)  # empty only if there are no events
     notes: list[Note] = field(default_factory=list)
 
     strings: Pool = field(default_factory=lambda: Pool(""))

@@ -11,7 +11,7 @@ from opscope.analysis.postmortem.endings import Live, Raised, add_live, raised
 from opscope.analysis.results import Finding, place, related
 from opscope.common.units import format_bytes, parse_bytes
 from opscope.trace.lookup import op_name
-from opscope.trace.model import Process, Trace
+from opscope.trace.model import Trace
 
 _MESSAGE = re.compile(
     r"out of memory|can't allocate memory|not enough memory|std::bad_alloc"
@@ -33,7 +33,7 @@ _REMEDIES = {
 def find_ooms(trace: Trace) -> tuple[list[Finding], set[int]]:
     """The findings, and the processes that a failed allocation ended."""
     ooms, findings, starved = trace.ooms, [], set()
-    for process in range(max(len(trace.processes), 1)):
+    for process in range(len(trace.processes)):
         rows = np.flatnonzero(ooms.process == process)
         rows = rows[np.argsort(ooms.time_ns[rows], kind="stable")].tolist()
         error = raised(trace, process)
@@ -60,14 +60,10 @@ def _is_about_memory(error: Raised) -> bool:
     return not quotes and (error.type.endswith("MemoryError") or says_so)
 
 
-def _process(trace: Trace, number: int) -> Process:
-    return trace.processes[number] if trace.processes else Process()
-
-
 def _was_fatal(trace: Trace, row: int, error: Raised | None) -> bool:
     """Whether a process's last failed request is what ended it."""
     number, time_ns = trace.ooms.process[row], trace.ooms.time_ns[row]
-    process, blocks, ops = _process(trace, number), trace.blocks, trace.ops
+    process, blocks, ops = trace.processes[number], trace.blocks, trace.ops
     went_on = bool(
         ((ops.begin_ns > time_ns) & (ops.process == number)).any()
         if len(ops)
@@ -98,7 +94,7 @@ def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Findin
         kind="oom",
         severity="error" if fatal else survived,
         message="",
-        rank=_process(trace, process).rank,
+        rank=trace.processes[process].rank,
         location=place(site.location),
         related=related(("inside", site.library_location)),
         op=op_name(trace, op),
@@ -137,7 +133,7 @@ def _raised_only(trace: Trace, process: int, error: Raised) -> Finding:
         kind="oom",
         severity="error",
         message="",
-        rank=_process(trace, process).rank,
+        rank=trace.processes[process].rank,
         location=place(error.location),
         bytes=parse_bytes(request[1] + request[2].replace("bytes", "")) if request else 0,
     )

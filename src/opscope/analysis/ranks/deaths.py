@@ -10,7 +10,9 @@ from enum import IntEnum
 
 from opscope.analysis.postmortem.endings import Raised, raised, signal_name
 from opscope.analysis.results import Place, place
+from opscope.log.notes.process import Ended
 from opscope.trace.model import Trace
+from opscope.trace.notes import notes_of
 
 _TOGETHER_NS = 10**9
 _REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -54,8 +56,9 @@ def death_of(trace: Trace) -> Death | None:
         return None
     number = -status if status and status < 0 else None
     # A recorded launcher notes when each rank ended, and whether it had stopped that rank itself.
-    ended = next((n for n in reversed(trace.notes) if n.kind == "ended" and n.process == 0), None)
-    if ended.data.get("stopped") if ended else number in _REQUESTS_TO_STOP:
+    ended = next(reversed(notes_of(trace, Ended, 0)), None)
+    was_stopped = ended.data.stopped if ended else number in _REQUESTS_TO_STOP
+    if was_stopped:
         blame = Blame.STOPPED
     else:
         blame = Blame.OWN if number and number not in _AMBIGUOUS else Blame.UNCLEAR

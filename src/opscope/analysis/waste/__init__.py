@@ -132,10 +132,10 @@ class _Search:
         main = max(fixes, key=lambda fix: fix.lifetimes.size[fix.chosen].sum())
         blocks = np.unique(np.concatenate([fix.lifetimes.rows[fix.chosen] for fix in fixes]))
         finding = describe(main, self.source, blocks, saving, peak)
-        if processes := self.trace.processes:
-            ranks = {processes[fix.lifetimes.program.process].rank for fix in fixes}
-            finding.ranks = sorted(rank for rank in ranks if rank is not None)
-            finding.rank = processes[main.lifetimes.program.process].rank
+        processes = self.trace.processes
+        ranks = {processes[fix.lifetimes.program.process].rank for fix in fixes}
+        finding.ranks = sorted(rank for rank in ranks if rank is not None)
+        finding.rank = processes[main.lifetimes.program.process].rank
         return finding
 
     def _fixes(self, program: Program, device: str, enough: float) -> list[Fix]:

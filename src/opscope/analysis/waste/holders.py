@@ -69,7 +69,7 @@ def _on_record(program: Program, rows: Column) -> Column:
     """Those of `rows` whose whole life is on record, and that autograd did not hold to the end."""
     trace, blocks = program.trace, program.trace.blocks
     rows = rows[blocks.process[rows] == program.process]
-    since = trace.processes[program.process].detail_from_ns if trace.processes else 0
+    since = trace.processes[program.process].detail_from_ns
     own = np.isin(blocks.origin[rows], (Origin.ALLOCATED, Origin.OBSERVED))
     own &= ~program.sites.backward[blocks.free_site[rows]]
     return rows[own & (blocks.alloc_ns[rows] >= since)]

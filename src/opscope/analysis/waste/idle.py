@@ -84,7 +84,7 @@ def set_aside(life: Lifetimes, source: Source, peak_ns: int, idle_ops: int) -> F
 def _reach_detail(program: Program, begin_ns: Column, end_ns: Column) -> Column:
     """Within one folded stretch of a long log, a block's uses are missing but for a few."""
     trace, process = program.trace, program.process
-    edges = np.array(trace.processes[process].folded if trace.processes else [], np.int64).ravel()
+    edges = np.array(trace.processes[process].folded, np.int64).ravel()
     crosses = np.searchsorted(edges, begin_ns, "right") != np.searchsorted(edges, end_ns, "right")
     return crosses | in_detail(trace, process, begin_ns)
 

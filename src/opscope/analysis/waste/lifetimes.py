@@ -48,7 +48,7 @@ def _seem_exported(program: Program, blocks: Column, accesses: Uses) -> Column:
     # Where escapes are not noted, `numpy()` still leaves the views that it takes on the way.
     views = np.flatnonzero(accesses.role == Role.VIEW)
     name = program.name(accesses.position[views])
-    if trace.processes and trace.processes[program.process].engine == "python":
+    if trace.processes[program.process].engine == "python":
         detached = views[name == trace.strings.find("aten::detach")]
         exported[which[detached[trace.blocks.module[accesses.block[detached]] == 0]]] = True
     else:

@@ -16,6 +16,7 @@ import numpy as np
 from opscope.analysis.unobserved import opaque_ops
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Role
+from opscope.log.notes.program import Uncaught
 from opscope.log.notes.uses import COLLECTOR_SCOPE
 from opscope.trace.lookup import (
     SLICE,
@@ -24,6 +25,7 @@ from opscope.trace.lookup import (
     block_mask,
 )
 from opscope.trace.model import NEVER, Trace
+from opscope.trace.notes import notes_of
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column, Pool
 
@@ -149,10 +151,10 @@ class Program:
     def cut_short(self) -> bool:
         """Whether the process would have gone on, and perhaps used what was live."""
         trace = self.trace
-        if any(note.kind == "exception" and note.process == self.process for note in trace.notes):
+        if notes_of(trace, Uncaught, self.process):
             return True
-        if not trace.processes or (len(trace.processes) == 1 and not trace.complete):
-            return not trace.complete
+        if len(trace.processes) == 1 and not trace.complete:
+            return True
         process = trace.processes[self.process]
         return process.state != "finished" or bool(process.exit_status or process.dropped)
 

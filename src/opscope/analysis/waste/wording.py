@@ -157,8 +157,7 @@ class _Words:
         )
 
     def _waited(self) -> str:
-        trace, process = self.program.trace, self.program.process
-        folded = trace.processes and trace.processes[process].folded
+        folded = self.program.trace.processes[self.program.process].folded
         return f"{'at least ' if folded else ''}{counted(self.fix.waited_ops, 'operator')}"
 
     def idle(self) -> tuple[str, str]:
