@@ -150,7 +150,9 @@ def _blocks(trace: Trace, note: Logged[Fault]) -> list[int]:
     if serial := next((each.serial for each in places if 0 < each.serial < NEVER), None):
         return np.flatnonzero((blocks.serial == serial) & (blocks.process == note.process)).tolist()
     sites = [each.site for each in places if isinstance(each.site, Site) and each.site.stack]
-    rows = np.flatnonzero(ops.site == trace.sites.find(sites[0]) if sites else [])
+    if not sites:
+        return []
+    rows = np.flatnonzero(ops.site == trace.sites.find(sites[0]))
     rows = rows[(ops.process[rows] == note.process) & (ops.begin_ns[rows] <= note.time_ns)]
     # None has the name, for an operator inside another.
     named = rows[ops.name[rows] == trace.strings.find(note.data.op or "")]

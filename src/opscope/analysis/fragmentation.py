@@ -169,11 +169,12 @@ def blind_spots(context: Context) -> dict[str, str]:
 
 def _examine(context: Context, device: int, process: int) -> Finding | None:
     trace, ooms = context.trace, context.trace.ooms
-    for row in np.flatnonzero((ooms.device == device) & (ooms.process == process))[-1:]:
-        if (cause := explain_oom(trace, row)) and cause.fragmented:
-            cache, pool = _cache_at(trace, device, process, ooms.time_ns[row]), ooms.pool[row]
-            moment = "When an allocation failed"
-            return _finding(trace, device, process, cache, pool, cache.idle(pool), moment)
+    failures = np.flatnonzero((ooms.device == device) & (ooms.process == process))
+    cause = explain_oom(trace, failures[-1]) if len(failures) else None
+    if cause and cause.fragmented:
+        time_ns, pool = ooms.time_ns[failures[-1]], ooms.pool[failures[-1]]
+        cache, moment = _cache_at(trace, device, process, time_ns), "When an allocation failed"
+        return _finding(trace, device, process, cache, pool, cache.idle(pool), moment)
 
     blocks, segments = trace.blocks, trace.segments
     own = (blocks.device == device) & (blocks.process == process)

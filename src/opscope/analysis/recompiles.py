@@ -90,10 +90,8 @@ def _finding(trace: Trace, notes: Sequence[Logged[Compilation]]) -> Finding:
     guard, call = _guard(last.data.reason), trace.sites[last.site].location
     is_users = owner(function.file) != Owner.RUNTIME
     name = re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", function.function)
-    count, lost_ns = (
-        sum(not n.data.gave_up for n in recompiles),
-        sum(n.data.duration_ns for n in notes),
-    )
+    count = sum(not note.data.gave_up for note in recompiles)
+    lost_ns = sum(note.data.duration_ns for note in notes)
     memory = _host_growth(trace, notes)
     message = (
         f"{f'`{name}`' if is_users else 'A module'} was compiled again {counted(count, 'time')}"

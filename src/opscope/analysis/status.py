@@ -184,24 +184,20 @@ def _lines(trace: Trace, device: str, numbers: Column, moments: Column) -> list[
 
 def _activities(trace: Trace) -> list[Activity]:
     """The operator in flight on each thread, or else the last thing that the process did."""
-
-    def activity(name: str, site: int, begin_ns: int, in_flight: bool) -> Activity:
-        at = trace.sites[site]
-        return Activity(name, place(at.location), int(begin_ns), in_flight, bool(at.node))
-
     ops, blocks = trace.ops, trace.blocks
     in_flight = np.flatnonzero(ops.end_ns == NEVER)
-    found = [
-        activity(
-            trace.strings[ops.name[row]], ops.site[row], ops.begin_ns[row], bool(len(in_flight))
-        )
-        for row in (in_flight if len(in_flight) else range(len(ops))[-1:])
-    ]
+
+    def activity(name: str, site: int, begin_ns: int) -> Activity:
+        at = trace.sites[site]
+        return Activity(name, place(at.location), int(begin_ns), len(in_flight) > 0, bool(at.node))
+
+    rows = in_flight if len(in_flight) else range(len(ops))[-1:]
+    found = [activity(trace.strings[ops.name[r]], ops.site[r], ops.begin_ns[r]) for r in rows]
     # An allocation stands in where operators are not, or no longer, recorded.
     new = np.flatnonzero((blocks.origin == Origin.ALLOCATED) & (blocks.site != 0))
     if len(new) and not len(in_flight):
         row = new[blocks.alloc_ns[new].argmax()]
-        last = activity("", blocks.site[row], blocks.alloc_ns[row], False)
+        last = activity("", blocks.site[row], blocks.alloc_ns[row])
         if not found or (last.begin_ns > ops.end_ns[-1] and last.place != found[0].place):
             return [last]
     return found

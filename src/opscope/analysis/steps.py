@@ -24,7 +24,11 @@ _STEADY = 0.75  # of the events must keep the rhythm: a line that only logs now 
 # Loops under these go over a model's parts. The user's own names decide nothing.
 _CONSTRUCTORS = {"__init__", "__deepcopy__"}
 _LIBRARY_SETUP = {
-    *("reset_parameters", "load_state_dict", "from_pretrained", "_apply", "persistent_load")
+    "reset_parameters",
+    "load_state_dict",
+    "from_pretrained",
+    "_apply",
+    "persistent_load",
 }
 
 
@@ -57,15 +61,12 @@ def infer_steps(trace: Trace) -> None:
             )
             if len(later) >= _MIN_ITERATIONS or process.exit_status or process.state != "finished":
                 starts, last = later + last + 1, later_last + last + 1
-        if len(starts) >= _MIN_ITERATIONS and not _over_layers(
-            trace, sites[starts[0] : starts[-1]]
-        ):
-            process.step_source = "loop"
-            end = int(ends[last] if ends[last] != NEVER else begins[last]) + 1
-            edges = np.append(begins[starts], end)
-            parts.append(
-                Steps(edges[:-1], edges[1:], np.arange(len(starts)), np.full(len(starts), number))
-            )
+        if len(starts) < _MIN_ITERATIONS or _over_layers(trace, sites[starts[0] : starts[-1]]):
+            continue
+        process.step_source = "loop"
+        end = int(ends[last] if ends[last] != NEVER else begins[last]) + 1
+        edges, count = np.append(begins[starts], end), len(starts)
+        parts.append(Steps(edges[:-1], edges[1:], np.arange(count), np.full(count, number)))
     trace.steps = Steps.concatenate(parts)
 
 
@@ -197,9 +198,8 @@ def _outer_iterations(
         starts = _first_after_each(heads, np.flatnonzero(between[sites]))
         if period and np.isin(starts, heads[::period]).all():  # the outer lines may run seldom
             starts = heads[::period]
-        if len(starts) >= max(
-            _MIN_ITERATIONS, min(_MIN_OUTER_ITERATIONS, len(heads) / len(starts))
-        ):
+        fewest = min(_MIN_OUTER_ITERATIONS, len(heads) / len(starts))
+        if len(starts) >= max(_MIN_ITERATIONS, fewest):
             return starts
     return heads[:0]
 

@@ -25,9 +25,8 @@ def render_ranks(report: Report, full: bool, source_ns: int | None) -> Renderabl
     ranks = report.ranks
     hosts = {rank.host for rank in ranks} - {""}
     heading = f"{len(ranks):,} ranks" + (f" on {len(hosts):,} hosts" if len(hosts) > 1 else "")
-    parts: list[RenderableType] = [Text.assemble(text(heading, "bold"), *_first_death(ranks))]
-    parts.append(_table(ranks, full))
-    return Group(*parts, *_outliers(report, full, source_ns))
+    title = Text.assemble(text(heading, "bold"), *_first_death(ranks))
+    return Group(title, _table(ranks, full), *_outliers(report, full, source_ns))
 
 
 def _first_death(ranks: Sequence[RankSummary]) -> Iterator[Text]:

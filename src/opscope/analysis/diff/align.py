@@ -37,10 +37,8 @@ def align(a: Column, b: Column, a_cuts: Column, b_cuts: Column) -> tuple[Column,
     ]
     a_starts, b_starts, lengths = np.concatenate(parts).T
     runs = [len(part) for part in parts]
-    a_starts, b_starts = (
-        a_starts + np.repeat(a_edges[:-1], runs),
-        b_starts + np.repeat(b_edges[:-1], runs),
-    )
+    a_starts = a_starts + np.repeat(a_edges[:-1], runs)
+    b_starts = b_starts + np.repeat(b_edges[:-1], runs)
     before = np.cumsum(lengths) - lengths
     ramp = np.arange(lengths.sum(), dtype=np.int32)
     return (

@@ -102,9 +102,8 @@ def _is_product_of_dimensions(quadratics: Column) -> Column:
         spread = (linear**2 - 4 * square * constant) / square**2
         gap = np.sqrt(spread.round())
         root = (gap - linear / square) / 2
-        whole = np.isclose(spread, gap.round() ** 2, 0, 1e-4) & np.isclose(
-            root, root.round(), 0, 1e-4
-        )
+        whole = np.isclose(spread, gap.round() ** 2, 0, 1e-4)
+        whole &= np.isclose(root, root.round(), 0, 1e-4)
         return whole & (np.abs(root) + gap <= _MOST_OFFSET)
 
 

@@ -77,10 +77,8 @@ class Model:
         ]
         order = np.argsort(times[-1], kind="stable")
         order = order[times[-1][order] != NEVER]
-        self.block_of_event, self.is_free = (
-            order % max(len(self._rows), 1),
-            order >= len(self._rows),
-        )
+        self.block_of_event = order % max(len(self._rows), 1)
+        self.is_free = order >= len(self._rows)
         self._edges = np.concatenate([[BEFORE], times[-1][order], [NEVER]])
         matched_bytes, other_bytes = [], []
         for run, rows, own in zip(runs, matched, times, strict=True):

@@ -18,7 +18,7 @@ from opscope.analysis.leaks.growth import (
 from opscope.analysis.leaks.history import History
 from opscope.analysis.leaks.holders import (
     GraphGrowth,
-    Sighting,
+    Scanned,
     best_store,
     container,
     is_fed_by_user,
@@ -112,8 +112,8 @@ def find_causes(history: History) -> list[Cause]:
         cause.graph = graph
     causes = _merge_by_line(history, list(by_holder.values()))
     for growth in unheld:
-        if adopter := next((cause for cause in causes if _may_adopt(cause, growth)), None):
-            adopter.growths.append(growth)
+        if joined := next((cause for cause in causes if _belongs_to(cause, growth)), None):
+            joined.growths.append(growth)
         elif growth.across_steps:
             causes.append(Cause(history.process, [growth]))
     for cause in causes:
@@ -136,20 +136,20 @@ def is_useless(history: History, graph: GraphGrowth) -> bool:
 
 def _candidates(history: History) -> tuple[list[Growth], list[Growth]]:
     """Blocks that grow in number or in size, and a few that a view may be pinning."""
-    trace, sightings = history.trace, history.scans.sightings
+    trace, by_site = history.trace, history.scans.by_site
     ends, least = history.step_ends, history.min_steps
     growing: list[Growth] = []
     lasting: list[Growth] = []
-    for site, rows in blocks_by_site(trace, history.process, least, sightings):
-        if site not in sightings:
+    for site, rows in blocks_by_site(trace, history.process, least, by_site):
+        if site not in by_site:
             growth = growth_in_number(trace, site, rows, ends, least)
             growing += [growth] if growth and growth.across_steps else []
-        elif growth := growth_in_size(trace, site, rows, ends, least) or growth_in_number(
-            trace, site, rows, ends, least
-        ):
+            continue
+        growth = growth_in_size(trace, site, rows, ends, least)
+        if growth := growth or growth_in_number(trace, site, rows, ends, least):
             growing.append(growth)
         else:
-            serials = [serial for seen in sightings[site] for serial in seen.sample.serials]
+            serials = [serial for seen in by_site[site] for serial in seen.sample.serials]
             seen_rows = rows[np.isin(trace.blocks.serial[rows], serials)]
             lasting += filter(None, [lasting_blocks(trace, site, seen_rows, ends)])
     return growing, lasting
@@ -169,10 +169,10 @@ def _gather(history: History) -> tuple[dict[tuple[str, object], Cause], list[Gro
             first.absorb(cause)
 
     for growth in sorted(growing + lasting, key=lambda growth: -growth.bytes):
-        sighting = _sighting(history, growth)
-        holder, pinned = sighting.holder if sighting else None, None
-        if sighting and not sighting.holder.in_graph and not growth.resized:
-            pinned = uses.pinned_view(growth, sighting.sample, history.thresholds.pinned_view_ratio)
+        scanned = _find_holder(history, growth)
+        holder, pinned = scanned.holder if scanned else None, None
+        if scanned and not scanned.holder.in_graph and not growth.resized:
+            pinned = uses.pinned_view(growth, scanned.sample, history.thresholds.pinned_view_ratio)
         if pinned:
             add(growth, holder, Cause(history.process, pinned=pinned))
         elif growth in lasting or (growth.resized and not _extends(history, uses, growth, holder)):
@@ -187,8 +187,8 @@ def _gather(history: History) -> tuple[dict[tuple[str, object], Cause], list[Gro
     # One line may make both a result that is read and the tensors that its graph saves.
     for growth, holder, purpose in used:
         rest = None if growth.resized else uses.unread_part(growth)
-        if rest and (sighting := _sighting(history, rest)):
-            other = sighting.holder
+        if rest and (scanned := _find_holder(history, rest)):
+            other = scanned.holder
             counts = other.in_graph or ("leak", container(other)) in by_holder
             if counts and not _purpose(history, uses, rest, other):
                 add(rest, other, Cause(history.process))
@@ -242,25 +242,28 @@ def _purpose(history: History, uses: Uses, growth: Growth, holder: Holder | None
     return None
 
 
-def _sighting(history: History, growth: Growth) -> Sighting | None:
+def _find_holder(history: History, growth: Growth) -> Scanned | None:
     """The latest scan's that saw these blocks, or else others like them.
 
     A holder that lasts has blocks of several additions. A running function has only its own.
     """
-    blocks, sightings = history.trace.blocks, history.scans.sightings.get(growth.site, [])
-    serials = blocks.serial[growth.rows] if sightings else ()
-    ranked = []
-    for seen in sightings:
-        additions = len(np.unique(growth.rounds[np.isin(serials, seen.sample.serials)]))
-        rank = bool(additions), not seen.holder.transient, additions > 1, seen.time_ns
-        ranked.append((rank, seen))
-    ranked.sort(key=lambda pair: pair[0], reverse=True)
-    if ranked and (ranked[0][0][0] or growth.resized):
-        return ranked[0][1]
+    blocks, of_site = history.trace.blocks, history.scans.by_site.get(growth.site, [])
+    serials = blocks.serial[growth.rows] if of_site else ()
+
+    def additions(seen: Scanned) -> int:
+        return len(np.unique(growth.rounds[np.isin(serials, seen.sample.serials)]))
+
+    def precedence(seen: Scanned) -> tuple[bool, bool, bool, int]:
+        count = additions(seen)
+        return count > 0, not seen.holder.transient, count > 1, seen.time_ns
+
+    ranked = sorted(of_site, key=precedence, reverse=True)
+    if ranked and (growth.resized or additions(ranked[0])):
+        return ranked[0]
     # A function's own list that grew in an earlier call is the holder in this one too.
     likely = [
         seen
-        for _, seen in ranked
+        for seen in ranked
         if not seen.holder.transient
         or ("[*]" in container(seen.holder) and len(seen.sample.serials) >= history.min_steps)
     ]
@@ -288,7 +291,7 @@ def _merge_by_line(history: History, causes: list[Cause]) -> list[Cause]:
     return [cause for cause in by_line.values() if cause.growths or cause.graph]
 
 
-def _may_adopt(cause: Cause, growth: Growth) -> bool:
+def _belongs_to(cause: Cause, growth: Growth) -> bool:
     """Growth whose holder is unknown joins a graph that grew with it, or other such growth."""
     spans = [(other.began_ns, other.peak_ns) for other in cause.growths[:1]]
     if cause.graph:

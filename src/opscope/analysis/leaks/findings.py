@@ -8,7 +8,7 @@ from opscope.analysis.host.usage import headroom
 from opscope.analysis.leaks.causes import BOUNDED, OPTIMIZER, Cause
 from opscope.analysis.leaks.history import History
 from opscope.analysis.leaks.holders import container, store_frame
-from opscope.analysis.leaks.verdicts import lasts, timeline_of
+from opscope.analysis.leaks.verdicts import device_of, lasts, timeline_of
 from opscope.analysis.results import MAX_FINDING_BLOCKS, ExplainedGrowth, Finding, place, related
 from opscope.analysis.timeline import replay_rows
 from opscope.common.units import counted, format_bytes
@@ -42,7 +42,7 @@ def explained(history: History, cause: Cause, reason: str) -> ExplainedGrowth:
         holder=cause.holder.path if cause.holder else None,
         bytes=cause.bytes,
         bytes_per_step=cause.rate,
-        device=_device(trace, cause),
+        device=device_of(trace, cause),
         rank=trace.processes[cause.process].rank,
     )
 
@@ -73,6 +73,10 @@ def to_finding(history: History, cause: Cause, reported: list[Cause]) -> Finding
     message, evidence = _message(history, cause), _evidence(trace, cause)
     if step := _runs_out_at(history, cause, reported):
         evidence["runs_out_at_step"] = step
+    if cause.purpose:
+        size, remedy = _fall_of_the_peak(history, cause), _growth_remedy(history, cause)
+    else:
+        size, remedy = cause.bytes, _leak_remedy(trace, cause) + _what_else_grows(cause, reported)
     return Finding(
         kind=cause.kind,
         severity="advice" if cause.purpose else "warning",
@@ -82,12 +86,10 @@ def to_finding(history: History, cause: Cause, reported: list[Cause]) -> Finding
         related=related(*others),
         op=op_name(trace, op),
         holder=holder.path if holder else None,
-        bytes=_fall_of_the_peak(history, cause) if cause.purpose else cause.bytes,
+        bytes=size,
         bytes_per_step=cause.rate,
-        remedy=_growth_remedy(history, cause)
-        if cause.purpose
-        else _leak_remedy(trace, cause) + _what_else_grows(cause, reported),
-        device=_device(trace, cause),
+        remedy=remedy,
+        device=device_of(trace, cause),
         evidence=evidence,
         blocks=cause.rows[:MAX_FINDING_BLOCKS].tolist(),
     )
@@ -101,10 +103,6 @@ def _allocations(trace: Trace, cause: Cause) -> list[Frame]:
     return [frame for frame, size in lines if size >= _SHARE_SHOWN * lines[0][1]]
 
 
-def _device(trace: Trace, cause: Cause) -> str | None:
-    return trace.strings[trace.blocks.device[cause.growths[0].rows[0]]] if cause.growths else None
-
-
 def _fall_of_the_peak(history: History, cause: Cause) -> int:
     blocks, timeline, rows = history.trace.blocks, timeline_of(history, cause), cause.rows
     rows = rows[blocks.device[rows] == blocks.device[rows[0]]]
@@ -113,12 +111,12 @@ def _fall_of_the_peak(history: History, cause: Cause) -> int:
 
 def _runs_out_at(history: History, cause: Cause, reported: list[Cause]) -> int | None:
     """The step at which all that keeps growing on its device would fill it."""
-    trace, ends, device = history.trace, history.step_ends, _device(history.trace, cause)
+    trace, ends, device = history.trace, history.step_ends, device_of(history.trace, cause)
     unending = [
         other
         for other in reported
         if other.growths and other.growths[0].across_steps and lasts(history, other)
-        if _device(trace, other) == device and not (other.holder and other.holder.bounded)
+        if device_of(trace, other) == device and not (other.holder and other.holder.bounded)
     ]
     rate = sum(other.rate for other in unending)
     if cause not in unending or not device or rate <= 0 or len(ends) < 2 or len(trace.ooms):

@@ -18,7 +18,9 @@ from opscope.trace.table import Column
 _CONTAINER = re.compile(r"cycle \(.*\)|.*?(?:\[\*\]| -> lru_cache|(?= -> grad_fn)|$)", re.DOTALL)
 
 
-class Sighting(NamedTuple):
+class Scanned(NamedTuple):
+    """Some blocks of one site, and the holder that a scan found for them."""
+
     holder: Holder
     sample: Sample
     time_ns: int
@@ -42,12 +44,12 @@ class GraphGrowth(NamedTuple):
 class Scans:
     def __init__(self, trace: Trace, process: int) -> None:
         self._notes = notes_of(trace, Holder, process)
-        self.sightings: dict[int, list[Sighting]] = defaultdict(list)  # by site, oldest first
+        self.by_site: dict[int, list[Scanned]] = defaultdict(list)  # oldest first
         for note in self._notes:
             for sample in note.data.piles:
                 known = isinstance(sample.site, Site) and sample.serials
                 if known and (site := trace.sites.find(sample.site)) > 0:
-                    self.sightings[site].append(Sighting(note.data, sample, note.time_ns))
+                    self.by_site[site].append(Scanned(note.data, sample, note.time_ns))
 
     def growing_graphs(self, step_ends: Column, min_steps: int) -> Iterator[GraphGrowth]:
         """A graph is the same one in two scans if it has the same holder and oldest node."""

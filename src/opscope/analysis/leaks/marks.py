@@ -90,7 +90,7 @@ def _finding(
     first = rows[0]
     size = int(blocks.size[rows].sum())
     a, b, c = (names[position % len(names)] for position in range(3))
-    sightings = scans.sightings.get(int(blocks.site[first]), [])
+    scanned = scans.by_site.get(int(blocks.site[first]), [])
     rank = trace.processes[blocks.process[first]].rank
     return Finding(
         kind="leak",
@@ -100,7 +100,7 @@ def _finding(
         ranks=[] if rank is None else [rank],
         location=place(frame),
         related=related(("freed later", trace.sites[blocks.free_site[first]].location)),
-        holder=sightings[-1].holder.path if sightings else None,
+        holder=scanned[-1].holder.path if scanned else None,
         bytes=size,
         remedy=f"drop the last reference to it before mark {c}",
         device=trace.strings[blocks.device[first]],

@@ -11,6 +11,7 @@ from opscope.analysis.leaks.history import History
 from opscope.analysis.leaks.holders import is_fed_by_user, store_frame
 from opscope.analysis.timeline import Timeline
 from opscope.common.paths import Owner, owner
+from opscope.trace.model import Trace
 from opscope.trace.sites import Frame
 
 # Shares of the peak that unread memory must reach if it does not last, or an inner loop makes it.
@@ -37,14 +38,18 @@ def verdicts(history: History) -> list[Verdict]:
         elif cause.growths and _grows_enough(history, cause):
             if not cause.purpose and not cause.pinned and _is_one_calls_result(history, cause):
                 cause.purpose = Purpose("a library gathers it as the result of one call")
-            judge = _why_no_advice if cause.purpose else _why_no_warning
-            found.append(Verdict(cause, judge(history, cause)))
+            why_none = _why_no_advice if cause.purpose else _why_no_warning
+            found.append(Verdict(cause, why_none(history, cause)))
     return _join_views(found)
 
 
+def device_of(trace: Trace, cause: Cause) -> str | None:
+    """None for a graph that holds no tensor."""
+    return trace.strings[trace.blocks.device[cause.growths[0].rows[0]]] if cause.growths else None
+
+
 def timeline_of(history: History, cause: Cause) -> Timeline:
-    trace = history.trace
-    return history.context.timelines[trace.strings[trace.blocks.device[cause.growths[0].rows[0]]]]
+    return history.context.timelines[device_of(history.trace, cause) or ""]
 
 
 def lasts(history: History, cause: Cause) -> bool:

@@ -13,10 +13,11 @@ KINDS = ("oom", "crash")
 
 
 def find(context: Context) -> list[Finding]:
-    ooms, starved = find_ooms(context.trace)
+    trace = context.trace
+    ooms, out_of_memory = find_ooms(trace)
     for oom in ooms:
         spikes.add_to_oom(context, oom)
-    found = ooms + find_crashes(context.trace, starved) + find_device_faults(context.trace, starved)
+    found = ooms + find_crashes(trace, out_of_memory) + find_device_faults(trace, out_of_memory)
     return fold(found, lambda f: (f.kind, f.severity, f.location, f.op))
 
 

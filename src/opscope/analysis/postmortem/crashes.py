@@ -32,8 +32,8 @@ _DESCRIPTIONS = {
 }
 
 
-def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
-    """`starved` are the processes whose end a failed allocation explains."""
+def find_crashes(trace: Trace, out_of_memory: set[int]) -> list[Finding]:
+    """`out_of_memory` has the processes that a failed allocation ended."""
     if "endings" not in trace.features:
         return []
     in_flight = np.flatnonzero(trace.ops.end_ns == NEVER)
@@ -54,7 +54,7 @@ def find_crashes(trace: Trace, starved: set[int]) -> list[Finding]:
         status = process.exit_status
         name = signal_name(-status) if status and status < 0 else None
         abrupt = name or (process.state == "died" and status != 0)
-        if not abrupt or name in _NO_CRASH or number in starved:
+        if not abrupt or name in _NO_CRASH or number in out_of_memory:
             continue
         if name not in _FAULTS and stopped.get(number) and raised(trace, number):
             continue  # its exception ended it, and its launcher only hurried it along

@@ -21,13 +21,13 @@ _FAULTS = {
 }
 
 
-def find_device_faults(trace: Trace, starved: set[int]) -> list[Finding]:
-    """`starved` are the processes whose end a failed allocation explains."""
+def find_device_faults(trace: Trace, out_of_memory: set[int]) -> list[Finding]:
+    """`out_of_memory` has the processes that a failed allocation ended."""
     findings = []
     for number, process in enumerate(trace.processes):
         error = raised(trace, number)
         # A launcher quotes its child's exception.
-        if not error or number in starved or "Traceback" in error.message:
+        if not error or number in out_of_memory or "Traceback" in error.message:
             continue
         variable = next((v for v, words in _FAULTS.items() if words.search(error.message)), None)
         if variable:

@@ -32,7 +32,7 @@ _REMEDIES = {
 
 def find_ooms(trace: Trace) -> tuple[list[Finding], set[int]]:
     """The findings, and the processes that a failed allocation ended."""
-    ooms, findings, starved = trace.ooms, [], set()
+    ooms, findings, out_of_memory = trace.ooms, [], set()
     for process in range(len(trace.processes)):
         rows = np.flatnonzero(ooms.process == process)
         rows = rows[np.argsort(ooms.time_ns[rows], kind="stable")].tolist()
@@ -48,8 +48,8 @@ def find_ooms(trace: Trace) -> tuple[list[Finding], set[int]]:
         if error and fatal is None:
             findings.append(_raised_only(trace, process, error))
         if error or fatal is not None:
-            starved.add(process)
-    return findings, starved
+            out_of_memory.add(process)
+    return findings, out_of_memory
 
 
 def _is_about_memory(error: Raised) -> bool:
@@ -103,7 +103,8 @@ def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Findin
     )
     live = add_live(finding, trace, process, int(ooms.time_ns[row]))
     request = f"A request for {format_bytes(size)}" if size else "A request"
-    during = f" in {finding.op}" * bool(finding.op) + f" (backward, {site.node})" * bool(site.node)
+    during = f" in {finding.op}" if finding.op else ""
+    during += f" (backward, {site.node})" if site.node else ""
     sentences = [
         f"{request} on {finding.device} failed{during}, with {format_bytes(live.size)} live."
     ]
@@ -144,7 +145,7 @@ def _raised_only(trace: Trace, process: int, error: Raised) -> Finding:
     live = add_live(finding, trace, process, _last_busy_ns(trace, process, error.time_ns))
     said = error.message.partition("\n")[0][:200]
     finding.message = (
-        f"The program raised {error.type}{f' ({said})' * bool(said)}, with"
+        f"The program raised {error.type}{f' ({said})' if said else ''}, with"
         f" {format_bytes(live.size)} of tensors live."
     )
     finding.remedy = _remedy(finding.bytes, live)

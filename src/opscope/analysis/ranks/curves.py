@@ -30,7 +30,7 @@ class Sum(NamedTuple):
 class _Stored(NamedTuple):
     offset: int
     rows: int
-    landmarks: Column
+    stride_times: Column  # the first time of each stride
 
 
 class CurveStore:
@@ -52,7 +52,7 @@ class CurveStore:
         if key not in self:
             return 0
         curve = self._curves[key]
-        start = (int(np.searchsorted(curve.landmarks, time_ns, "right")) - 1) * _STRIDE
+        start = (int(np.searchsorted(curve.stride_times, time_ns, "right")) - 1) * _STRIDE
         return int(self._read(curve, start, start + _STRIDE).at(time_ns))
 
     def add_up(self, keys: Sequence[Hashable], span: tuple[int, int]) -> Sum:
@@ -75,14 +75,14 @@ class CurveStore:
         """The times and changes of level of all `curves`, in consecutive spans of time."""
         if not curves:
             return
-        landmarks = np.sort(np.concatenate([curve.landmarks for curve in curves]))
+        stride_times = np.sort(np.concatenate([curve.stride_times for curve in curves]))
         positions, levels = [0] * len(curves), [0] * len(curves)
-        upcoming = np.array([curve.landmarks[0] for curve in curves])
-        for limit in [*landmarks[self._strides :: self._strides].tolist(), NEVER]:
+        upcoming = np.array([curve.stride_times[0] for curve in curves])
+        for limit in [*stride_times[self._strides :: self._strides].tolist(), NEVER]:
             times, changes = [], []
             for number in np.flatnonzero(upcoming < limit).tolist():
                 curve = curves[number]
-                stop = int(np.searchsorted(curve.landmarks, limit)) * _STRIDE + 1
+                stop = int(np.searchsorted(curve.stride_times, limit)) * _STRIDE + 1
                 piece = self._read(curve, positions[number], stop)
                 taken = int(np.searchsorted(piece.times, limit))
                 times.append(piece.times[:taken].copy())

@@ -172,9 +172,8 @@ class _SharedPeak:
     def result(self) -> Device:
         device = self._device
         explained = self._divisions["by_category"].total()
-        device.peak_allocated_bytes = max(
-            device.peak_allocated_bytes, explained
-        )  # if it was folded
+        # The curve of a folded rank lacked its short-lived blocks.
+        device.peak_allocated_bytes = max(device.peak_allocated_bytes, explained)
         if unexplained := device.peak_allocated_bytes - explained:
             self._lines.add([LineBytes("", 0, unexplained)])  # a rank could not be read again
             for name, unknown in _UNKNOWN_IN.items():

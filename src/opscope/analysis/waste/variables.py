@@ -200,9 +200,8 @@ class Aliases:
             return self.of(others)
         if not mentions or not self._usage.read.isdisjoint(lines_of(reader)):
             return []
-        if any(_called_name(part) in _VALUE_ONLY for part in reader.parts) and self._touched(
-            reader
-        ):
+        takes_a_value = any(_called_name(part) in _VALUE_ONLY for part in reader.parts)
+        if takes_a_value and self._touched(reader):
             return []
         certain = self._touched(reader) or not all(map(_is_part, mentions))
         certain &= not self._ran_operators_on_others(reader)

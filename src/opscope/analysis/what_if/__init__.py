@@ -40,15 +40,15 @@ def what_if(context: Context, findings: Sequence[Finding]) -> list[WhatIf]:
         return []
     failures = np.flatnonzero(trace.ooms.device == trace.strings.find(device))
     # No batch is small enough for a leak.
-    starved = oom and len(failures) and not any(finding.kind == "leak" for finding in findings)
-    failed = int(failures[-1]) if starved else None
-    room = timelines[device].peak if starved else 0  # that much did fit
-    trains = starved or runs_backward(trace)
+    leaks = any(finding.kind == "leak" for finding in findings)
+    failed = int(failures[-1]) if oom and len(failures) and not leaks else None
+    room = 0 if failed is None else timelines[device].peak  # that much did fit
+    trains = failed is not None or runs_backward(trace)
     results = []
     if trains and (trace.blocks.category == trace.strings.find("activation")).any():
         job = Training(trace, device, timelines[device].peak_ns, failed)
         results = _try_changes(job, device, context.options.of(Thresholds).budget or room)
-    if oom and starved and "endings" in trace.features:
+    if oom and failed is not None and "endings" in trace.features:
         _advise(oom, results, room, trace.processes[trace.ooms.process[failed]])
     return results
 
@@ -56,11 +56,11 @@ def what_if(context: Context, findings: Sequence[Finding]) -> list[WhatIf]:
 def _try_changes(job: Training, device: str, budget: int) -> list[WhatIf]:
     before = max(_replay(job, []).peak, 1)
     found = [(change, _replay(job, [change])) for each in CHANGES if (change := each(job))]
+    # Of two that save about as much, the easier comes first.
+    ranked = sorted(found, key=lambda pair: (round(pair[1].peak / before, 2), pair[0].trouble))
     results = [
         _result(job, device, [change], curve, before)
-        for change, curve in sorted(
-            found, key=lambda f: (round(f[1].peak / before, 2), f[0].trouble)
-        )
+        for change, curve in ranked
         if curve.peak <= before * (1 - _LEAST_SAVING)
     ]
     changes = [change for change, _ in found]

@@ -63,11 +63,8 @@ class Training:
         blocks = replace(
             blocks, free_ns=np.where(blocks.free_ns < oom.time_ns, blocks.free_ns, NEVER)
         )
-        kind = (
-            "temporary"
-            if self.backward[oom.site[0]] or self.in_optimizer[oom.site[0]]
-            else "activation"
-        )
+        site = oom.site[0]
+        kind = "temporary" if self.backward[site] or self.in_optimizer[site] else "activation"
         request = Blocks(oom.size.clip(0), alloc_ns=oom.time_ns, site=oom.site, op=oom.op)
         category = np.array([self.trace.strings.add(kind)])
         return Blocks.concatenate([blocks, replace(request, category=category)])
@@ -81,12 +78,8 @@ class Training:
     @cached_property
     def in_optimizer(self) -> Column:
         """A mask of the sites."""
-        return np.array(
-            [
-                any("/torch/optim/" in frame.file for frame in site.stack)
-                for site in self.trace.sites
-            ]
-        )
+        stacks = (site.stack for site in self.trace.sites)
+        return np.array([any("/torch/optim/" in frame.file for frame in each) for each in stacks])
 
     @cached_property
     def accesses(self) -> Accesses:

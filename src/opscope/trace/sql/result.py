@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
+from opscope.common.units import counted
 from opscope.trace.sql.database import explained
 from opscope.trace.table import Column
 
@@ -73,7 +74,7 @@ class Rows:
 
     def _footer(self) -> str:
         shown = f"first {_PREVIEW} of " if len(self) > _PREVIEW else ""
-        return f"({shown}{len(self):,} row{'' if len(self) == 1 else 's'})"
+        return f"({shown}{counted(len(self), 'row')})"
 
     def _select(self, columns: Sequence[str]) -> DuckDBPyRelation:
         selected = []
