@@ -81,6 +81,7 @@ def test_flag_overrides_the_file(tmp_path):
     [
         ("[tool.opscope]\nmin_savings = 0.1", "unknown field `min_savings`"),
         ("[tool.opscope]\nmin_saving = 2", "min_saving"),
+        ('[tool.opscope]\nleak_min_bytes = "lots"', "`leak_min_bytes`"),
         ('[tool.opscope]\nsuppress = [{kind = "leek"}]', "unknown kind 'leek'"),
         ("[tool.opscope", "not valid TOML"),
     ],

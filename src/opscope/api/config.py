@@ -40,7 +40,12 @@ def _read_table(file: Path) -> dict[str, Any]:
 
 
 def _convert(values: dict[str, Any], source: str) -> Options:
-    values = {key: parse_bytes(v) if _is_size(key) else v for key, v in values.items()}
+    values = dict(values)
+    for key in filter(_is_size, values):
+        try:
+            values[key] = parse_bytes(values[key])
+        except OpscopeError as error:
+            raise OpscopeError(f"in {source}, `{key}`: {error}") from None
     suppress = values.pop("suppress", ())
     if unknown := sorted(values.keys() - THRESHOLDS.keys()):
         known = ", ".join([*THRESHOLDS, "suppress"])
