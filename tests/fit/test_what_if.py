@@ -50,6 +50,18 @@ def test_a_budget_gets_the_cheapest_set(measured, model):
     assert "What if" not in cli_here("report", folder / f"{model}-deep").stdout
 
 
+def test_a_budget_in_the_configuration_is_answered_too(measured, tmp_path):
+    folder, peaks = measured
+
+    def shown(budget):
+        (tmp_path / "pyproject.toml").write_text(f"[tool.opscope]\nbudget = {budget}")
+        return cli_here("report", folder / "Handwritten-deep", cwd=tmp_path).stdout
+
+    assert "(the cheapest that fits)" in shown(peaks["Handwritten-deep-checkpoint+accumulate"])
+    assert "No set of the changes" in shown(1024)
+    assert "What if" not in shown(2**40)
+
+
 STARVED = """
     import resource, torch
     from torch import nn

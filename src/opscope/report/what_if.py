@@ -14,8 +14,9 @@ _SHOWN = 3
 
 
 def render_what_if(report: Report, asked: bool, full: bool) -> Iterator[RenderableType]:
-    """Unasked, they are shown only to a job that died for want of memory."""
-    if not (asked or any(f.kind == "oom" and f.severity == "error" for f in report.findings)):
+    """Unasked, they are shown to a job that ran out of memory, or is over a budget they meet."""
+    ran_out = any(f.kind == "oom" and f.severity == "error" for f in report.findings)
+    if not (asked or ran_out or any(each.cheapest_that_fits for each in report.what_if)):
         return
     if not report.what_if:
         if asked:

@@ -10,7 +10,7 @@ from opscope.cli.outputs import check_output, open_output
 from opscope.cli.progress import progress
 from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
-from opscope.common.units import format_bytes, parse_bytes
+from opscope.common.units import format_bytes
 
 if TYPE_CHECKING:
     from opscope.analysis.results import Report
@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
             with open_output(args.html) as stream:
                 stream.write(render_page(report, analysis.overviews(), args.source))
-    if args.budget:
-        report.caveats += _unmet_budget(report, parse_bytes(args.budget))
+    if budget := options.thresholds.get("budget"):
+        report.caveats += _unmet_budget(report, budget)
     if args.json:
         from opscope.report.json import to_json
 
