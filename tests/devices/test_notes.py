@@ -5,7 +5,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from opscope.analysis.fragmentation import explain_oom
+from opscope.analysis.fragmentation.oom_causes import explain_oom
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
 from opscope.log.notes.devices import Attached, OomDetail, PrivateSegment, Workspace

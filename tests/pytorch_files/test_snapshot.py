@@ -7,7 +7,7 @@ import random
 import pytest
 from support import cli_here
 
-from opscope.analysis.fragmentation import explain_oom
+from opscope.analysis.fragmentation.oom_causes import explain_oom
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
 from opscope.common.errors import OpscopeError

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from opscope.analysis.categories import categorise, categorise_by_phase
+from opscope.analysis.categories import categorise
+from opscope.analysis.categories.inference import categorise_inference
 from opscope.analysis.phases import assign_phases
 from opscope.analysis.shared_memory import mark_inherited
 from opscope.analysis.steps import SAME_LOOP, infer_steps
@@ -41,7 +42,7 @@ def complete(trace: Trace) -> Trace:
         mark_inherited(trace)
         categorise(trace)
         assign_phases(trace)
-        categorise_by_phase(trace)
+        categorise_inference(trace)
     elif "stacks" in trace.features:
         assign_phases(trace)
     return trace

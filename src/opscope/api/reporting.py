@@ -1,16 +1,13 @@
-"""From a path to its report and its page, and from two paths to their comparison."""
+"""From a path to its report and its page."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from opscope.analysis.diff.compare import Comparison, compare
-from opscope.analysis.diff.window import window
-from opscope.analysis.divergence.compare import compare_values
 from opscope.analysis.options import Options
 from opscope.analysis.overview.build import MOST_BLOCKS, overview, ranks_to_show
 from opscope.analysis.overview.payload import Overview
@@ -20,67 +17,25 @@ from opscope.analysis.ranks.attempts import (
     analyse_rank,
     curves_of,
     explain_moments,
-    folded_spans,
 )
 from opscope.analysis.ranks.curves import Curves, CurveStore
 from opscope.analysis.ranks.devices import JobDevices
 from opscope.analysis.ranks.job import job_report
 from opscope.analysis.results import Report
 from opscope.analysis.summary import summarise
-from opscope.api.jobs import Job, Spans, load_rank, open_path
-from opscope.api.loading import load_trace
+from opscope.api.jobs import Job, open_path
 from opscope.api.runners import Runner
 from opscope.common.errors import OpscopeError
 from opscope.trace.model import Trace
 from opscope.trace.table import Column
 
 _CURVE_BYTES_IN_MEMORY = 2**22
-_COMPARED_OPS = 1_500_000  # of a long run, whose values need every operator
 
 
 def report_path(
     path: str | os.PathLike[str], options: Options, scheduler: str | None = None
 ) -> Report:
     return analyse(open_path(path), options, scheduler).report
-
-
-def compare_paths(
-    a: str, b: str, steps: tuple[int, int] | None, rank: int | None, exact: bool = False
-) -> Comparison:
-    if a == b:
-        first = second = _load_side(a, steps or (), rank)
-    else:
-        first, second = (
-            _load_side(a, (steps or ())[:1], rank),
-            _load_side(b, (steps or ())[1:], rank),
-        )
-    comparison = compare(first, second, steps)
-    diff = comparison.diff
-    diff.rank = rank
-    if outcome := compare_values(first, second, steps, exact):
-        diff.divergence, diff.values, caveats = outcome
-        diff.caveats += caveats
-    return comparison
-
-
-def _load_side(path: str, steps: Sequence[int], rank: int | None) -> Trace:
-    """A long recording is read again if one of `steps` was folded, now that its times are known."""
-
-    def load(detail: Spans = ()) -> Trace:
-        return load_trace(path, True, detail) if rank is None else load_rank(path, rank, detail)
-
-    trace = load()
-    if not steps and "values" in trace.features and folded_spans(trace):
-        begin_ns, end_ns = folded_spans(trace)[0][0], trace.span()[1]
-        share = _COMPARED_OPS / max(int(trace.omitted_ops.calls.sum()), _COMPARED_OPS)
-        del trace
-        return load([(begin_ns, begin_ns + int((end_ns - begin_ns) * share))])
-    windows = [window(trace, step) for step in steps]
-    if not any(each.folded for each in windows):
-        return trace
-    detail = [(each.begin_ns, each.end_ns) for each in windows]
-    del trace, windows
-    return load(detail)
 
 
 def analyse(
@@ -98,7 +53,7 @@ class TraceAnalysis:
     def __init__(self, trace: Trace, options: Options) -> None:
         self._trace, self._own = trace, summarise(trace, options)
         self.report = self._own
-        if folded_spans(trace):  # its blocks are not numbered as those of SQL are
+        if trace.folded_spans():  # its blocks are not numbered as those of SQL are
             findings = [replace(finding, blocks=[]) for finding in self._own.findings]
             self.report = replace(self._own, findings=findings)
         ranks = {p.rank for p in trace.processes if p.rank or (p.world_size or 0) > 1}

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from opscope.analysis.fragmentation import explain_oom
+from opscope.analysis.fragmentation.oom_causes import explain_oom
 from opscope.analysis.postmortem.endings import Live, Raised, add_live, raised
 from opscope.analysis.results import Finding, place, related
 from opscope.common.units import format_bytes, parse_bytes

@@ -84,10 +84,6 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
     return result, curves_of(trace, ["cpu"]) | _host_curves(trace)
 
 
-def folded_spans(trace: Trace) -> list[tuple[int, int]]:
-    return trace.folded_spans()
-
-
 def job_span(results: Results) -> tuple[int, int]:
     begins, ends = zip(*(result.span for result in results.values()), strict=True)
     return min(begins), max(ends)

@@ -2,7 +2,7 @@
 
 Only what is live and unused at the peak can lower it, so the search starts there (holders.py) and
 widens to the like blocks of every step (lifetimes.py). Each fix (late_free.py, early_alloc.py and
-idle.py) is checked against the user's source (edits.py), and the timeline is replayed with it.
+idle.py) is checked against the user's source (edits/), and the timeline is replayed with it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ from opscope.analysis.waste.holders import find_candidates, members
 from opscope.analysis.waste.idle import set_aside
 from opscope.analysis.waste.late_free import free_sooner
 from opscope.analysis.waste.lifetimes import Lifetimes, used_unobserved
-from opscope.analysis.waste.program import Program, Sites
+from opscope.analysis.waste.program import Program
+from opscope.analysis.waste.sites import Sites
 from opscope.analysis.waste.source import Source
 from opscope.analysis.waste.variables import Unproven
 from opscope.analysis.waste.wording import describe

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from opscope.analysis.timeline import Timeline
-from opscope.analysis.waste import edits
-from opscope.analysis.waste.fixes import Fix, Savings, has_source, may_draw_random
+from opscope.analysis.waste.edits.moving import move
+from opscope.analysis.waste.fixes import Fix, Savings, may_draw_random
 from opscope.analysis.waste.holders import Contents
 from opscope.analysis.waste.lifetimes import Lifetimes
-from opscope.analysis.waste.program import on
+from opscope.analysis.waste.sites import is_on
 from opscope.analysis.waste.source import Source
 from opscope.analysis.waste.variables import Unproven
 from opscope.log.codes import Role
@@ -45,11 +45,11 @@ def allocate_later(
     moved, ready = _movable_from(life, one, int(start[one])), int(life.ready[one])
     lines = [program.line(at, depth) for at in (moved, ready)]
     next_use, plan = program.line(int(first[one]), depth), None
-    if depth >= 0 and has_source(source, life.holder.line):
-        plan = edits.move(source, lines[0], lines[1], next_use)
+    if depth >= 0 and source.has(life.holder.line):
+        plan = move(source, lines[0], lines[1], next_use)
         assert plan.target
         target = {(plan.target.scope.file, line) for line in plan.target.span}
-        reached = program.next_statement(life.ready, depth, lambda at: on(target, at[-1:]))
+        reached = program.next_statement(life.ready, depth, lambda at: is_on(target, at[-1:]))
         start = np.minimum(start, reached)
 
     end = np.where(used, program.begin_ns[start], life.alloc_ns)

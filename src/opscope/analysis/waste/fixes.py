@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opscope.analysis.timeline import Timeline, replay
-from opscope.analysis.waste.edits import Plan
+from opscope.analysis.waste.edits.plans import Plan
 from opscope.analysis.waste.lifetimes import Lifetimes
 from opscope.analysis.waste.program import Program
-from opscope.analysis.waste.source import Source
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
 
@@ -59,10 +58,6 @@ class Fix:
     last_op: int = -1  # positions of the operators
     next_op: int = -1
     waited_ops: int = 0
-
-
-def has_source(source: Source, frame: Frame | None) -> bool:
-    return bool(frame and source.module(frame.file))
 
 
 def may_draw_random(program: Program, begin: int, end: int) -> bool:

@@ -9,7 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from opscope.analysis.waste.program import Program, Stack, shared_depth
+from opscope.analysis.waste.program import Program
+from opscope.analysis.waste.sites import Stack, shared_depth
 from opscope.analysis.waste.source import Source
 from opscope.common.paths import Owner, owner
 from opscope.log.codes import Origin

@@ -7,8 +7,10 @@ from contextlib import suppress
 import numpy as np
 
 from opscope.analysis.timeline import in_detail, replay
-from opscope.analysis.waste import edits
-from opscope.analysis.waste.fixes import Fix, Savings, has_source, may_draw_random
+from opscope.analysis.waste.edits.autograd import clear_gradients
+from opscope.analysis.waste.edits.moving import allocate_when_needed, check_all_uses_ran
+from opscope.analysis.waste.edits.plans import Plan
+from opscope.analysis.waste.fixes import Fix, Savings, may_draw_random
 from opscope.analysis.waste.holders import IDLE_STEPS, Contents
 from opscope.analysis.waste.lifetimes import Lifetimes
 from opscope.analysis.waste.program import Program
@@ -67,16 +69,16 @@ def set_aside(life: Lifetimes, source: Source, peak_ns: int, idle_ops: int) -> F
     fix.last_use = program.line(fix.last_op, holder.depth)
     fix.next_use = program.line(fix.next_op, holder.depth)
     fix.waited_ops = int(waited[shown])
-    if holder.depth >= 0 and has_source(source, holder.line):
+    if holder.depth >= 0 and source.has(holder.line):
         usage = life.usage(live)
-        fix.plan = edits.set_aside(source, usage, holder.line)
+        check_all_uses_ran(source, usage, holder.line)
+        fix.plan = Plan()
         if overwritten[shown]:
             fix.cause = "unused"
+            first, last = life.made_first[live[0]], life.made_last[live[0]]
             with suppress(Unproven):
-                if not may_draw_random(
-                    program, life.made_first[live[0]], life.made_last[live[0]] + 1
-                ):
-                    fix.plan = edits.allocate_when_needed(source, usage, holder.line, fix.next_use)
+                if not may_draw_random(program, first, last + 1):
+                    fix.plan = allocate_when_needed(source, usage, holder.line, fix.next_use)
                     fix.cause = "overwritten"
     return fix if long[shown] or fix.cause == "overwritten" else None
 
@@ -120,8 +122,8 @@ def _zeroed_gradients(life: Lifetimes, source: Source, peak_ns: int) -> Fix | No
         return None
     fix = Fix("idle", "zeros", life, savings, block[now], last_op=int(position[now[0]]))
     fix.last_use = next(reversed(program.stack(fix.last_op)), None)
-    if has_source(source, fix.last_use):
-        edits.clear_gradients(source, fix.last_use, None)  # only to check that none is read
+    if source.has(fix.last_use):
+        clear_gradients(source, fix.last_use, None)  # only to check that none is read
     return fix
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from opscope.analysis.waste import edits
-from opscope.analysis.waste.fixes import Fix, Savings, has_source
+from opscope.analysis.waste.edits.autograd import clear_gradients, without_graph
+from opscope.analysis.waste.edits.ownership import check_not_cached
+from opscope.analysis.waste.edits.releasing import release
+from opscope.analysis.waste.fixes import Fix, Savings
 from opscope.analysis.waste.holders import Contents
 from opscope.analysis.waste.lifetimes import Lifetimes
-from opscope.analysis.waste.program import lines_in, on
+from opscope.analysis.waste.sites import is_on, lines_in
 from opscope.analysis.waste.source import Source
 from opscope.trace.model import NEVER
 from opscope.trace.table import Column
@@ -20,7 +22,7 @@ def free_sooner(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     if life.is_trained_model():
         return None
     if holder.contents == Contents.GRADIENT:
-        return _clear_gradients(life, source, peak_ns)
+        return _free_gradients(life, source, peak_ns)
     if life.in_unused_graph(peak_ns) and (fix := _drop_graph(life, source, peak_ns)):
         return fix
     last = program.statements(life.last_use, holder.depth)[1].copy()
@@ -28,7 +30,7 @@ def free_sooner(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     if holder.contents == Contents.TENSOR:
         superseded, turn_ends = life.superseded()
         last[superseded] = np.minimum(last[superseded], turn_ends)
-    checked = holder.depth >= 0 and has_source(source, holder.line)
+    checked = holder.depth >= 0 and source.has(holder.line)
     fix = _free_after(life, last, peak_ns, trust_source=checked)
     if not fix or not checked:
         return fix
@@ -37,15 +39,17 @@ def free_sooner(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     usage = life.usage(fix.chosen if len(fix.chosen) else np.array([one]))
     made = program.sites.stack(life.site[one])[holder.depth :]
     if fix.ending == "never":
-        edits.check_not_cached(source, usage, made[1:])
+        check_not_cached(source, usage, made[1:])
     freeing = program.sites.stack(life.free_site[life.ended_like(one)])[holder.depth :]
     freed = freeing[0] if freeing else None
     collected = fix.ending == "collector"
-    fix.plan = plan = edits.release(source, usage, holder.line, fix.last_use, freed, collected)
+    fix.plan = plan = release(source, usage, holder.line, fix.last_use, freed, collected)
     savings = fix.savings
     if plan.after:  # the memory goes once the program is past the lines that hold it
-        past = program.next_statement(last, holder.depth, lambda at: not on(plan.holding, at[-1:]))
-        if not on(plan.holding, made[:1]):
+        past = program.next_statement(
+            last, holder.depth, lambda at: not is_on(plan.holding, at[-1:])
+        )
+        if not is_on(plan.holding, made[:1]):
             past[superseded] = last[superseded] + 1
         savings.begin_ns = np.maximum(savings.begin_ns, program.end_ns(past - 1))
         if program.cut_short:
@@ -57,13 +61,13 @@ def free_sooner(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
 
     # A block that some other line uses has a reference that the source does not show.
     known = lines_in([(holder.line,)] if holder.line else []) | plan.reading
-    elsewhere = ~program.sites.where(lambda stack: on(known, stack)) & ~program.sites.backward
+    elsewhere = ~program.sites.where(lambda stack: is_on(known, stack)) & ~program.sites.backward
     reached = ~np.isin(program.rows(life.maker), program.opaque_ops)  # not a wrapper's part
     reached[life.use_of[elsewhere[program.site(life.uses.position)]]] = False
     return _only(fix, reached, peak_ns)
 
 
-def _clear_gradients(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
+def _free_gradients(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     program, sites = life.program, life.program.sites
     last = program.statements(life.last_use, life.holder.depth)[1]
     if not (fix := _free_after(life, last, peak_ns)):
@@ -73,8 +77,8 @@ def _clear_gradients(life: Lifetimes, source: Source, peak_ns: int) -> Fix | Non
     goes_on = on_line[program.site(life.uses.position)] & (life.use_last < last[life.use_of])
     if (goes_on & cleared[life.use_of]).any():
         return None  # they accumulate across that line
-    if has_source(source, fix.last_use):
-        fix.plan = edits.clear_gradients(source, fix.last_use, fix.freed)
+    if source.has(fix.last_use):
+        fix.plan = clear_gradients(source, fix.last_use, fix.freed)
     cleared |= life.free_ns == NEVER
     return _only(fix, cleared & on_line[program.site(life.last_use)], peak_ns)
 
@@ -152,7 +156,7 @@ def _drop_graph(life: Lifetimes, source: Source, peak_ns: int) -> Fix | None:
     if not fix or not len(_only(fix, inner, peak_ns).chosen):
         return None
     fix.cause, fix.last_use, fix.freed = "graph", None, None
-    if has_source(source, holder.line):
+    if source.has(holder.line):
         calls = program.sites.stack(life.site[fix.chosen[0]])[: holder.depth + 1]
-        fix.plan = edits.without_graph(source, calls)
+        fix.plan = without_graph(source, calls)
     return fix

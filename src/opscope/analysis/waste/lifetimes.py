@@ -8,7 +8,8 @@ import numpy as np
 
 from opscope.analysis.unobserved import escaped_blocks, saves
 from opscope.analysis.waste.holders import Contents, Holder
-from opscope.analysis.waste.program import Program, Sites, Uses
+from opscope.analysis.waste.program import Program, Uses
+from opscope.analysis.waste.sites import Sites
 from opscope.analysis.waste.variables import Usage
 from opscope.log.codes import Origin, Role
 from opscope.log.notes.uses import OftenSaved

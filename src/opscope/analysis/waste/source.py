@@ -30,6 +30,9 @@ class Source:
             self._modules[file] = _parse(self.files[file]) if file in self.files else None
         return self._modules[file]
 
+    def has(self, frame: Frame | None) -> bool:
+        return bool(frame and self.module(frame.file))
+
     def scopes(self) -> Iterator[Scope]:
         for module in filter(None, map(self.module, self.files)):
             yield from module.walk()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opscope.analysis.waste.flow import Scope, Statement, readers
-from opscope.analysis.waste.program import Lines
+from opscope.analysis.waste.sites import Lines
 from opscope.analysis.waste.source import Source
 from opscope.analysis.waste.syntax import ANY_ATTRIBUTE, key, parent_of, path, targets
 

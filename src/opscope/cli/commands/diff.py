@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opscope.api.reporting import compare_paths
+    from opscope.api.comparing import compare_paths
     from opscope.report.diff import print_diff, write_csv
 
     steps = _steps(args.steps)
