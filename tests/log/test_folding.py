@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from support import python, write_program
 
+from opscope.analysis.detail import allocations_between, in_detail
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
-from opscope.analysis.timeline import allocated, allocations_between, envelope, in_detail
+from opscope.analysis.timeline import allocated, envelope
 from opscope.api.loading import load_trace
 from opscope.log.reader import process
 from opscope.log.reader.stream import volume_traces

@@ -18,11 +18,12 @@ from support import cli, cli_here, python, write_program
 
 import opscope
 from opscope.analysis.options import Options
+from opscope.analysis.outline import Outline
 from opscope.analysis.ranks import attempts
 from opscope.analysis.ranks.curves import CurveStore
 from opscope.analysis.ranks.deaths import Blame, Death, order_deaths
 from opscope.analysis.summary import summarise
-from opscope.analysis.timeline import Outline, accumulate
+from opscope.analysis.timeline import accumulate
 from opscope.api import jobs
 from opscope.api.loading import load_trace
 from opscope.api.reporting import analyse, report_path

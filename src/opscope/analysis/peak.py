@@ -7,17 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from opscope.analysis.breakdown import breakdown_at
+from opscope.analysis.detail import steps_in_detail
+from opscope.analysis.outline import Outline
 from opscope.analysis.results import Device, StepRatio, place
 from opscope.analysis.steps import main_steps
-from opscope.analysis.timeline import (
-    Outline,
-    Timeline,
-    counted_blocks,
-    envelope,
-    reported,
-    reserved,
-    steps_in_detail,
-)
+from opscope.analysis.timeline import Timeline, counted_blocks, envelope, reported, reserved
 from opscope.log.codes import Origin
 from opscope.trace.hosts import hardware_of
 from opscope.trace.lookup import op_name, step_at

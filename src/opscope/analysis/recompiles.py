@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from opscope.analysis.context import Context
 from opscope.analysis.options import threshold
-from opscope.analysis.results import Finding, fold, place, related
+from opscope.analysis.results import Finding, one_per_cause, place, related
 from opscope.common.paths import Owner, owner
 from opscope.common.units import counted, format_bytes, format_duration
 from opscope.log.notes.compiling import Compilation
@@ -57,11 +57,11 @@ def find(context: Context) -> list[Finding]:
         latest.get(function, []).append(note)
     found = [_finding(trace, own) for own in by_guard.values() if _keeps_on(trace, own, least)]
     found.sort(key=lambda finding: -finding.evidence["recompiles"])
-    return fold(found, lambda finding: finding.location)
+    return one_per_cause(found, lambda finding: finding.location)
 
 
 def blind_spots(context: Context) -> dict[str, str]:
-    if "endings" in context.trace.features:
+    if context.trace.is_recording:
         return {}
     return {"recompile": "only a recording made by opscope tells what was compiled"}
 

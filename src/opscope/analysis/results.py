@@ -66,7 +66,9 @@ class Finding(Struct, kw_only=True):
 MAX_FINDING_BLOCKS = 200
 
 
-def fold(findings: Iterable[Finding], cause: Callable[[Finding], Hashable]) -> list[Finding]:
+def one_per_cause(
+    findings: Iterable[Finding], cause: Callable[[Finding], Hashable]
+) -> list[Finding]:
     """The first finding of each cause, with the ranks of them all: processes run the same code."""
     firsts: dict[Hashable, Finding] = {}
     for finding in findings:

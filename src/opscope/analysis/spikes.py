@@ -10,13 +10,14 @@ import numpy as np
 from msgspec import Struct
 
 from opscope.analysis.context import Context
+from opscope.analysis.detail import steps_in_detail
 from opscope.analysis.options import threshold
 from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, place, related
 from opscope.analysis.steps import main_steps
-from opscope.analysis.timeline import envelope, live_blocks, steps_in_detail
+from opscope.analysis.timeline import envelope, live_blocks
 from opscope.common.units import format_bytes
 from opscope.trace.columns import group_ids, repeats, runs
-from opscope.trace.lookup import at_rows
+from opscope.trace.lookup import at_rows, on_device
 from opscope.trace.model import Steps, Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
@@ -88,7 +89,7 @@ def find(context: Context) -> list[Finding]:
 
 
 def blind_spots(context: Context) -> dict[str, str]:
-    if "allocations" in context.trace.features or len(context.trace.blocks):
+    if context.trace.has_allocations:
         return {}
     return dict.fromkeys(KINDS, "no allocations were recorded")
 
@@ -96,7 +97,7 @@ def blind_spots(context: Context) -> dict[str, str]:
 def add_to_oom(context: Context, finding: Finding) -> None:
     """Say so if the request that ended the job came in a step with an unusual input."""
     trace, device = context.trace, finding.device or ""
-    failures = trace.ooms.time_ns[trace.ooms.device == trace.strings.find(device)]
+    failures = on_device(trace, trace.ooms, device).time_ns
     if finding.severity != "error" or not len(failures):
         return
     time_ns = int(failures.max())

@@ -21,9 +21,11 @@ from opscope.analysis.timeline import (
     device_names,
     equal_spans,
     reserved,
+    sampled,
 )
 from opscope.log.codes import Origin
 from opscope.trace.hosts import DeviceUser, job_device_names
+from opscope.trace.lookup import on_device
 from opscope.trace.model import BEFORE, NEVER, Process, Trace
 from opscope.trace.table import Column
 
@@ -112,7 +114,7 @@ def _memory(trace: Trace, device: str, numbers: Column, moments: Column) -> Memo
     since = process.detail_from_ns or BEFORE
     peak = int(timeline.highest(np.array([since, NEVER]))[0])
     levels = timeline.at(moments)
-    summary = trace.step_memory.take(trace.step_memory.device == trace.strings.find(device))
+    summary = on_device(trace, trace.step_memory, device)
     if len(summary) and len(moments) < min(len(summary), _GROWTH_STEPS):  # it reaches further back
         summary = summary.take(slice(-_GROWTH_STEPS, None))
         numbers, levels, peak = summary.step, summary.allocated, max(peak, int(summary.peak.max()))
@@ -138,8 +140,7 @@ def _host_memory(trace: Trace) -> Memory | None:
     if not len(times):
         return None
     resident = usage.resident(by_kind)
-    timeline = Timeline(np.append(BEFORE, times), np.append(0, resident))
-    levels, rate = _over_time(timeline, int(times[0]), int(times[-1]))
+    levels, rate = _over_time(sampled(times, resident), int(times[0]), int(times[-1]))
     return Memory(int(resident[-1]), None, int(levels.max()), None, rate, levels.tolist())
 
 

@@ -1,6 +1,6 @@
 """Divide the time of a typical step by phase, by line and by what the host was doing."""
 
-# ruff: noqa: RUF009
+# ruff: noqa: RUF009 (`column` makes a dataclass field)
 from __future__ import annotations
 
 import re
@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opscope.analysis.detail import steps_in_detail
 from opscope.analysis.results import LineTime, StepTime
 from opscope.analysis.steps import main_steps
-from opscope.analysis.timeline import steps_in_detail
 from opscope.log.codes import Role
 from opscope.log.notes.program import LoaderWait, Pause
+from opscope.trace.lookup import is_one_of
 from opscope.trace.model import NEVER, Steps, Trace
 from opscope.trace.notes import Logged, notes_of
 from opscope.trace.sites import Frame
@@ -26,7 +27,7 @@ _LINES = 10
 _ACTIVITIES = ("operators", "python", "data", "collectives", "device_waits")
 _OPERATORS, _PYTHON, _DATA, _COLLECTIVES, _DEVICE_WAITS = range(len(_ACTIVITIES))
 _COLLECTIVE = re.compile(r"_?c10d(_functional)?::")
-_MAKES_UP = re.compile(r"aten::(rand|normal|ones|zeros|full|arange)")
+_SYNTHETIC = re.compile(r"aten::(rand|normal|ones|zeros|full|arange)")
 # These return only once the device has computed their input. So does a copy to the host.
 _NEEDS_VALUES = re.compile(
     r"aten::(item|_local_scalar_dense|is_nonzero|nonzero|masked_select|equal|allclose|_?unique\w*)\b"
@@ -42,7 +43,7 @@ class _Spans(Table):
     site: Column = column(np.int32)
     phase: Column = column(np.int32)
     activity: Column = column(np.int8, _DATA)
-    makes_up: Column = column(np.bool_, 0)  # it makes random or constant data
+    is_synthetic: Column = column(np.bool_, 0)  # it makes random or constant data
 
 
 def step_time(trace: Trace) -> StepTime | None:
@@ -111,7 +112,7 @@ def _ordinary_steps(
         return times.searchsorted(steps.end_ns) > times.searchsorted(steps.begin_ns)
 
     kept = have(begins) & steps_in_detail(steps, [process])
-    occasional = np.isin(trace.ops.phase[rows], [trace.strings.find(p) for p in _OCCASIONAL])
+    occasional = is_one_of(trace, trace.ops.phase[rows], *_OCCASIONAL)
     unusual = have(begins[occasional])
     if 2 * unusual[kept].sum() <= kept.sum():
         kept &= ~unusual
@@ -141,7 +142,7 @@ def _spans(trace: Trace, rows: Column, waits: list[Logged[LoaderWait]]) -> _Span
     own = [(w.time_ns, w.data.duration_ns, w.site) for w in waits if w.data.thread in threads]
     ends, durations, sites = np.array(own, np.int64).reshape(-1, 3).T
     waiting = _Spans(ends - durations, ends, sites, np.full(len(ends), data))
-    running = _Spans(ops.begin_ns, ops.end_ns, ops.site, ops.phase, activity, named(_MAKES_UP))
+    running = _Spans(ops.begin_ns, ops.end_ns, ops.site, ops.phase, activity, named(_SYNTHETIC))
     spans = _Spans.concatenate([running, waiting])
     return spans.take(np.argsort(spans.begin_ns, kind="stable"))
 
@@ -172,13 +173,15 @@ def _with_gaps(
     # A gap leads up to the operator after it, but for one between two passes of the loop.
     last = np.maximum.accumulate(np.where(spans.end_ns == covered, np.arange(len(spans)), 0))
     previous = spans.take(np.append(0, last[:-1]))
-    ends_pass = np.isin(previous.phase, [trace.strings.find(p) for p in ("backward", "optimizer")])
-    ends_pass &= np.isin(spans.phase, [trace.strings.find(p) for p in ("forward", "eval")])
+    ends_pass = is_one_of(trace, previous.phase, "backward", "optimizer")
+    ends_pass &= is_one_of(trace, spans.phase, "forward", "eval")
     fetches = spans.phase == trace.strings.find("data")
     if loaders_timed:  # the wait is known, and so the time before it is not the loader's
         ends_pass |= fetches & (previous.phase != spans.phase)
-    # Data that the loop makes up in its own body was not being read meanwhile.
-    for row in np.flatnonzero(spans.makes_up & fetches & (previous.phase != spans.phase)).tolist():
+    # Synthetic data, made in the loop's own body, was not being read meanwhile.
+    for row in np.flatnonzero(
+        spans.is_synthetic & fetches & (previous.phase != spans.phase)
+    ).tolist():
         ends_pass[row] |= _in_same_function(trace, spans.site[row], previous.site[row])
     phase = np.where(ends_pass, 0, spans.phase)
     activity = np.where(fetches & ~ends_pass, _DATA, _PYTHON)

@@ -140,7 +140,8 @@ def _iterations(
     last[points], first[points[::-1]] = events, events[::-1]
     reach = np.where(repeats, (last - first) * count / np.maximum(count - 1, 1), 0)
     in_loop = reach >= SAME_LOOP * min(reach.max(), len(points))
-    # An outer loop's first line runs before anything in its inner loops.
+    # The head is the point that begins an iteration. An outer loop's first line runs before
+    # anything in its inner loops.
     head = np.flatnonzero(in_loop)[first[in_loop].argmin()]
     starts = np.flatnonzero(points == head)
 
@@ -148,7 +149,7 @@ def _iterations(
     if len(outer := _outer_iterations(trace, process, sites[: end + 1], times, starts)):
         return outer, end
 
-    # Without the source's word, the head is in an inner loop (one that loads the samples of a
+    # Where the source does not tell, the head is in an inner loop (one that loads the samples of a
     # batch, say) if most of the loop's points run less often. Occasional logging is a minority.
     rarer = in_loop & (2 * count <= count[head])
     if 2 * rarer.sum() > in_loop.sum():
@@ -175,8 +176,8 @@ def _outer_iterations(
     """Those of `heads` that begin an outer loop's iterations, if the source has loops in loops."""
     head = trace.sites[sites[heads[0]]]
     loops = _loops_around(trace, process, head.stack)
-    owned = trace.processes[process]
-    ran_to_end = owned.state == "finished" and not owned.exit_status and not owned.detail_from_ns
+    own = trace.processes[process]
+    ran_to_end = own.state == "finished" and not own.exit_status and not own.detail_from_ns
     runs = 1  # of the outer loop
     for outer, inner in pairwise(loops):
         runs *= outer.iterations

@@ -63,7 +63,7 @@ def _counts(trace: Trace) -> Counts:
     compute = kernels.kind == KernelKind.COMPUTE
     omitted = int(trace.omitted_blocks.count.sum())
     counts = {
-        "ops": len(trace.ops) + int(trace.omitted_ops.calls.sum()),
+        "ops": trace.op_count(),
         "allocations": int((own & (blocks.alloc_ns != BEFORE)).sum()) + omitted,
         "frees": int((own & (blocks.free_ns != NEVER)).sum()) + omitted,
         "steps": _step_count(trace),

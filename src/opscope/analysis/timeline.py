@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from opscope.log.codes import Origin
-from opscope.trace.model import BEFORE, NEVER, Blocks, Process, Segments, Steps, Trace
+from opscope.trace.lookup import on_device
+from opscope.trace.model import BEFORE, NEVER, Blocks, Segments, Steps, Trace
 from opscope.trace.table import Column
 
 # The recorder counts the events of several threads in a slightly different order than their times.
 _THREAD_JITTER = 1.01
-OUTLINE_POINTS = 60
-_OUTLINE_SPANS = 256 * OUTLINE_POINTS
 
 
 @dataclass(eq=False)
@@ -44,10 +42,10 @@ class Timeline:
         return int((self.highest(np.append(part.times, NEVER)) - part.levels).max())
 
     def highest_in(self, steps: Steps) -> Column:
-        return self._extremes(np.maximum, _edges(steps))[::2]
+        return self._extremes(np.maximum, _step_edges(steps))[::2]
 
     def lowest_in(self, steps: Steps) -> Column:
-        return self._extremes(np.minimum, _edges(steps))[::2]
+        return self._extremes(np.minimum, _step_edges(steps))[::2]
 
     def _extremes(self, extreme: np.ufunc, edges: Column) -> Column:
         starts = np.searchsorted(self.times, edges, "right") - 1
@@ -56,8 +54,15 @@ class Timeline:
         return extreme(inner, self.levels[lasts])
 
 
-def _edges(steps: Steps) -> Column:
+def _step_edges(steps: Steps) -> Column:
     return np.maximum.accumulate(np.stack([steps.begin_ns, steps.end_ns], axis=1).ravel())
+
+
+def sampled(times: Column, levels: Column) -> Timeline:
+    """Nothing is in use before the first of these sorted times."""
+    if len(times) and times[0] == BEFORE:
+        return Timeline(times, levels)
+    return Timeline(np.append(BEFORE, times), np.append(0, levels))
 
 
 def accumulate(times: Column, changes: Column) -> Timeline:
@@ -69,10 +74,7 @@ def accumulate(times: Column, changes: Column) -> Timeline:
     last_of_time = np.append(times[1:] != times[:-1], True)[: len(times)]
     if not last_of_time.all():
         times, levels = times[last_of_time], levels[last_of_time]
-    if not len(times) or times[0] != BEFORE:
-        times = np.append(BEFORE, times)
-        levels = np.append(0, levels)
-    return Timeline(times, levels)
+    return sampled(times, levels)
 
 
 def replay(alloc_ns: Column, free_ns: Column, size: Column) -> Timeline:
@@ -154,7 +156,7 @@ def _with_dropped_peak(trace: Trace, device: str, timeline: Timeline) -> Timelin
 
 def envelope(trace: Trace, device: str, timeline: Timeline) -> Timeline:
     """The curve to draw: `timeline`, raised to the highest level of each folded stretch."""
-    folded = trace.folded_levels.take(trace.folded_levels.device == trace.strings.find(device))
+    folded = on_device(trace, trace.folded_levels, device)
     for process in np.unique(folded.process):
         own = folded.take(folded.process == process)
         highs = replay(own.begin_ns, own.end_ns, own.highest)
@@ -169,41 +171,10 @@ def merged_times(*columns: Column) -> Column:
     return times[np.append(True, times[1:] != times[:-1])]
 
 
-def in_detail(trace: Trace, process: int, times: Column) -> Column:
-    """A mask of the times at which all of the process's events are in the trace."""
-    own = trace.processes[process]
-    folded = np.searchsorted(np.array(own.folded, np.int64).ravel(), times, "right") % 2 == 1
-    return ~folded & (times >= (own.detail_from_ns or BEFORE))
-
-
-def steps_in_detail(steps: Steps, processes: Iterable[Process]) -> Column:
-    """A mask of the steps during which all events of these processes are in the trace."""
-    whole = np.ones(len(steps), bool)
-    for process in processes:
-        whole &= steps.begin_ns >= (process.detail_from_ns or BEFORE)
-        for begin_ns, end_ns in process.folded:
-            whole &= (steps.end_ns <= begin_ns) | (end_ns <= steps.begin_ns)
-    return whole
-
-
-def allocations_between(trace: Trace, process: int, begin_ns: int, end_ns: int) -> Column:
-    """How many blocks each site made after `begin_ns`, up to `end_ns`.
-
-    Those that a folded trace omits are taken to be spread evenly over their stretch of time.
-    """
-    blocks, omitted, sites = trace.blocks, trace.omitted_blocks, len(trace.sites)
-    inside = (begin_ns < blocks.alloc_ns) & (blocks.alloc_ns <= end_ns)
-    counts = np.bincount(blocks.site[inside & (blocks.process == process)], minlength=sites)
-    overlap = np.minimum(omitted.end_ns, end_ns) - np.maximum(omitted.begin_ns, begin_ns)
-    share = np.maximum(overlap, 0) / np.maximum(omitted.end_ns - omitted.begin_ns, 1)
-    weights = omitted.count * share * (omitted.process == process)
-    return counts + np.bincount(omitted.site, weights, sites).round().astype(np.int64)
-
-
 def reserved(trace: Trace, device: str) -> Timeline | None:
     if timeline := reported(trace, device, "reserved"):
         return timeline
-    segments = trace.segments.take(trace.segments.device == trace.strings.find(device))
+    segments = on_device(trace, trace.segments, device)
     return replay_rows(segments) if len(segments) else None
 
 
@@ -219,27 +190,3 @@ def reported(trace: Trace, device: str, total: str) -> Timeline | None:
     first_of_process = np.diff(levels.process[rows], prepend=-1) != 0
     changes[first_of_process] = values[rows][first_of_process]
     return accumulate(levels.time_ns[rows], changes)
-
-
-class Outline:
-    """A curve in the few points of a sparkline.
-
-    Spans of time with no event are left out, since imports take most of a short run.
-    """
-
-    def __init__(self, begin_ns: int, end_ns: int) -> None:
-        self.edges = equal_spans(begin_ns, end_ns, _OUTLINE_SPANS)
-        self._highest = np.zeros(_OUTLINE_SPANS, np.int64)
-        self._busy = np.zeros(_OUTLINE_SPANS, bool)
-        self._busy[[0, -1]] = True
-
-    def add(self, curve: Timeline, event_ns: Column) -> None:
-        """The whole curve, or one stretch of it that is 0 elsewhere, and its sorted events."""
-        np.maximum(self._highest, curve.highest(self.edges), out=self._highest)
-        self._busy |= np.diff(np.searchsorted(event_ns, self.edges)) > 0
-
-    def points(self) -> list[int]:
-        levels = self._highest[self._busy]
-        return np.maximum.reduceat(
-            levels, np.arange(OUTLINE_POINTS) * len(levels) // OUTLINE_POINTS
-        ).tolist()

@@ -85,7 +85,7 @@ def opaque_ops(trace: Trace) -> Column:
         ]
     )
     opaque[0] = False  # the unknown layout
-    if "endings" not in trace.features or not opaque.any():
+    if not trace.is_recording or not opaque.any():
         return np.zeros(0, np.int32)
     return trace.accesses.op[opaque[trace.accesses.layout]]
 

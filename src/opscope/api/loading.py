@@ -55,7 +55,7 @@ def _steps_of_long_log(trace: Trace, number: int) -> Steps:
     own = trace.ops.process == number
     # Without operators, the steps are found from the allocations.
     sites, begins, ends = trace.ops.site[own], trace.ops.begin_ns[own], trace.ops.end_ns[own]
-    if not own.any():
+    if not (has_ops := own.any()):
         own = trace.blocks.process == number
         sites, begins = trace.blocks.site[own], trace.blocks.alloc_ns[own]
         ends = begins
@@ -76,7 +76,7 @@ def _steps_of_long_log(trace: Trace, number: int) -> Steps:
         return replace(seen, process=np.full(len(seen), number))
 
     row, op, thread = np.flatnonzero(own)[head], None, None
-    if ends is not begins:
+    if has_ops:
         op, thread = trace.strings[trace.ops.name[row]], int(trace.ops.thread[row])
     times = LogReader(Path(process.folder)).times_at(trace.sites[sites[head]], op, thread)
     times = times[(process.detail_from_ns <= times) & (times <= process.end_ns)]

@@ -87,9 +87,9 @@ class Trace:
         trace = self._opened
         if isinstance(trace, Job):
             return f"<opscope trace {trace.path!r} of a distributed job>"
-        ops = len(trace.ops) + trace.omitted_ops.calls.sum()
-        blocks = len(trace.blocks) + trace.omitted_blocks.count.sum()
-        return f"<opscope trace {trace.path!r}: {ops} ops, {blocks} blocks>"
+        return (
+            f"<opscope trace {trace.path!r}: {trace.op_count()} ops, {trace.block_count()} blocks>"
+        )
 
     def _repr_html_(self) -> str:
         return self.report()._repr_html_()

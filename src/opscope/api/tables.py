@@ -35,13 +35,12 @@ def tables_of(trace: Trace) -> Source:
 
 def _batches(folded: Trace, names: Collection[str]) -> Iterator[tuple[str, Fields]]:
     counts = {"ops": 0, "blocks": 0, "accesses": 0, "fingerprints": 0}
+    categories = "blocks" in names or "fingerprints" in names
     for number, process in enumerate(folded.processes):
         before = dict(counts)
         translator = _Translator(folded, number)
         for volume in volume_traces(Path(process.folder)):
-            trace = translator.translate(
-                volume, categories=bool({"blocks", "fingerprints"} & {*names})
-            )
+            trace = translator.translate(volume, categories)
             op_ids, block_ids = (
                 ids.astype(np.int64) + before[name]
                 for name, ids in (("ops", volume.op_ids), ("blocks", volume.block_ids))
@@ -53,10 +52,8 @@ def _batches(folded: Trace, names: Collection[str]) -> Iterator[tuple[str, Field
             if "blocks" in names:
                 made_by = np.where(volume.made_by < 0, -1, volume.made_by + np.int64(before["ops"]))
                 fields, op = TABLES["blocks"](trace), translator.op_names(volume, trace)
-                yield (
-                    "blocks",
-                    _rows(fields, volume.final_blocks, id=block_ids, op_id=made_by, op=op),
-                )
+                rows = _rows(fields, volume.final_blocks, id=block_ids, op_id=made_by, op=op)
+                yield "blocks", rows
             of_operators: dict[str, Accesses | Values] = {
                 "accesses": trace.accesses,
                 "fingerprints": trace.values,

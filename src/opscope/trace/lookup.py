@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opscope.trace.model import Accesses, Trace
-from opscope.trace.table import Column
+from opscope.trace.table import Column, T
 
 SLICE = 1 << 20  # rows at a time, where a temporary for a whole long column would be too large
 
@@ -15,12 +15,21 @@ def at_rows(values: Column, rows: Column, missing: int = 0) -> Column:
     return np.append(values, values.dtype.type(missing))[rows]
 
 
+def is_one_of(trace: Trace, texts: Column, *wanted: str) -> Column:
+    """A mask of the rows of a text column that have one of the `wanted` values."""
+    return np.isin(texts, [trace.strings.find(text) for text in wanted])
+
+
+def on_device(trace: Trace, table: T, device: str) -> T:
+    return table.take(table.columns()["device"] == trace.strings.find(device))
+
+
 def op_name(trace: Trace, op: int) -> str | None:
     return trace.strings[trace.ops.name[op]] if op >= 0 else None
 
 
 def backward_sites(trace: Trace) -> Column:
-    """A mask."""
+    """A mask of the sites."""
     return np.array([site.in_backward for site in trace.sites])
 
 

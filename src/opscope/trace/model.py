@@ -393,6 +393,22 @@ class Trace:
     def tables(self) -> dict[str, Table]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Table)}
 
+    @property
+    def is_recording(self) -> bool:
+        """Whether opscope made it. Other tools' files do not say how a program ended."""
+        return "endings" in self.features
+
+    @property
+    def has_allocations(self) -> bool:
+        return "allocations" in self.features or len(self.blocks) > 0
+
+    def op_count(self) -> int:
+        """With those that folding left out."""
+        return len(self.ops) + int(self.omitted_ops.calls.sum())
+
+    def block_count(self) -> int:
+        return len(self.blocks) + int(self.omitted_blocks.count.sum())
+
     def folded_spans(self) -> list[tuple[int, int]]:
         return sorted(span for process in self.processes for span in process.folded)
 

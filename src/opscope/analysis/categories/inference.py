@@ -10,7 +10,7 @@ import numpy as np
 
 from opscope.common.paths import installed_name
 from opscope.log.codes import Role
-from opscope.trace.lookup import at_rows
+from opscope.trace.lookup import at_rows, is_one_of
 from opscope.trace.model import Trace
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column
@@ -29,8 +29,8 @@ _LIBRARY_CATEGORIES = {
 def categorise_inference(trace: Trace) -> None:
     """It uses the blocks' phases, which in turn use their other categories."""
     blocks, number = trace.blocks, trace.strings.add
-    inferring = np.isin(blocks.phase, [number("eval"), number("generate")])
-    unclaimed = np.isin(blocks.category, [number("temporary"), number("input")])
+    inferring = is_one_of(trace, blocks.phase, "eval", "generate")
+    unclaimed = is_one_of(trace, blocks.category, "temporary", "input")
     in_module = np.array([bool(site.module) for site in trace.sites])[blocks.site]
     category = blocks.category.copy()
 
@@ -73,7 +73,7 @@ def _outlive_their_pass(trace: Trace, rows: Column) -> Column:
 def _extended_by_cat(trace: Trace) -> Column:
     """A mask of the blocks from sites that join their own earlier result to something new."""
     accesses, blocks, ops = trace.accesses, trace.blocks, trace.ops
-    joins = np.isin(ops.name, [trace.strings.find(name) for name in _JOINS])
+    joins = is_one_of(trace, ops.name, *_JOINS)
     rows = np.flatnonzero(joins[accesses.op] & (accesses.role == Role.READ) & (accesses.block >= 0))
     sites = ops.site[accesses.op[rows]]
     read = accesses.block[rows]

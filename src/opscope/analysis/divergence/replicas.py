@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscope.analysis.detail import in_detail
 from opscope.analysis.ranks import describe_ranks
 from opscope.analysis.results import Finding, Place, Related, place
-from opscope.analysis.timeline import in_detail
 from opscope.log.codes import Role
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import Trace

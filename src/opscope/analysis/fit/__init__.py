@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -87,7 +88,7 @@ def fit(traces: Mapping[int, Trace], question: Question) -> Fit:
 
 
 class _Device:
-    """Ranks that share it are taken to peak at once."""
+    """The predictions for one device. Ranks that share it are taken to peak at once."""
 
     def __init__(self, traces: Mapping[int, Trace], name: str, question: Question) -> None:
         self._name, self._question, self._trace = name, question, traces[max(traces)]
@@ -99,19 +100,19 @@ class _Device:
             for trace, own in zip(traces.values(), ranks, strict=True)
             for processes in own.values()
         }
-        self._whole = all(trace.complete for trace in traces.values())
-        all_steps = self._whole and len(counts) == 1 and max(counts) <= _MOST_STEPS
+        self._finished = all(trace.complete for trace in traces.values())
+        all_steps = self._finished and len(counts) == 1 and max(counts) <= _MOST_STEPS
         self._steps = None if all_steps else min(*counts, _MOST_STEPS) or None
         self._runs = [
             [
-                shared_part(size, trace, name, own[rank], self._steps, self._whole)
+                shared_part(size, trace, name, own[rank], self._steps, self._finished)
                 for (size, trace), own in zip(traces.items(), ranks, strict=True)
             ]
             for rank in ranks[0]
         ]
         self._models = [Model(runs) for runs in self._runs]
         self._measured = {runs[0].size: _peak(runs) for runs in zip(*self._runs, strict=True)}
-        self._cached = reserved(self._trace, name) is not None
+        self._has_cache = reserved(self._trace, name) is not None
         self._driver = _driver_bytes(self._trace, name)
         known = (p.hardware[name].capacity for p in self._trace.processes if name in p.hardware)
         self._capacity = next(known, None)
@@ -122,7 +123,7 @@ class _Device:
         budget = question.budget or self._capacity
         if budget:
             multiple = question.multiple
-            largest = multiple * _last(lambda count: self._needed(count * multiple) <= budget)
+            largest = multiple * _largest(lambda count: self._needed(count * multiple) <= budget)
             if largest >= _MOST_SIZE:
                 raise Unpredictable(
                     f"memory did not grow between the sizes {min(self._measured)} and"
@@ -150,8 +151,8 @@ class _Device:
         return Prediction(
             size=size,
             peak_allocated_bytes=sum(model.peak(size) for model in self._models),
-            peak_reserved_bytes=self._reserved(size, False) if self._cached else None,
-            peak_reserved_expandable_bytes=self._reserved(size, True) if self._cached else None,
+            peak_reserved_bytes=self._reserved(size, False) if self._has_cache else None,
+            peak_reserved_expandable_bytes=self._reserved(size, True) if self._has_cache else None,
             needed_bytes=self._needed(size),
             growth_bytes_per_step=self._growth(size),
             measured_bytes=self._measured.get(size),
@@ -163,7 +164,7 @@ class _Device:
     def _needed_at(self, size: int) -> int:
         grown = self._growth(size) * max(self._question.steps - self._steps_seen, 0)
         allocated = sum(model.peak(size, cautious=True) for model in self._models)
-        if not self._cached:
+        if not self._has_cache:
             return allocated + grown + self._driver
         expandable = bool(self._trace.segments.expandable.any())
         held = self._reserved(size, expandable, grown)
@@ -184,9 +185,8 @@ class _Device:
                 continue
             blocks = model.block_of_event
             sizes, streams = model.block_sizes(size, True)[blocks], model.blocks.stream[blocks]
-            events = zip(
-                *(c.tolist() for c in (blocks, model.is_free, sizes, streams)), strict=True
-            )
+            columns = blocks, model.is_free, sizes, streams
+            events = zip(*(column.tolist() for column in columns), strict=True)
             total += Allocator(expandable, limit).replay(events) + unmatched
         return total
 
@@ -236,10 +236,10 @@ class _Device:
 
     def _caveats(self, size: int, budget: int | None) -> list[str]:
         caveats = []
-        if self._steps or not self._whole:
+        if self._steps or not self._finished:
             caveats.append(
                 f"This covers the first {counted(self._steps_seen, 'step')}"
-                + (" and what follows the last." if self._whole else ".")
+                + (" and what follows the last." if self._finished else ".")
                 + " An evaluation, a checkpoint or a longer batch in a later step may need more."
             )
         if growth := self._growth(size):
@@ -287,14 +287,11 @@ def _driver_bytes(trace: Trace, device: str) -> int:
     return max(int(driver.levels[-1]) - (int(segments.at(time_ns)) if segments else 0), 0)
 
 
-def _last(holds: Callable[[int], bool]) -> int:
+def _largest(holds: Callable[[int], bool]) -> int:
     """The largest number for which this holds, by doubling and then halving; 0 if there is none."""
     low, high = 0, 1
     while holds(high):
         if high >= _MOST_SIZE:
             return high
         low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
+    return low + bisect_left(range(low + 1, high), True, key=lambda number: not holds(number))

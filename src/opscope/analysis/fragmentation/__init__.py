@@ -12,7 +12,7 @@ from opscope.analysis.context import Context
 from opscope.analysis.fragmentation.cache import Cache, cache_at, defragmenting_remedy
 from opscope.analysis.fragmentation.oom_causes import explain_oom
 from opscope.analysis.options import threshold
-from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, fold, place, related
+from opscope.analysis.results import MAX_FINDING_BLOCKS, Finding, one_per_cause, place, related
 from opscope.analysis.timeline import replay_rows
 from opscope.common.units import counted, format_bytes
 from opscope.trace.model import BEFORE, Trace
@@ -35,7 +35,7 @@ def find(context: Context) -> list[Finding]:
     caches = set(zip(trace.segments.process.tolist(), trace.segments.device.tolist(), strict=True))
     found = [f for process, device in sorted(caches) if (f := _examine(context, device, process))]
     found.sort(key=lambda finding: -finding.bytes)
-    return fold(found, lambda finding: finding.location or finding.device)
+    return one_per_cause(found, lambda finding: finding.location or finding.device)
 
 
 def blind_spots(context: Context) -> dict[str, str]:

@@ -9,11 +9,11 @@ from opscope.analysis.host.causes import Cause, find_causes
 from opscope.analysis.host.copies import find_copies
 from opscope.analysis.host.findings import to_explained, to_finding
 from opscope.analysis.host.verdicts import Thresholds, Verdict, verdict_on
-from opscope.analysis.results import ExplainedGrowth, Finding, fold
+from opscope.analysis.results import ExplainedGrowth, Finding, one_per_cause
 from opscope.log.notes.host import Census
 from opscope.trace.notes import notes_of
 
-__all__ = ["KINDS", "Thresholds", "blind_spots", "explained_growth", "find"]
+__all__ = ["Thresholds"]
 
 KINDS = ("host_leak",)  # what is read gets the advice `growth`, as tensors do
 
@@ -30,7 +30,7 @@ def find(context: Context) -> list[Finding]:
     ]
     findings += find_copies(context.trace, 2 * least)
     findings.sort(key=lambda finding: -finding.bytes)
-    return fold(findings, lambda finding: (finding.kind, finding.location))
+    return one_per_cause(findings, lambda finding: (finding.kind, finding.location))
 
 
 def explained_growth(context: Context) -> list[ExplainedGrowth]:

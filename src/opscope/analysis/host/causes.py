@@ -190,7 +190,7 @@ def _growing_line(note: Lines) -> LineGrowth | None:
 
 
 def _risen(note: Lines) -> list[LineGrowth]:
-    """The lines that kept what they added, largest first. A line that frees cancels its like."""
+    """The lines that kept what they added, largest first. A free cancels an equal rise."""
     rose = sorted((line for line in note.lines if line.growth > 0), key=lambda line: -line.growth)
     for freed in sorted(line.growth for line in note.lines if line.growth < 0):
         like = min(rose, key=lambda line: abs(line.growth + freed), default=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from opscope.analysis import remedies
 from opscope.analysis.host.causes import Cause
 from opscope.analysis.host.usage import KIND_NAMES, headroom
 from opscope.analysis.host.verdicts import Verdict
@@ -15,10 +16,10 @@ DEVICE = "host"
 _REMEDIES = {
     "iterator": "this iterator keeps every item that passes through it, as itertools.cycle and tee"
     " do: loop over the source again instead, as in `while True: yield from loader`",
-    "cache": "give the cache a small maxsize, or a key that recurs",
+    "cache": remedies.BOUND_CACHE,
     "chain": "drop each object's link to the one before it: the newest keeps them all",
-    "hook": "keep the handle that registering returns and call .remove() on it, or register once",
-    "cycle": "break the cycle with `del` or a weakref: only the garbage collector frees it",
+    "hook": remedies.REMOVE_HOOK,
+    "cycle": remedies.BREAK_CYCLE,
 }
 _PLAN_CACHES = (
     "pad inputs to a few shapes, or limit the plans that are kept, as with"
@@ -72,7 +73,7 @@ def _frame(line: Line | Use | None) -> Frame | None:
 
 
 def _location(cause: Cause) -> Frame | None:
-    """An iterator or a cache is mended where it is made."""
+    """An iterator or a cache is fixed where it is made."""
     holder = cause.holder
     if holder and holder.via == "iterator":
         made = [use for use in holder.uses if use.how == "assign"]
@@ -130,7 +131,7 @@ def _remedy(cause: Cause) -> str:
     if holder and not any(use.how == "add" for use in holder.uses):
         return "close, remove or reset what this line leaves there, once it has been used"
     if holder or cause.name:
-        return "keep only what is read later, clear it, or bound it as with deque(maxlen=...)"
+        return remedies.KEEP_LESS
     if cause.added and cause.kind != "native":
         return "find what keeps the objects that this line makes, and let go of them"
     if not cause.added:

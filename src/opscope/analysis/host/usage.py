@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from opscope.analysis.outline import OUTLINE_POINTS
 from opscope.analysis.results import Host
-from opscope.analysis.timeline import OUTLINE_POINTS, Timeline, equal_spans
+from opscope.analysis.timeline import equal_spans, sampled
 from opscope.trace.columns import rows_by_group
-from opscope.trace.model import BEFORE, NEVER, HostMemory, Trace
+from opscope.trace.model import NEVER, HostMemory, Trace
 from opscope.trace.table import Column
 
 KIND_NAMES = {
@@ -44,7 +45,7 @@ def host_usage(trace: Trace) -> Host | None:
         machine_bytes=_known(samples.machine_total.max()),
         peak_cgroup_bytes=_known(samples.cgroup_used.max()),
         by_kind=by_kind(levels, int(total.argmax())),
-        timeline=Timeline(np.append(BEFORE, times), np.append(0, total)).highest(edges).tolist(),
+        timeline=sampled(times, total).highest(edges).tolist(),
     )
 
 

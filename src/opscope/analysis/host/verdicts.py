@@ -14,7 +14,7 @@ from opscope.analysis.options import threshold
 _LEAST_WITHOUT_HOLDER, _PLAINLY_LARGE, _LARGER_THAN_PLANS = 2, 16, 64
 _LEAST_PART_OF_RUN = 0.25  # that growth must have gone on for, unless it is plainly large
 _STEADY = 0.7  # a rate that has fallen below this share of what it was is slowing down
-_EVEN = 0.4  # of the mean, for each third of growth that has no holder to vouch for it
+_EVEN = 0.4  # of the mean, for each third of growth whose holder is unknown
 
 
 class Thresholds(Struct, frozen=True):

@@ -13,13 +13,10 @@ from opscope.analysis.leaks import marks
 from opscope.analysis.leaks.findings import explained, to_finding
 from opscope.analysis.leaks.history import History, Thresholds
 from opscope.analysis.leaks.verdicts import grows_in_a_short_run, verdicts
-from opscope.analysis.results import ExplainedGrowth, Finding, fold
+from opscope.analysis.results import ExplainedGrowth, Finding, one_per_cause
 from opscope.trace.table import Column
 
-__all__ = [
-    *("KINDS", "Thresholds", "blind_spots", "explained_blocks", "explained_growth", "find"),
-    "too_few_steps",
-]
+__all__ = ["Thresholds"]
 
 KINDS = ("leak", "pinned_view", "growth")
 
@@ -42,7 +39,7 @@ class _Results:
 
 def find(context: Context) -> list[Finding]:
     found = sorted(context.once(_Results).findings, key=lambda finding: -finding.bytes)
-    return fold(found, lambda f: (f.kind, f.location or id(f))) + marks.find(context)
+    return one_per_cause(found, lambda f: (f.kind, f.location or id(f))) + marks.find(context)
 
 
 def explained_growth(context: Context) -> list[ExplainedGrowth]:
@@ -56,10 +53,8 @@ def explained_growth(context: Context) -> list[ExplainedGrowth]:
 def explained_blocks(context: Context) -> Column:
     """A mask of all the blocks that `leak` and `pinned_view` findings are about."""
     mask = np.zeros(len(context.trace.blocks), bool)
-    for rows in (
-        *context.once(_Results).leaked_rows,
-        marks.survivors(context, context.trace.blocks),
-    ):
+    mask[marks.survivors(context, context.trace.blocks)] = True
+    for rows in context.once(_Results).leaked_rows:
         mask[rows] = True
     return mask
 
@@ -76,7 +71,7 @@ def too_few_steps(context: Context) -> str | None:
 
 def blind_spots(context: Context) -> dict[str, str]:
     trace, results = context.trace, context.once(_Results)
-    if "allocations" not in trace.features and not len(trace.blocks):
+    if not trace.has_allocations:
         return dict.fromkeys(KINDS, "no allocations were recorded")
     spots = {}
     has_holders = "holders" in trace.features

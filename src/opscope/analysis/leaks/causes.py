@@ -46,7 +46,9 @@ class Purpose(NamedTuple):
 @dataclass(eq=False)
 class Cause:
     process: int
-    growths: list[Growth] = field(default_factory=list)  # the largest first, once it is settled
+    growths: list[Growth] = field(
+        default_factory=list
+    )  # the largest first, once all have been gathered
     holders: list[tuple[int, Holder]] = field(default_factory=list)  # each with its bytes
     purpose: Purpose | None = None
     pinned: PinnedView | None = None
@@ -231,10 +233,10 @@ def _purpose(history: History, uses: Uses, growth: Growth, holder: Holder | None
     if holder.exported:
         return Purpose("the source saves it, samples it or waits for it to fill", reader)
     # No operator shows what NumPy or a sparse kernel reads, or what a program has yet to do.
-    blind = holder.in_array or history.is_running or not history.sees_uses
+    uses_unknown = holder.in_array or history.is_running or not history.sees_uses
     dropped = growth.began_ns < history.trace.processes[history.process].detail_from_ns
-    blind = blind or dropped or uses.are_wrapped(growth)
-    if blind and holder.via in ("reference", "uncoalesced"):
+    uses_unknown = uses_unknown or dropped or uses.are_wrapped(growth)
+    if uses_unknown and holder.via in ("reference", "uncoalesced"):
         if holder.read:
             return Purpose("the source reads it", reader)
         if not is_fed_by_user(holder):
@@ -243,7 +245,7 @@ def _purpose(history: History, uses: Uses, growth: Growth, holder: Holder | None
 
 
 def _find_holder(history: History, growth: Growth) -> Scanned | None:
-    """The latest scan's that saw these blocks, or else others like them.
+    """From the latest scan that saw these blocks, or else others like them.
 
     A holder that lasts has blocks of several additions. A running function has only its own.
     """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from opscope.analysis import remedies
 from opscope.analysis.host.usage import headroom
 from opscope.analysis.leaks.causes import BOUNDED, OPTIMIZER, Cause
 from opscope.analysis.leaks.history import History
@@ -19,8 +20,8 @@ from opscope.trace.sites import Frame, Site
 _SHARE_SHOWN = 0.01  # of the largest line's bytes: a line with less would only mislead
 _BY_WAY_HELD = {
     "cache": "give the cache a small maxsize and plain keys: it keeps its arguments, `self` too",
-    "hook": "keep the handle that registering returns and call .remove() on it, or register once",
-    "cycle": "break the cycle with `del` or a weakref: only the garbage collector frees it",
+    "hook": remedies.REMOVE_HOOK,
+    "cycle": remedies.BREAK_CYCLE,
     "traceback": "keep str(error) or the formatted traceback: an exception holds its frames",
     "task": "cancel the task once it is no longer needed: while it waits, it holds its variables",
     "thread": "let each thread end once it is no longer needed: until then it holds its variables",
@@ -215,7 +216,7 @@ def _leak_remedy(trace: Trace, cause: Cause) -> str:
     if holder.via == "cycle" and "Backward" in container(holder) and "grad_fn" in container(holder):
         return "use ctx.save_for_backward: an output kept on ctx forms a cycle with its own node"
     if holder.via == "cache" and "lru_cache[" not in holder.path:
-        return "give the cache a small maxsize, or a key that recurs"
+        return remedies.BOUND_CACHE
     if holder.via == "uncoalesced" and OPTIMIZER in holder.library_classes:
         return (
             "use SparseAdam, no momentum, or dense gradients: the state for a sparse gradient is"
@@ -228,7 +229,7 @@ def _leak_remedy(trace: Trace, cause: Cause) -> str:
     if not cause.in_graph:
         if _METRIC in holder.library_classes:
             return _RESET
-        return "keep only what is read later, clear it, or bound it as with deque(maxlen=...)"
+        return remedies.KEEP_LESS
     if _is_inference(trace, cause):
         if _is_on_a_thread(trace, cause):
             return "enter torch.no_grad() inside the thread's function: no_grad is per thread"

@@ -129,16 +129,16 @@ def _begins_a_run(ops: Column) -> Column:
     return np.append(True, (ops[1:] != ops[:-1]) | (ops[1:] < 0))
 
 
-def _records(levels: Column) -> Column:
-    """The positions at which they reach a new high, on the way from a low to the highest."""
+def _new_highs(levels: Column) -> Column:
+    """The positions at which the levels reach a new high, on the way from a low to the highest."""
     top = int(levels.argmax())
     bottom = top - int(levels[top::-1].argmin())
-    highs = np.maximum.accumulate(levels[bottom : top + 1])
-    return bottom + np.flatnonzero(np.append(True, np.diff(highs) > 0))
+    running_max = np.maximum.accumulate(levels[bottom : top + 1])
+    return bottom + np.flatnonzero(np.append(True, np.diff(running_max) > 0))
 
 
 def _plateau(levels: Column, top: int) -> tuple[int, int]:
-    """The last position after `top` at which they are above half of it, and how often they rose."""
+    """The last position after `top` that is still above half of it, and how often it got there."""
     high = 2 * levels > levels[top]
     falls = np.flatnonzero(~high[top:])
     end = top + int(falls[0]) - 1 if len(falls) else len(levels) - 1
@@ -173,15 +173,15 @@ def _longest_rise(
     ends = np.flatnonzero(np.append(first[1:] != first[:-1], True))
     ticks = first[ends]
     live = ends + 1 - np.searchsorted(np.sort(last), ticks, "right")
-    records = _records(live)
-    # A record or two long after the others is a bounded buffer caught between push and pop.
+    highs = _new_highs(live)
+    # A new high or two long after the others is a bounded buffer caught between push and pop.
     for _ in range(2):
-        gaps = np.diff(ticks[records])
+        gaps = np.diff(ticks[highs])
         if len(gaps) > 1 and gaps[-1] > max(3 * gaps[:-1].max(), gaps[:-1].sum() / 2):
-            records = records[:-1]
-    if len(records) < least:
+            highs = highs[:-1]
+    if len(highs) < least:
         return None
-    bottom, top = int(records[0]), int(records[-1])
+    bottom, top = int(highs[0]), int(highs[-1])
 
     def level(tick: int) -> int:
         return int(blocks.size[rows[(first <= tick) & (tick < last)]].sum())
@@ -195,8 +195,8 @@ def _longest_rise(
     rounds = np.arange(len(members)) if remade else np.unique(first[held], return_inverse=True)[1]
     # The last addition may be cut short, or swollen by what is only passing through.
     # The first ones may include a warm-up.
-    until = ticks[records[-2 if len(records) > 3 else -1]]
-    since = ticks[records[len(records) // 3 if len(records) > 15 else 0]]
+    until = ticks[highs[-2 if len(highs) > 3 else -1]]
+    since = ticks[highs[len(highs) // 3 if len(highs) > 15 else 0]]
     rate = (level(until) - level(since)) / (until - since)
     # The site's level stays high while what it frees is replaced.
     end, repeats = _plateau(live, top)
@@ -206,7 +206,7 @@ def _longest_rise(
         members,
         rounds,
         across_steps,
-        additions=len(records),
+        additions=len(highs),
         rate=float(rate),
         bytes=int(blocks.size[members].sum()),
         began_ns=int(blocks.alloc_ns[rows[ends[bottom]]]),
@@ -239,17 +239,17 @@ def growth_in_size(
     ends = np.maximum.reduceat(np.where(is_largest, free, 0), starts)
     ticks = np.minimum(np.append(alloc[starts[1:]], NEVER), ends) - 1
     levels = replay(alloc, free, size).at(ticks)
-    records = _records(levels)
-    top = int(records[-1])
+    highs = _new_highs(levels)
+    top = int(highs[-1])
     # One line may extend several tensors in turn, such as one for each layer.
     tensors = max(len(np.unique(run_of[(alloc <= ticks[top]) & (ticks[top] < free)])), 1)
-    records = records[tensors - 1 :]
-    if len(records) // tensors < least:
+    highs = highs[tensors - 1 :]
+    if len(highs) // tensors < least:
         return None
-    bottom = int(records[0])
-    steps = np.unique(np.searchsorted(step_ends, alloc[starts[records]]))
+    bottom = int(highs[0])
+    steps = np.unique(np.searchsorted(step_ends, alloc[starts[highs]]))
     across_steps = len(steps) >= least
-    since = int(records[tensors])  # the first addition may be unlike the rest
+    since = int(highs[tensors])  # the first addition may be unlike the rest
     first_step = np.searchsorted(step_ends, alloc[starts[since]])
     length = max(steps[-1] - first_step if across_steps else (top - since) / tensors, 1)
     end, repeats = _plateau(levels, top)
@@ -259,7 +259,7 @@ def growth_in_size(
         rows[members],
         (run_of[members] - run_of[members][0]) // tensors,
         across_steps,
-        additions=len(steps) if across_steps else len(records) // tensors,
+        additions=len(steps) if across_steps else len(highs) // tensors,
         rate=float((levels[top] - levels[since]) / length),
         bytes=int(levels[top]),
         began_ns=int(alloc[starts[bottom]]),

@@ -8,9 +8,9 @@ from typing import Annotated
 from msgspec import Struct
 
 from opscope.analysis.context import Context
+from opscope.analysis.detail import allocations_between
 from opscope.analysis.leaks.holders import Scans
 from opscope.analysis.options import threshold
-from opscope.analysis.timeline import allocations_between
 
 
 class Thresholds(Struct, frozen=True):

@@ -29,7 +29,7 @@ def _times(trace: Trace, process: int, names: tuple[str, ...]) -> list[int] | st
             name, skipped = stem, int(number)
         named = np.sort(own.time_ns[own.name == trace.strings.find(name)])[min(skipped, len(own)) :]
         if not (named > times[-1]).any():
-            return f"there is no mark {name!r}" + " after the one before it" * bool(position)
+            return f"there is no mark {name!r}{' after the one before it' if position else ''}"
         times.append(int(named[named > times[-1]][0]))
     return times[1:]
 
@@ -63,9 +63,8 @@ def find(context: Context) -> list[Finding]:
         finding.message += ", outside the framework's pools"
         finding.remedy = "free it through the runtime, unless it is the runtime's own"
         finding.blocks = []  # it may only name rows of `Trace.blocks`
-    return sorted(
-        _find(context, context.trace.blocks) + from_driver, key=lambda finding: -finding.bytes
-    )
+    found = _find(context, context.trace.blocks) + from_driver
+    return sorted(found, key=lambda finding: -finding.bytes)
 
 
 def _find(context: Context, blocks: Blocks) -> list[Finding]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscope.analysis.detail import in_detail
 from opscope.analysis.leaks.growth import Growth
-from opscope.analysis.timeline import in_detail
 from opscope.analysis.unobserved import Escape, escapes, opaque_ops, saves
 from opscope.common.paths import Owner, owner
 from opscope.log.notes.holders import Sample
@@ -52,7 +52,7 @@ def _older_half(growth: Growth) -> Column:
 
 
 class Uses:
-    """Those of some blocks of one process, found in one pass over all."""
+    """The uses of the growing blocks of one process, found in one pass over its accesses."""
 
     def __init__(self, trace: Trace, process: int, growths: list[Growth]) -> None:
         self._trace, self._process = trace, process

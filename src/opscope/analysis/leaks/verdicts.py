@@ -138,8 +138,8 @@ def _serves_models_in_use(history: History, cause: Cause) -> bool:
 def _has_too_little_evidence(history: History, cause: Cause) -> bool:
     """No holder, no uses and only guessed steps: the loop must be long, and the last one."""
     growth = cause.growths[0]
-    blind = "holders" in history.trace.features and not history.sees_uses
-    if cause.holder or not (blind and history.steps_are_guessed):
+    uses_unknown = "holders" in history.trace.features and not history.sees_uses
+    if cause.holder or not (uses_unknown and history.steps_are_guessed):
         return False
     if growth.additions < _SCANNED_BY:
         return True

@@ -16,6 +16,7 @@ from opscope.analysis.ranks.table import main_peak
 from opscope.analysis.results import Device, DeviceTime, Finding, Host, Report, WhatIf
 from opscope.analysis.steps import main_steps
 from opscope.analysis.timeline import accumulate
+from opscope.trace.lookup import on_device
 from opscope.trace.model import KernelKind, Kernels, Trace
 from opscope.trace.table import Column
 
@@ -164,7 +165,7 @@ def _evenly(count: int, limit: int) -> slice:
 
 
 def _step_memory(trace: Trace, device: str) -> payload.StepMemoryColumns | None:
-    rows = trace.step_memory.take(trace.step_memory.device == trace.strings.find(device))
+    rows = on_device(trace, trace.step_memory, device)
     if not len(rows) or not any(each.detail_from_ns or each.folded for each in trace.processes):
         return None
     rows = rows.take(rows.process == rows.process[rows.peak.argmax()])
@@ -190,7 +191,7 @@ def _kernel_time(time: DeviceTime, busy: payload.Activity | None) -> payload.Ker
 
 def activity(trace: Trace, device: str) -> payload.Activity | None:
     """How busy a device was over time."""
-    kernels = trace.kernels.take(trace.kernels.device == trace.strings.find(device))
+    kernels = on_device(trace, trace.kernels, device)
     if not len(kernels):
         return None
     begin, end = int(kernels.begin_ns.min()), int(kernels.end_ns.max())

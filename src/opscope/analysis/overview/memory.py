@@ -14,7 +14,7 @@ from opscope.analysis.timeline import counted_blocks
 from opscope.common.paths import owner
 from opscope.log.codes import Role
 from opscope.trace.columns import translate
-from opscope.trace.lookup import accesses_of, at_rows, first_layouts
+from opscope.trace.lookup import accesses_of, at_rows, first_layouts, on_device
 from opscope.trace.model import BEFORE, NEVER, Accesses, Trace, is_time
 from opscope.trace.sites import Frame
 from opscope.trace.table import Column, Pool
@@ -168,7 +168,7 @@ def uses_of(trace: Trace, rows: Column, limit: int) -> tuple[payload.TensorColum
 def _segments(
     trace: Trace, device: str, moments: Moments, limit: int
 ) -> payload.SegmentColumns | None:
-    segments = trace.segments.take(trace.segments.device == trace.strings.find(device))
+    segments = on_device(trace, trace.segments, device)
     first = np.searchsorted(moments.times, segments.alloc_ns)
     last = np.searchsorted(moments.times, segments.free_ns)
     rows = np.flatnonzero((first < last) & (segments.address > 0))
@@ -188,7 +188,7 @@ def _segments(
 
 
 def _failed_requests(trace: Trace, device: str, moments: Moments) -> list[payload.FailedRequest]:
-    ooms = trace.ooms.take(trace.ooms.device == trace.strings.find(device))
+    ooms = on_device(trace, trace.ooms, device)
     ooms = ooms.take(slice(-_MOST_OOMS, None))
     at = np.maximum(np.searchsorted(moments.times, ooms.time_ns, "right") - 1, 0)
     return list(map(payload.FailedRequest, at.tolist(), ooms.size.tolist()))

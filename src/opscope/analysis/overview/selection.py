@@ -16,7 +16,7 @@ from opscope.analysis.timeline import (
     merged_times,
     reserved,
 )
-from opscope.trace.lookup import at_rows
+from opscope.trace.lookup import at_rows, on_device
 from opscope.trace.model import BEFORE, Trace
 from opscope.trace.table import Column, Table, column
 
@@ -49,7 +49,7 @@ class Moments:
 def every_moment(trace: Trace, device: str, end_ns: int) -> Moments:
     """Each time at which a level changed or a request failed, as far back as detail was kept."""
     used, held = allocated(trace, device), reserved(trace, device)
-    failures = trace.ooms.time_ns[trace.ooms.device == trace.strings.find(device)]
+    failures = on_device(trace, trace.ooms, device).time_ns
     detail_ns = max((process.detail_from_ns for process in trace.processes), default=0)
     start = min(detail_ns or BEFORE, used.peak_ns)
     drawn = envelope(trace, device, used)

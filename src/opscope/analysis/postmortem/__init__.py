@@ -7,7 +7,7 @@ from opscope.analysis.context import Context
 from opscope.analysis.postmortem.crashes import find_crashes
 from opscope.analysis.postmortem.device_faults import find_device_faults
 from opscope.analysis.postmortem.ooms import find_ooms
-from opscope.analysis.results import Finding, fold
+from opscope.analysis.results import Finding, one_per_cause
 
 KINDS = ("oom", "crash")
 
@@ -18,11 +18,11 @@ def find(context: Context) -> list[Finding]:
     for oom in ooms:
         spikes.add_to_oom(context, oom)
     found = ooms + find_crashes(trace, out_of_memory) + find_device_faults(trace, out_of_memory)
-    return fold(found, lambda f: (f.kind, f.severity, f.location, f.op))
+    return one_per_cause(found, lambda f: (f.kind, f.severity, f.location, f.op))
 
 
 def blind_spots(context: Context) -> dict[str, str]:
     trace = context.trace
-    if "endings" in trace.features or trace.complete:
+    if trace.is_recording or trace.complete:
         return {}
     return {"crash": "the file does not say how its program ended"}

@@ -34,7 +34,7 @@ _DESCRIPTIONS = {
 
 def find_crashes(trace: Trace, out_of_memory: set[int]) -> list[Finding]:
     """`out_of_memory` has the processes that a failed allocation ended."""
-    if "endings" not in trace.features:
+    if not trace.is_recording:
         return []
     in_flight = np.flatnonzero(trace.ops.end_ns == NEVER)
     busy = set(trace.ops.process[in_flight].tolist())

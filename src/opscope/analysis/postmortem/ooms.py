@@ -81,7 +81,7 @@ def _was_fatal(trace: Trace, row: int, error: Raised | None) -> bool:
         for frame in trace.sites[trace.ooms.site[row]].stack
     )
     ended_badly = process.state == "died" or bool(process.exit_status)
-    return "endings" not in trace.features or ended_badly or caught_unseen
+    return not trace.is_recording or ended_badly or caught_unseen
 
 
 def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Finding:
@@ -89,7 +89,7 @@ def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Findin
     process, size, op = int(ooms.process[row]), max(int(ooms.size[row]), 0), ooms.op[row]
     site = trace.sites[ooms.site[row]]
     # Another tool's file does not say how the program ended, nor that the failure was expected.
-    survived = "advice" if "endings" in trace.features else "warning"
+    survived = "advice" if trace.is_recording else "warning"
     finding = Finding(
         kind="oom",
         severity="error" if fatal else survived,
@@ -116,12 +116,10 @@ def _failed_request(trace: Trace, row: int, earlier: int, fatal: bool) -> Findin
     if earlier:
         sentences.append(f"This line failed {earlier + 1:,} times in all.")
     finding.message = " ".join(sentences)
-    if cause and cause.fragmented:
+    if cause and (cause.fragmented or (fatal and cause.in_other_pools)):
         finding.remedy = cause.remedy
     elif not fatal:
         finding.remedy = "Nothing, if it was expected, as in a search for the largest batch."
-    elif cause and cause.in_other_pools:
-        finding.remedy = cause.remedy
     else:
         finding.remedy = f"{cause.remedy if cause else ''} {_remedy(size, live)}".lstrip()
     return finding

@@ -75,7 +75,7 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
         steps=report.counts.steps,
         span=trace.span(),
         folded=trace.folded_spans(),
-        blocks=len(trace.blocks) + int(trace.omitted_blocks.count.sum()),
+        blocks=trace.block_count(),
         is_idle=not (report.devices or report.counts.ops or report.counts.kernels),
         death=death,
         position=position_of(trace, death),
@@ -93,9 +93,7 @@ def curves_of(trace: Trace, devices: Collection[str]) -> Curves:
     curves = {}
     for device in set(devices) & set(device_names(trace)):
         # A profiler's totals are for a window of a process, which lives on outside it.
-        windowed = (
-            "endings" not in trace.features and trace.strings.find(device) in trace.levels.device
-        )
+        windowed = not trace.is_recording and trace.strings.find(device) in trace.levels.device
         for total, curve_of in (("allocated", allocated), ("reserved", reserved)):
             if curve := curve_of(trace, device):
                 curves[device, total] = curve if windowed else _while_alive(curve, trace)

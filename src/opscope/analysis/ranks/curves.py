@@ -8,7 +8,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from opscope.analysis.timeline import Outline, Timeline, accumulate
+from opscope.analysis.outline import Outline
+from opscope.analysis.timeline import Timeline, accumulate
 from opscope.trace.model import BEFORE, NEVER
 from opscope.trace.table import Column
 

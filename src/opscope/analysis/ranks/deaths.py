@@ -47,7 +47,7 @@ class Death:
 
 def death_of(trace: Trace) -> Death | None:
     """How the main process of a rank failed, if it did."""
-    if "endings" not in trace.features:  # a cut file says nothing of its program
+    if not trace.is_recording:  # a cut file says nothing of its program
         return None
     process, status = trace.processes[0], trace.processes[0].exit_status
     if process.state != "running" and (error := raised(trace, 0)):

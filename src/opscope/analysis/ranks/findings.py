@@ -61,7 +61,7 @@ def job_findings(
         severity = SEVERITIES.index(cause.worst.severity)
         return severity, not first, not fatal, cause.position, -cause.worst.bytes
 
-    return [_folded(cause) for cause in sorted(causes.values(), key=order)]
+    return [_for_all_its_ranks(cause) for cause in sorted(causes.values(), key=order)]
 
 
 def _own_findings(attempt: Attempt, results: Results) -> Iterator[tuple[Finding, Hashable]]:
@@ -91,7 +91,7 @@ def _followers(number: int, results: Results) -> list[int]:
     ]
 
 
-def _folded(cause: _Cause) -> Finding:
+def _for_all_its_ranks(cause: _Cause) -> Finding:
     finding = cause.worst
     finding.ranks = sorted(cause.ranks)
     if len(cause.devices) == 1:

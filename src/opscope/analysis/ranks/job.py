@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from opscope.analysis.divergence import replicas
 from opscope.analysis.options import Options, unsuppressed
 from opscope.analysis.ranks import describe_ranks, hangs
-from opscope.analysis.ranks.attempts import Attempt, Results, job_span
+from opscope.analysis.ranks.attempts import Attempt, RankResult, Results, job_span
 from opscope.analysis.ranks.deaths import Blame, order_deaths
 from opscope.analysis.ranks.devices import JobDevices
 from opscope.analysis.ranks.findings import job_findings
@@ -59,12 +59,9 @@ def job_report(
 
 def _explain_endings(results: Results, report: Report) -> list[Finding]:
     """Put each attempt's deaths in order, and give its hang, if it had one."""
-    attempts: dict[int, dict[int, hangs.Position]] = defaultdict(dict)
-    for attempt, result in results.items():
-        if attempt.rank is not None:
-            attempts[attempt.number][attempt.rank] = result.position
-    found = []
-    for number, positions in attempts.items():
+    attempts, found = _by_attempt(results), []
+    for number, ranks in attempts.items():
+        positions = {rank: result.position for rank, result in ranks.items()}
         deaths = [position.death for position in positions.values() if position.death]
         order_deaths(deaths)
         report.not_analysed |= hangs.blind_spots(positions)
@@ -80,13 +77,23 @@ def _explain_endings(results: Results, report: Report) -> list[Finding]:
 
 
 def _compare_replicas(results: Results, report: Report) -> list[Finding]:
-    attempts: dict[int, dict[int, replicas.Replica | None]] = defaultdict(dict)
+    """The drift of the first attempt that has one."""
+    found = []
+    for ranks in _by_attempt(results).values():
+        own = {rank: result.replica for rank, result in ranks.items()}
+        report.not_analysed |= replicas.blind_spots(own)
+        if drift := replicas.find_drift(own):
+            found.append(drift)
+    return found[:1]
+
+
+def _by_attempt(results: Results) -> dict[int, dict[int, RankResult]]:
+    """By the attempt's number, and then by rank."""
+    attempts: dict[int, dict[int, RankResult]] = defaultdict(dict)
     for attempt, result in results.items():
         if attempt.rank is not None:
-            attempts[attempt.number][attempt.rank] = result.replica
-    for ranks in attempts.values():
-        report.not_analysed |= replicas.blind_spots(ranks)
-    return list(filter(None, map(replicas.find_drift, attempts.values())))[:1]
+            attempts[attempt.number][attempt.rank] = result
+    return attempts
 
 
 def _add_up(results: Results, devices: JobDevices) -> Report:
@@ -99,7 +106,7 @@ def _add_up(results: Results, devices: JobDevices) -> Report:
     device_times: dict[str, dict[Attempt, DeviceTime]] = defaultdict(dict)
     growth: dict[Hashable, ExplainedGrowth] = {}  # of the rank on which it is largest
     caveats: dict[str, list[Attempt]] = defaultdict(list)
-    blind: dict[str, list[Attempt]] = defaultdict(list)
+    unanalysed: dict[str, list[Attempt]] = defaultdict(list)
     for attempt, result in results.items():
         report = result.report()
         source.format = report.source.format
@@ -134,7 +141,7 @@ def _add_up(results: Results, devices: JobDevices) -> Report:
             total.counts.steps = max(total.counts.steps, result.steps)
             for kind, why in report.not_analysed.items():
                 total.not_analysed.setdefault(kind, why)
-                blind[kind].append(attempt)
+                unanalysed[kind].append(attempt)
 
     total.counts = Counts(**{**counts, "steps": total.counts.steps})
     total.operators = sorted(operators.values(), key=lambda op: (-op.time_ns, op.name))
@@ -143,7 +150,7 @@ def _add_up(results: Results, devices: JobDevices) -> Report:
         for attempt, time in times.items():
             apart = len(times) > 1 and attempt.rank is not None
             total.device_time[f"{name} (rank {attempt.rank})" if apart else name] = time
-    for kind, attempts in blind.items():
+    for kind, attempts in unanalysed.items():
         if only := _only(attempts, results):
             total.not_analysed[kind] += f", on {only}"
     for caveat, attempts in list(caveats.items())[:_MOST_CAVEATS]:

@@ -1,7 +1,7 @@
 """Memory that is freed late, allocated early or left idle, where that raises the peak.
 
 Only what is live and unused at the peak can lower it, so the search starts there (holders.py) and
-widens to the like blocks of every step (lifetimes.py). Each fix (late_free.py, early_alloc.py and
+widens to the same blocks in every step (lifetimes.py). Each fix (late_free.py, early_alloc.py and
 idle.py) is checked against the user's source (edits/), and the timeline is replayed with it.
 """
 
@@ -20,7 +20,7 @@ from msgspec import Struct
 from opscope.analysis.context import Context
 from opscope.analysis.leaks import explained_blocks
 from opscope.analysis.options import threshold
-from opscope.analysis.results import Finding, fold
+from opscope.analysis.results import Finding, one_per_cause
 from opscope.analysis.timeline import live_blocks
 from opscope.analysis.unobserved import opaque_ops
 from opscope.analysis.waste.early_alloc import allocate_later
@@ -57,7 +57,7 @@ def blind_spots(context: Context) -> dict[str, str]:
     trace = context.trace
     if "accesses" not in trace.features:
         why = "the tensors that operators use were not recorded"
-        if "endings" in trace.features:
+        if trace.is_recording:
             why = "needs run --level ops, without --steps"
     elif (sites := context.once(_sites)).graphed.any():
         why = "what a replayed device graph uses cannot be seen"
@@ -82,7 +82,7 @@ def find(context: Context) -> list[Finding]:
     devices = sorted(set(context.timelines) - _beside_own_streams(context))
     found = [finding for device in devices for finding in search.findings(device)]
     found.sort(key=lambda finding: -finding.bytes)
-    return fold(found, lambda finding: (finding.kind, finding.location or finding.message))
+    return one_per_cause(found, lambda finding: (finding.kind, finding.location or finding.message))
 
 
 def _sites(context: Context) -> Sites:

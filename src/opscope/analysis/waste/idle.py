@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from opscope.analysis.timeline import in_detail, replay
+from opscope.analysis.detail import in_detail
+from opscope.analysis.timeline import replay
 from opscope.analysis.waste.edits.autograd import clear_gradients
 from opscope.analysis.waste.edits.moving import allocate_when_needed, check_all_uses_ran
 from opscope.analysis.waste.edits.plans import Plan

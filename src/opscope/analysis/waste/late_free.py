@@ -102,7 +102,7 @@ def _only(fix: Fix, kept: Column, peak_ns: int) -> Fix:
 
 
 def _latest(life: Lifetimes, savings: Savings, peak_ns: int) -> int:
-    """The block to tell of: the last of the larger ones to fall out of use before the peak."""
+    """The block to report: the last of the larger ones to fall out of use before the peak."""
     dead = savings.covers(peak_ns)
     shown = life.major(np.flatnonzero(dead if dead.any() else savings.end_ns > savings.begin_ns))
     return int(shown[savings.begin_ns[shown].argmax()])

@@ -18,7 +18,7 @@ from opscope.trace.notes import notes_of
 from opscope.trace.table import Column
 
 _SETUP_STATEMENTS = 3
-_MINOR = 16  # a block this many times smaller than others does not speak for them
+_MINOR = 16  # a block this many times smaller than others is ignored beside them
 
 
 def used_unobserved(trace: Trace, sites: Sites) -> Column:
@@ -26,7 +26,7 @@ def used_unobserved(trace: Trace, sites: Sites) -> Column:
     blocks = trace.blocks
     mask = sites.within("/torch/ao/")  # quantised layers keep theirs packed
     mask[[note.site for note in notes_of(trace, OftenSaved)]] = True
-    # A loader's forked worker reads whichever samples it is asked for, so their like count too.
+    # A loader's forked worker may be asked for any sample, so all from the same sites count.
     inherited = np.flatnonzero(blocks.origin == Origin.INHERITED)
     if len(trace.processes) > 1 and len(inherited):
         inherited = inherited[np.isin(inherited, trace.accesses.block)]
@@ -206,7 +206,7 @@ class Lifetimes:
         return saves(self.program.trace, self.program.process, self.rows)
 
     def usage(self, chosen: Column) -> Usage:
-        """That of the larger of the chosen blocks, and of their like in other steps."""
+        """That of the larger of the chosen blocks, and of the same ones in other steps."""
         program, trace = self.program, self.program.trace
         major = self.major(chosen)
         used_at = program.sites.stack_of[program.site(self.own_last_use)]

@@ -169,7 +169,10 @@ class Aliases:
         self._seen: set[Variable] = set()
 
     def of(self, variables: list[Variable], certain: bool = True) -> list[Variable]:
-        """Of several, or unless `certain`, those that the recording shows to be others go."""
+        """The variables and their aliases.
+
+        Unless there is just one and it is `certain`, those that held other tensors are left out.
+        """
         found = []
         for variable in variables:
             if variable in self._seen:

@@ -48,7 +48,7 @@ def what_if(context: Context, findings: Sequence[Finding]) -> list[WhatIf]:
     if trains and (trace.blocks.category == trace.strings.find("activation")).any():
         job = Training(trace, device, timelines[device].peak_ns, failed)
         results = _try_changes(job, device, context.options.of(Thresholds).budget or room)
-    if oom and failed is not None and "endings" in trace.features:
+    if oom and failed is not None and trace.is_recording:
         _advise(oom, results, room, trace.processes[trace.ooms.process[failed]])
     return results
 

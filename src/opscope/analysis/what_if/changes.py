@@ -202,7 +202,7 @@ def backward_each(job: Training) -> Change | None:
         is_scalar[job.layouts(blocks)] & at_rows(trace.ops.builds_graph, blocks.op)
     )
     passes_before = np.cumsum(np.diff(backward.astype(int), prepend=0) > 0)
-    points = blocks.site.astype(np.int64) << 32 | job.operator_names(blocks)
+    points = blocks.site.astype(np.int64) << 32 | at_rows(trace.ops.name, blocks.op)
     ends = losses[points[losses] == points[losses[:1]]]
     ends = ends[stretches(blocks.op[ends])[1]]
     if len(ends) < 2 or not (together := np.diff(passes_before[ends]) == 0).any():

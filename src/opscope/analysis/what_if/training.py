@@ -12,7 +12,7 @@ import numpy as np
 
 from opscope.analysis.timeline import counted_blocks, lifetimes
 from opscope.log.codes import Role
-from opscope.trace.lookup import at_rows, backward_sites, first_layouts
+from opscope.trace.lookup import backward_sites, first_layouts, is_one_of
 from opscope.trace.model import BEFORE, NEVER, Accesses, Blocks, Layout, Trace
 from opscope.trace.table import Column
 
@@ -73,7 +73,7 @@ class Training:
         return self.times.searchsorted(time_ns) * TICK
 
     def are(self, blocks: Blocks, *categories: str) -> Column:
-        return np.isin(blocks.category, [self.trace.strings.find(name) for name in categories])
+        return is_one_of(self.trace, blocks.category, *categories)
 
     @cached_property
     def in_optimizer(self) -> Column:
@@ -104,14 +104,11 @@ class Training:
     def inputs_of(self, *operators: str) -> list[tuple[int, Layout]]:
         """The first tensor that each call of these read: its position in `blocks`, and layout."""
         trace, accesses = self.trace, self.accesses
-        names = [trace.strings.find(name) for name in operators]
-        read = accesses.take(
-            np.isin(trace.ops.name[accesses.op], names) & (accesses.role == Role.READ)
-        )
+        by_these = is_one_of(trace, trace.ops.name[accesses.op], *operators)
+        read = accesses.take(by_these & (accesses.role == Role.READ))
         read = read.take(np.unique(read.op, return_index=True)[1])
-        return [
-            (b, trace.layouts[one]) for b, one in zip(read.block.tolist(), read.layout, strict=True)
-        ]
+        pairs = zip(read.block.tolist(), read.layout, strict=True)
+        return [(block, trace.layouts[layout]) for block, layout in pairs]
 
     @cached_property
     def repeated(self) -> Repeated | None:
@@ -136,9 +133,6 @@ class Training:
 
         of_site = np.array([number(site.module) for site in trace.sites])
         return Repeated(f"{prefixes[0]}*", of_site, np.array(list(map(number, trace.strings))))
-
-    def operator_names(self, blocks: Blocks) -> Column:
-        return at_rows(self.trace.ops.name, blocks.op)
 
 
 def stretches(keys: Column) -> tuple[Column, Column]:

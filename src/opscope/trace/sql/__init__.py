@@ -20,8 +20,6 @@ def table_names() -> list[str]:
 
 def table(source: Source, name: str) -> Rows:
     """All of one table, in order of `id`."""
-    if name not in TABLES:
-        raise OpscopeError(f"there is no table {name!r}: choose from {', '.join(TABLES)}")
     return query(source, f"FROM {name} ORDER BY id")
 
 
