@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 from support import cli, line_of, python, run_program, write_program
+from torch.utils.checkpoint import checkpoint
 
 import opscope
 
@@ -110,6 +111,22 @@ def test_each_category_has_the_size_that_the_model_implies(tmp_path, record, lev
     assert cpu["by_module"]["model.encoder.0"] == 3 * weights
     assert cpu["by_line"][0]["line"] == cpu["peak_location"]["line"] == line_of(TRAINING, "spike =")
     assert cpu["peak_step"] == 2
+
+
+@pytest.mark.parametrize(("engine", "level"), [("native", "ops"), ("native", "memory")])
+def test_a_peak_in_backward_has_gradients_and_recomputed_activations(record, level):
+    def stretch(x):
+        return x.repeat(1000).exp().sin().sum()
+
+    with record() as run:
+        x = torch.ones(1000, requires_grad=True)
+        checkpoint(stretch, x, use_reentrant=False).backward()
+    by_category = opscope.load(run.path).report()["devices"]["cpu"]["by_category"]
+    # The sine's backward multiplies the cosine of its recomputed input by the incoming gradient.
+    assert by_category["activation"] == pytest.approx(4_000_000, rel=0.01)
+    made = by_category["intermediate_gradient"] + by_category.get("temporary", 0)
+    assert made == pytest.approx(8_000_000, rel=0.01)
+    assert by_category["intermediate_gradient"] >= 4_000_000
 
 
 def test_terminal_report_fits_a_screen_and_reading_needs_no_torch(tmp_path):

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import support
 
@@ -32,6 +33,22 @@ def test_shards_gathered_parameters_and_buffers_have_their_categories(traces):
     assert sizes(trace, "gradient") == WEIGHTS | SHARDS
     assert sizes(trace, "optimizer_state") == SHARDS | {4}
     assert summarise(trace, Options()).devices["cpu"].by_category["parameter"] == sum(SHARDS)
+
+
+@pytest.mark.parametrize("category", ["optimizer_state", "gathered_parameter", "communication"])
+def test_what_fsdp_holds_for_a_module_belongs_to_it(traces, category):
+    trace = traces["fsdp"]
+    blocks = trace.blocks.take(trace.blocks.category == trace.strings.find(category))
+    known = blocks.size > 4  # not Adam's count of steps
+    if category == "communication":  # the buffers of all-gathers
+        copies_out = trace.ops.name == trace.strings.find("fsdp::split_with_sizes_copy")
+        serials = trace.blocks.serial[trace.accesses.block[copies_out[trace.accesses.op]]]
+        known &= np.isin(blocks.serial, serials)
+    rows = zip(blocks.size[known], blocks.module[known], blocks.site[known], strict=True)
+    owners = {(size, trace.strings[own] or trace.sites[site].module) for size, own, site in rows}
+    share = 2 if category == "optimizer_state" else 1
+    layers = enumerate(sorted(WEIGHTS))
+    assert owners == {(size // share, f"FSDPSequential.{number}") for number, size in layers}
 
 
 def test_ddps_buckets_are_communication(traces):

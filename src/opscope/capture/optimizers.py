@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from opscope.capture.engine import Block
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
+from opscope.capture.tensors import tensors_in
 
 
 def attach(session: Session) -> None:
@@ -78,6 +79,7 @@ def tag_state(session: Session, optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             session.tag(parameter, "parameter")
-            block = session.engine.block_of(parameter)
+            # A DTensor's block is that of its local shard.
+            block = next(filter(None, map(session.engine.block_of, tensors_in(parameter))), None)
             module = Block(*block).module if block else 0
             session.tag(optimizer.state.get(parameter), "optimizer_state", module)

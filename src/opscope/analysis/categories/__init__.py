@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope.analysis.categories.sharding import categorise_sharded
+from opscope.analysis.categories.sharding import assign_sharded_modules, categorise_sharded
 from opscope.log.codes import Origin, Role
 from opscope.trace.lookup import SLICE, at_rows, backward_sites
 from opscope.trace.model import NEVER, Trace
-from opscope.trace.sites import Frame
+from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column
 
 # How an operator's use of a block bears on its category.
@@ -18,7 +18,7 @@ _IN_BACKWARD, _FOR_GRAPH, _IN_MODULE, _ACCUMULATED = 1, 2, 4, 8
 
 
 def categorise(trace: Trace) -> None:
-    """Earlier rules win: tag, gradient, input, activation, temporary."""
+    """Each rule overrides those before it, and the recorder's tags override them all."""
     blocks, sites, number = trace.blocks, trace.sites, trace.strings.add
     backward = backward_sites(trace)
     in_module = np.array([bool(site.module) for site in sites])
@@ -31,6 +31,12 @@ def categorise(trace: Trace) -> None:
     saved = (use & _IN_BACKWARD > 0) | backward[blocks.free_site]
     saved |= _awaits_backward(trace, from_graph | (use & _FOR_GRAPH > 0), pass_begins)
     category[saved & ~from_backward] = number("activation")
+
+    recomputes = backward & np.array([_recomputes(site) for site in sites])
+    recomputed = recomputes[blocks.site]
+    category[recomputed & ~recomputes[blocks.free_site]] = number("activation")
+    rows = np.flatnonzero(from_backward & ~recomputed)
+    category[rows[~_are_scratch(trace, rows)]] = number("intermediate_gradient")
 
     made_outside = ~in_module[blocks.site] & ~from_backward & ~from_graph
     fed = made_outside & (use & (_FOR_GRAPH | _IN_MODULE) > 0)
@@ -52,6 +58,7 @@ def categorise(trace: Trace) -> None:
     category[tagged] = blocks.category[tagged]
     categorise_sharded(trace, category)
     trace.blocks = replace(blocks, category=category)
+    assign_sharded_modules(trace)
 
 
 def _uses(trace: Trace, backward: Column, in_module: Column) -> Column:
@@ -69,6 +76,18 @@ def _uses(trace: Trace, backward: Column, in_module: Column) -> Column:
         # The incoming gradient becomes `.grad`, or is only read, into the one that is there.
         use[part.block[(part.role != Role.READ) & (flags & _ACCUMULATED > 0)]] |= _ACCUMULATED
     return use[:-1]
+
+
+def _recomputes(site: Site) -> bool:
+    """Whether activation checkpointing is running a part of the forward pass again."""
+    return any(frame.file.endswith("/torch/utils/checkpoint.py") for frame in site.run_by_node)
+
+
+def _are_scratch(trace: Trace, rows: Column) -> Column:
+    """A mask of the rows freed within their operator, or without operators within their node."""
+    blocks, op = trace.blocks, trace.blocks.op[rows]
+    in_operator = blocks.free_ns[rows] <= at_rows(trace.ops.end_ns, op)
+    return np.where(op >= 0, in_operator, blocks.free_site[rows] == blocks.site[rows])
 
 
 def _backward_passes(trace: Trace, from_backward: Column) -> tuple[Column, Column]:

@@ -219,7 +219,7 @@ def backward_each(job: Training) -> Change | None:
     def apply(blocks: Blocks) -> Blocks:
         number = end_ticks.searchsorted(blocks.alloc_ns)
         early = np.append(together, [False, False])[number] & job.are(blocks, "activation", "input")
-        early &= job.backward[blocks.free_site]
+        early &= job.backward[blocks.free_site] & ~job.backward[blocks.site]
         free_ns = np.where(
             early, at_rows(end_ticks, number.clip(None, len(ends) - 1)) + 1, blocks.free_ns
         )
