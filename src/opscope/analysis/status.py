@@ -10,7 +10,8 @@ import numpy as np
 
 from opscope.analysis.host import usage
 from opscope.analysis.ranks.deaths import death_of
-from opscope.analysis.ranks.hangs import Position, find_hang, position_of
+from opscope.analysis.ranks.hangs import find_hang
+from opscope.analysis.ranks.positions import Position, position_of
 from opscope.analysis.results import Finding, Place, place
 from opscope.analysis.shared_memory import mark_inherited
 from opscope.analysis.steps import infer_steps

@@ -16,7 +16,7 @@ from opscope.analysis.options import Options
 from opscope.analysis.peak import explain_peak
 from opscope.analysis.ranks.curves import HOST, Curves
 from opscope.analysis.ranks.deaths import Death, death_of
-from opscope.analysis.ranks.hangs import Position, position_of
+from opscope.analysis.ranks.positions import Position, position_of
 from opscope.analysis.results import Device, Host, Report
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import Timeline, accumulate, allocated, device_names, reserved
@@ -37,7 +37,7 @@ class Attempt:
 @dataclass
 class RankResult:
     packed_report: bytes  # compressed, since a job can have thousands of ranks
-    totals: dict[str, Device]  # without their divisions
+    totals: dict[str, Device]  # without their long divisions, which the report has
     host: Host | None
     user: DeviceUser
     world_size: int | None
@@ -102,13 +102,11 @@ def curves_of(trace: Trace, devices: Collection[str]) -> Curves:
 
 def _host_curves(trace: Trace) -> Curves:
     times, levels = usage.curve(trace)
-    curves = {}
+    times, curves = np.minimum(times, trace.span()[1]), {}
     for kind, level in levels.items():
         changes = np.diff(level, prepend=0)
         if changes.any():
-            curve = accumulate(
-                np.minimum(times, trace.span()[1])[changes != 0], changes[changes != 0]
-            )
+            curve = accumulate(times[changes != 0], changes[changes != 0])
             curves[HOST, kind] = _while_alive(curve, trace)
     return curves
 

@@ -4,67 +4,26 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import takewhile
 
-from opscope.analysis.phases import phase_of_stack
 from opscope.analysis.ranks import describe_ranks
-from opscope.analysis.ranks.deaths import Blame, Death
-from opscope.analysis.results import Finding, Place, Related, place
-from opscope.common.paths import Owner, file_name, owner
+from opscope.analysis.ranks.deaths import Blame
+from opscope.analysis.ranks.positions import (
+    Position,
+    awaited_kind,
+    pending_collective,
+    place_of,
+)
+from opscope.analysis.ranks.waits import LEAST_WAIT_NS, SURE_WAIT_NS, why_intended
+from opscope.analysis.results import Finding, Place, Related
 from opscope.common.units import format_duration
-from opscope.log.notes.collectives import Collective, Stall, WatchingCollectives
-from opscope.trace.lookup import runs_backward
-from opscope.trace.model import Trace
-from opscope.trace.notes import notes_of
-from opscope.trace.sites import Frame, user_frame
+from opscope.log.notes.collectives import Stall
 
 KINDS = ("hang",)
 
-_LEAST_WAIT_NS = 3 * 10**9  # and twice as long as any earlier wait
-_SURE_WAIT_NS = 60 * 10**9  # until then, a running rank may be late for a reason
 _CLEAN_UP_NS = 30 * 10**9  # from a timeout to the error that ends the rank
-_LONGEST_SAVE_NS = 600 * 10**9  # or load, in which no operator need run
 _MOST_POSITIONS = 8
 # In these every rank gives the same tensors. In others, such as all_to_all, they may differ.
 _SAME_INPUTS = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
-# In these a rank waits for a message, as a server's workers do between two requests.
-_ONE_WAY = ("broadcast", "scatter", "recv")
-# The modules of Python in which a program waits for its next request.
-_LISTENING = ("selectors.py", "socket.py", "ssl.py", "queue.py", "queues.py", "connection.py")
-
-
-@dataclass
-class Position:
-    """Where a rank is, or was when it ended."""
-
-    is_watched: bool
-    is_running: bool
-    trains: bool
-    stall: Stall | None
-    last_ns: int  # of its latest operator or allocation
-    last_place: Place | None
-    death: Death | None
-
-
-def position_of(trace: Trace, death: Death | None) -> Position:
-    """Of the trace's first process."""
-    stalls, ops, blocks = notes_of(trace, Stall, 0), trace.ops, trace.blocks
-    latest = [(-1, 0)]
-    for table, times in ((ops, ops.begin_ns), (blocks, blocks.alloc_ns)):
-        if (own := table.process == 0).any():
-            row = (times * own).argmax()
-            latest.append((times[row], table.site[row]))
-    last_ns, last_site = max(latest)
-    return Position(
-        is_watched=bool(notes_of(trace, WatchingCollectives, 0)),
-        is_running=trace.processes[0].state == "running",
-        trains=runs_backward(trace),
-        stall=stalls[-1].data if stalls else None,
-        last_ns=int(last_ns),
-        last_place=place(trace.sites[last_site].location),
-        death=death,
-    )
 
 
 def blind_spots(positions: Mapping[int, Position]) -> dict[str, str]:
@@ -94,21 +53,21 @@ def find_hang(positions: Mapping[int, Position]) -> tuple[Finding | None, list[s
     waited = max(stall.end_ns - stall.begin_ns for stall in waiting.values())
     usual = max(stall.longest_wait_ns for stall in waiting.values())
     mismatch = _first_mismatch(waiting)
-    if not (mismatch or timed_out or waited >= max(_LEAST_WAIT_NS, 2 * usual)):
+    if not (mismatch or timed_out or waited >= max(LEAST_WAIT_NS, 2 * usual)):
         return None, []
 
     absent = _awaited(positions, waiting) - waiting.keys()
-    if not (mismatch or timed_out) and (why := _why_intended(positions, stalls, absent, waited)):
+    if not (mismatch or timed_out) and (why := why_intended(positions, stalls, absent, waited)):
         return None, [f"{_who_waited(waiting, waited)}. That is not taken for a hang: {why}."]
 
     places: dict[tuple[str, Place | None], list[int]] = defaultdict(list)
     for rank in [*sorted(absent), *sorted(waiting)]:
         stall = stalls.get(rank)
-        places[_doing(positions[rank], stall), _place(positions[rank], stall)].append(rank)
+        places[_doing(positions[rank], stall), place_of(positions[rank], stall)].append(rank)
     # The odd one out is the one to look at: a rank that never came, or else the fewest alike.
     rows = sorted(places.items(), key=lambda row: (row[1][0] not in absent, len(row[1])))
     is_running = any(positions[rank].is_running for rank in waiting)
-    is_sure = mismatch or deaths or not is_running or waited >= _SURE_WAIT_NS
+    is_sure = mismatch or deaths or not is_running or waited >= SURE_WAIT_NS
     message, remedy = _wording(waiting, absent, mismatch, waited)
     hang = Finding(
         kind="hang",
@@ -126,58 +85,6 @@ def find_hang(positions: Mapping[int, Position]) -> tuple[Finding | None, list[s
         time_ns=max(stall.end_ns for stall in waiting.values()),
     )
     return hang, []
-
-
-def _why_intended(
-    positions: Mapping[int, Position], stalls: Mapping[int, Stall], absent: set[int], waited: int
-) -> str | None:
-    """Ranks often wait while one evaluates or saves, or until it has a request for them."""
-    waiting = {rank: stall for rank, stall in stalls.items() if stall.is_waiting}
-    longest_pause = min(max(_LEAST_WAIT_NS, waited // 4), _SURE_WAIT_NS)
-    # With none absent, the threads that wait may not be the ones that work.
-    for rank in sorted((absent or waiting.keys()) & stalls.keys()):
-        position, stall = positions[rank], stalls[rank]
-        at = _place(position, stall)
-        where = f" at {file_name(at.file)}:{at.line}" if at else ""
-        phase = phase_of_stack(_frames(stall))
-        if position.last_ns > max(stall.end_ns - longest_pause, stall.begin_ns):
-            return f"rank {rank} was still running operators{where}"
-        if absent and phase in ("save", "load") and waited < _LONGEST_SAVE_NS:
-            return f"rank {rank} was {'saving' if phase == 'save' else 'loading'}{where}"
-        if absent == {rank} and phase != "data" and _is_idle_server(positions, waiting, stall):
-            return f"rank {rank} had nothing to send{where}, as in a server between requests"
-    return None
-
-
-def _is_idle_server(
-    positions: Mapping[int, Position], waiting: Mapping[int, Stall], sender: Stall
-) -> bool:
-    """The others wait for a message, and have had one before or its sender is listening for it."""
-    if any(position.trains for position in positions.values()):
-        return False
-    if not all(_kind(stall).startswith(_ONE_WAY) for stall in waiting.values()):
-        return False
-    in_python = takewhile(lambda frame: owner(frame.file) == Owner.RUNTIME, _frames(sender))
-    if any(file_name(frame.file) in _LISTENING for frame in in_python):
-        return True
-    return all(
-        stall.longest_wait_ns
-        or any(each.finished and each.kind == _kind(stall) for each in stall.collectives)
-        for stall in waiting.values()
-    )
-
-
-def _frames(stall: Stall) -> tuple[Frame, ...]:
-    return tuple(Frame(*frame) for frame in stall.stack)
-
-
-def _place(position: Position, stall: Stall | None) -> Place | None:
-    return (place(user_frame(_frames(stall))) if stall else None) or position.last_place
-
-
-def _kind(stall: Stall) -> str:
-    pending = _pending(stall)
-    return pending.kind if pending else stall.call
 
 
 def _last_stall(position: Position, timed_out: bool) -> Stall | None:
@@ -201,14 +108,10 @@ def _died_first_of_itself(positions: Mapping[int, Position], waiting: Mapping[in
     return False
 
 
-def _pending(stall: Stall) -> Collective | None:
-    return next((each for each in stall.collectives if not each.finished), None)
-
-
 def _awaited(positions: Mapping[int, Position], waiting: Mapping[int, Stall]) -> set[int]:
     awaited: set[int] = set()
     for stall in waiting.values():
-        pending = _pending(stall)
+        pending = pending_collective(stall)
         if not pending or pending.group not in stall.members:
             return set(positions)
         awaited.update(stall.members[pending.group])
@@ -217,7 +120,7 @@ def _awaited(positions: Mapping[int, Position], waiting: Mapping[int, Stall]) ->
 
 def _first_mismatch(waiting: Mapping[int, Stall]) -> str | None:
     """Describes the first collective that ranks made differently, in a group that one waits in."""
-    stuck = {pending.group for stall in waiting.values() if (pending := _pending(stall))}
+    stuck = {pending.group for stall in waiting.values() if (pending := pending_collective(stall))}
     made: dict[tuple[int, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, stall in waiting.items():
         # Coalesced collectives share a number, and the first stands for them.
@@ -238,7 +141,7 @@ def _first_mismatch(waiting: Mapping[int, Stall]) -> str | None:
 
 def _doing(position: Position, stall: Stall | None) -> str:
     if stall and stall.is_waiting:
-        return f"in {_kind(stall)}"
+        return f"in {awaited_kind(stall)}"
     if stall:
         return "elsewhere"
     return "last seen" if position.is_running or position.death else "finished after"
@@ -260,7 +163,9 @@ def _wording(
             f"See why {describe_ranks(absent)} stopped at this line, or skipped the collective."
             " If the work there is meant to take this long, raise the group's timeout.",
         )
-    if len(set(map(_name, waiting.values()))) > 1 or not all(map(_pending, waiting.values())):
+    if len(set(map(_name, waiting.values()))) > 1 or not all(
+        map(pending_collective, waiting.values())
+    ):
         return f"{subject}, so none can go on.", same_calls
     return (
         f"{subject}, although every rank had arrived.",
@@ -275,7 +180,7 @@ def _who_waited(waiting: Mapping[int, Stall], waited: int) -> str:
 
 
 def _name(stall: Stall) -> str:
-    pending = _pending(stall)
+    pending = pending_collective(stall)
     if not pending:
         return stall.call
     inputs = f" of {', '.join(pending.inputs)}" if pending.inputs else ""
