@@ -1,6 +1,9 @@
 """Python itself checks which variables the control flow calls dead."""
 
+import gc
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -86,3 +89,22 @@ def test_overwriting_a_dead_variable_changes_nothing():
         for run in range(10):
             assert observed(changed, run) == observed(lines, run), "\n".join(changed)
     assert min(dead, live) > 400
+
+
+def test_sources_are_parsed_on_several_threads_as_a_dask_worker_does():
+    note = Note("source", 0, 0, {"file": "f.py", "text": "x = f(y)\n" * 1000})
+
+    def parse(depth):
+        """The race in Python's parser shows between threads whose stacks differ in depth."""
+        return parse(depth - 1) if depth else Source(Trace("opscope", notes=[note])).module("f.py")
+
+    def switch_threads(phase, info):
+        time.sleep(0.001)
+
+    gc.callbacks.append(switch_threads)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            modules = list(pool.map(parse, range(4)))
+    finally:
+        gc.callbacks.remove(switch_threads)
+    assert [len(module.statements) for module in modules] == [1000] * 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -13,6 +14,9 @@ from opscope.log.notes.uses import AllSources, SourceFile
 from opscope.trace.model import Trace
 from opscope.trace.notes import notes_of
 from opscope.trace.sites import Frame
+
+# A Dask worker analyses ranks on several threads, and Python 3.11's parser is not thread-safe.
+_PARSING = threading.Lock()
 
 
 class Source:
@@ -71,7 +75,7 @@ class Source:
 
 def _parse(source: SourceFile) -> Scope | None:
     try:
-        with warnings.catch_warnings():
+        with _PARSING, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(source.text)
         for node in ast.walk(tree):
