@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -61,3 +62,16 @@ def test_an_interrupt_leaves_no_process(tmp_path):
         fit.send_signal(signal.SIGINT)
     assert fit.returncode in (130, -signal.SIGINT)
     assert not survivors(tmp_path)
+
+
+def test_a_program_that_follows_no_formula_is_not_tried_beyond_the_budget(tmp_path):
+    source = """
+        import sys, torch
+
+        size = int(sys.argv[1])
+        torch.ones(1000 * size * (10 + size % 7), dtype=torch.uint8)
+    """
+    command = ["--", sys.executable, write_program(tmp_path, source), "{}"]
+    done = cli("fit", "--budget", 120_000, *command, status=2, cwd=tmp_path)
+    assert max(map(int, re.findall(r"trying size (\d+)", done.stderr))) == 8
+    assert "85.9 KiB at size 8" in done.stderr and "cannot predict" in done.stderr

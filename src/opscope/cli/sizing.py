@@ -6,12 +6,15 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
+import psutil
 from msgspec.structs import replace
 
 from opscope.analysis.fit import FEWEST_RUNS, Fit, Question, Unpredictable, fit, measured_peak
+from opscope.analysis.timeline import device_names
 from opscope.cli.trials import Failure
 from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
+from opscope.common.units import format_bytes
 from opscope.trace.model import Trace
 
 _FIRST_SIZES = (2, 4, 8, 16, 32, 64, 128, 256)  # a model may need a least size, as of an image
@@ -46,6 +49,8 @@ class Search:
                 self._question = replace(self._question, multiple=math.gcd(*self._traces))
             answer = self._fit()
         if isinstance(answer, Unpredictable):
+            peaks = (f"{format_bytes(self._peak(n))} at size {n}" for n in sorted(self._traces))
+            print(f"opscope: measured {', '.join(peaks)}", file=sys.stderr)
             raise answer
         if self._question.multiple > 1:
             answer.caveats.append(
@@ -92,9 +97,27 @@ class Search:
     def _next_size(self, answer: Fit | Unpredictable) -> int | None:
         largest = max(self._traces)
         if isinstance(answer, Unpredictable):
-            return 4 * largest
+            return next((n for n in (4 * largest, 2 * largest) if self._may_fit(n)), None)
         wanted = max([answer.largest or 0, *self._question.at]) // _FARTHEST
         return min(16 * largest, 1 << (wanted - 1).bit_length()) if wanted > largest else None
+
+    def _may_fit(self, size: int) -> bool:
+        """By a straight line through the runs. A trial beyond the budget may fill the machine."""
+        smallest, largest = min(self._traces), max(self._traces)
+        slope = (self._peak(largest) - self._peak(smallest)) / (largest - smallest)
+        expected = self._peak(largest) + slope * (size - largest)
+        limit = self._question.budget or math.inf
+        if self._devices(largest) == ["cpu"]:  # a card refuses what it cannot hold
+            limit = min(limit, psutil.virtual_memory().available / 2)
+        return expected <= limit
+
+    def _devices(self, size: int) -> list[str]:
+        names = device_names(self._traces[size])
+        return [name for name in names if not name.startswith("cpu")] or names
+
+    def _peak(self, size: int) -> int:
+        peaks = (measured_peak(self._traces[size], name) for name in self._devices(size))
+        return max(peaks, default=0)
 
     def _fit(self) -> Fit | Unpredictable:
         try:
