@@ -190,3 +190,27 @@ def test_the_alignment_is_valid_and_nearly_the_longest(seed):
     assert thorough and (a[in_a] == b[in_b]).all()
     assert (np.diff(in_a) > 0).all() and (np.diff(in_b) > 0).all()
     assert len(in_a) >= 0.9 * longest_common(a, b)
+
+
+DEEP = """
+    import opscope, torch
+
+    model = torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(12)), torch.nn.Linear(64, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+    for rows, steps in ((100, 4), (400, 9)):
+        with opscope.record(f"{rows}.opscope"):
+            for _ in range(steps):
+                weights = torch.ones(rows // 100)
+                model(torch.ones(rows, 64, requires_grad=True)).sum().backward()
+                optimizer.step()
+"""
+
+
+def test_the_summary_of_unequal_runs_keeps_to_what_changed(tmp_path):
+    python(write_program(tmp_path, DEEP), cwd=tmp_path)
+    shown = cli_here("diff", "100.opscope", "400.opscope", cwd=tmp_path).stdout
+    assert "4 steps" in shown and "9 steps" in shown and "--steps 2" in shown
+    assert "model.*" in shown and "model.3" not in shown
+    assert "weights =" not in shown and "calls" not in shown
+    full = cli_here("diff", "100.opscope", "400.opscope", "--full", cwd=tmp_path).stdout
+    assert "model.3" in full and "weights =" in full and "calls" in full

@@ -66,7 +66,7 @@ def _counts(trace: Trace) -> Counts:
         "ops": trace.op_count(),
         "allocations": int((own & (blocks.alloc_ns != BEFORE)).sum()) + omitted,
         "frees": int((own & (blocks.free_ns != NEVER)).sum()) + omitted,
-        "steps": _step_count(trace),
+        "steps": step_count(trace),
         "kernels": int(compute.sum()),
         "kernel_time_ns": int((kernels.end_ns - kernels.begin_ns)[compute].sum()),
         "oom_events": len(trace.ooms),
@@ -75,7 +75,7 @@ def _counts(trace: Trace) -> Counts:
     return Counts(**(counts | trace.counts))
 
 
-def _step_count(trace: Trace) -> int:
+def step_count(trace: Trace) -> int:
     if len(trace.step_memory):  # it still numbers the steps that were merged to save space
         return int(trace.step_memory.step.max()) + 1
     return len(main_steps(trace))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 import numpy as np
 from rich.console import Console, RenderableType
@@ -12,6 +12,7 @@ from rich.text import Text
 
 from opscope.analysis.diff.results import (
     Alignment,
+    Change,
     Diff,
     Entry,
     LineChange,
@@ -20,15 +21,19 @@ from opscope.analysis.diff.results import (
     Side,
 )
 from opscope.analysis.diff.sequences import Aligned, Sequence
+from opscope.analysis.overview.bands import short_module_names
 from opscope.common.text import printable
-from opscope.common.units import format_bytes
+from opscope.common.units import counted, format_bytes
 from opscope.report.console import columns, cut, print_sections, text
 from opscope.report.divergence import divergence_section
 from opscope.report.source import short_place, source_line
 from opscope.trace.table import Column
 
 _ROWS = 5
+_LEAST_ROW = 0.01  # of the largest change: the summary has no row for less
+_SETTLED_STEP = 2  # the first two fill the optimizer's state and caches
 _CSV_BATCH = 1 << 16
+_Row = TypeVar("_Row", Change, LineChange)
 
 
 def print_diff(diff: Diff, console: Console, full: bool = False, source: bool = True) -> None:
@@ -49,13 +54,19 @@ def print_diff(diff: Diff, console: Console, full: bool = False, source: bool = 
         if device.end.change or full:
             shown = shown if full or diff.a.step is not None else 0
             parts.append(list(_memory(f"At the end on {name}", device.end, shown, source_ns)))
-    parts += [list(_operators(diff, rows)), list(_alignment(diff.alignment, rows))]
+    lengths = {diff.a.steps, diff.b.steps} - {0}
+    if full or diff.a.step is not None or len(lengths) < 2:
+        parts += [list(_operators(diff, rows)), list(_alignment(diff.alignment, rows))]
+    else:  # the totals would show little but the extra steps
+        step = min(min(lengths) - 1, _SETTLED_STEP)
+        advice = f"The runs differ in length: --steps {step} compares the operators of one step."
+        parts.append([*_alignment(diff.alignment, 0), text(advice, "dim")])
     print_sections(console, parts)
 
 
 def _side(name: str, side: Side, rank: int | None) -> Text:
     facts = [
-        side.step is not None and f"step {side.step}",
+        side.steps and counted(side.steps, "step") if side.step is None else f"step {side.step}",
         rank is not None and f"rank {rank}",
         side.ops and f"{side.ops:,} operators",
         side.allocations and f"{side.allocations:,} allocations",
@@ -83,7 +94,7 @@ def _memory(
     else:
         yield text(f"{title}: {format_bytes(memory.a)} in both", "bold")
     table = columns("lrrc")
-    for number, line in enumerate([line for line in memory.by_line if line.change][:rows]):
+    for number, line in enumerate(_notable(memory.by_line, rows)):
         a, b = line.a_location, line.b_location
         label = cut(short_place(b or a), "bold")
         if note := line_note(line):
@@ -91,12 +102,30 @@ def _memory(
         label.append_text(text(f"  {source_line(b, source_ns)}" if b else "", "dim"))
         kind = text("" if number else "  line", "dim")
         table.add_row(kind, _signed(line.change), _from_to(line.a, line.b), label)
-    for what, changes in {"category": memory.by_category, "module": memory.by_module}.items():
-        for number, part in enumerate([part for part in changes if part.change][:rows]):
+    modules = _rolled_up(memory) if rows else memory.by_module
+    for what, changes in {"category": memory.by_category, "module": modules}.items():
+        for number, part in enumerate(_notable(changes, rows)):
             kind = text("" if number else f"  {what}", "dim")
             table.add_row(kind, _signed(part.change), _from_to(part.a, part.b), cut(part.name))
     if table.row_count:
         yield table
+
+
+def _notable(changes: list[_Row], rows: int | None) -> list[_Row]:
+    largest = max((abs(each.change) for each in changes), default=0)
+    least = 0 if rows is None else _LEAST_ROW * largest
+    return [each for each in changes if abs(each.change) > least][:rows]
+
+
+def _rolled_up(memory: MemoryChange) -> list[Change]:
+    """With a model's repeated blocks in one row, and first what explains the total's change."""
+    names = short_module_names({each.name: abs(each.change) for each in memory.by_module})
+    totals = {name: Change(name, 0, 0, 0) for name in names.values()}
+    for each in memory.by_module:
+        total = totals[names[each.name]]
+        total.a, total.b = total.a + each.a, total.b + each.b
+        total.change = total.b - total.a
+    return sorted(totals.values(), key=lambda t: (t.change * memory.change < 0, -abs(t.change)))
 
 
 def line_note(change: LineChange) -> str:

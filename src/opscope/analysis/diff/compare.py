@@ -22,6 +22,7 @@ from opscope.analysis.diff.sequences import Aligned, align_windows, describe
 from opscope.analysis.diff.window import Window, window
 from opscope.analysis.operators import operator_costs
 from opscope.analysis.results import OpCost, Place
+from opscope.analysis.summary import step_count
 from opscope.log.codes import Origin
 from opscope.trace.model import OmittedOps, Trace
 from opscope.trace.table import Column
@@ -85,6 +86,7 @@ def _side(window: Window) -> Side:
         begin_ns=trace.span()[0],
         step=window.step,
         rank=trace.processes[window.process].rank if trace.processes else None,
+        steps=step_count(trace),
         ops=ops,
         allocations=allocations,
     )

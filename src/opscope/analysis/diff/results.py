@@ -18,6 +18,7 @@ class Side(Struct, kw_only=True):
     begin_ns: int
     step: int | None = None  # None: the whole run
     rank: int | None = None  # of the process whose operators are aligned
+    steps: int = 0  # how many the run has
     ops: int = 0
     allocations: int = 0
 

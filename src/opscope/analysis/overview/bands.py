@@ -51,12 +51,18 @@ def host_division(host: Host, rows: int | None) -> list[Amount]:
     return _first_rows(sizes, rows)
 
 
-def _rolled_up(by_module: Mapping[str, int]) -> dict[str, int]:
+def short_module_names(by_module: Mapping[str, int]) -> dict[str, str]:
+    """For each module's path, one of a few names that cover most of these bytes."""
     sizes = {path: size for path, size in by_module.items() if path != NO_MODULE}
-    short = dict(zip(sizes, _shorten(list(sizes), list(sizes.values())), strict=True))
+    names = _shorten(list(sizes), list(sizes.values()))
+    return dict(zip(sizes, names, strict=True)) | {NO_MODULE: NO_MODULE}
+
+
+def _rolled_up(by_module: Mapping[str, int]) -> dict[str, int]:
+    short = short_module_names(by_module)
     totals: Counter[str] = Counter()
     for path, size in by_module.items():
-        totals[short.get(path, path)] += size
+        totals[short[path]] += size
     return dict(totals.most_common())
 
 
@@ -81,8 +87,10 @@ def describe_shapes(line: LineBytes) -> str:
     """As in `3 x float32[256, 4000], float32[256]`: those that make up most of the line."""
     shown = line.shapes[:1] + [s for s in line.shapes[1:3] if s.bytes >= _LEAST_SHAPE * line.bytes]
     names = [f"{s.blocks:,} x {s.shape}" if s.blocks > 1 else s.shape for s in shown]
+    if not shown or sum(each.bytes for each in shown) > (1 - _LEAST_SHAPE) * line.bytes:
+        return ", ".join(names)
     rest = line.blocks - sum(each.blocks for each in shown)
-    return ", ".join(names) + (f" and {rest:,} more" if rest and names else "")
+    return f"{', '.join(names)} and {counted(rest, 'other tensor')}"
 
 
 def groupings(trace: Trace, moments: Moments, spans: Spans, examples: Column) -> list[Grouping]:
