@@ -7,7 +7,7 @@ from rich.table import Table
 
 from opscope.analysis.fit import Fit
 from opscope.common.units import format_bytes
-from opscope.report.console import columns, text
+from opscope.report.console import columns, print_sections, text
 from opscope.report.findings import line_table
 
 _LINES = 5
@@ -15,11 +15,15 @@ _LINES = 5
 
 def print_fit(fit: Fit, console: Console) -> None:
     console.print(text(_verdict(fit), "bold"), soft_wrap=True)
-    console.print(text(""), _table(fit), text(""))
-    console.print(text(f"At size {fit.explained_size}, the peak is filled by", "bold"))
-    console.print(line_table(fit.by_line[:_LINES], fit.begin_ns))
     parts = (f"{name} {format_bytes(size)}" for name, size in fit.by_category.items())
-    console.print(text(f"  {', '.join(parts)}"), text(""), sep="\n")
+    filled = [
+        text(f"At size {fit.explained_size}, the peak is filled by", "bold"),
+        line_table(fit.by_line[:_LINES], fit.begin_ns),
+        text(f"  {', '.join(parts)}"),
+    ]
+    console.print()
+    print_sections(console, [[_table(fit)], filled])
+    console.print()
     check = fit.check
     notes = [
         f"Without the run at size {check.size}, its peak was predicted to within"

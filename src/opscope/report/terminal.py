@@ -189,7 +189,7 @@ def _peak(
     if rows:
         for what, amounts in divisions.items():
             if any(each.label not in (UNKNOWN, NO_MODULE) for each in amounts):
-                yield Text.assemble(text(f"By {what}: ", "bold"), text(_listed(amounts)))
+                yield from _division(f"By {what}: ", amounts, console.width)
         return
     yield text("")
     yield _side_by_side(
@@ -198,6 +198,20 @@ def _peak(
             for what, amounts in divisions.items()
         }
     )
+
+
+def _division(title: str, amounts: list[Amount], width: int) -> Iterator[Text]:
+    """It wraps between two amounts, and never inside one."""
+    line = text(title, "bold")
+    for number, amount in enumerate(amounts):
+        item = text(_listed([amount]) + "," * (number + 1 < len(amounts)), "not bold")
+        if number and line.cell_len + 1 + item.cell_len > width:
+            yield line
+            line = text(" " * len(title))
+        elif number:
+            line += " "
+        line += item
+    yield line
 
 
 def _listed(amounts: list[Amount]) -> str:

@@ -24,7 +24,7 @@ def render_what_if(report: Report, asked: bool, full: bool) -> Iterator[Renderab
         return
     yield text(f"What if: the peak on {report.what_if[0].device} after each change", "bold")
     table = columns("rrw")
-    for each in report.what_if[: None if full else _SHOWN]:
+    for each in report.what_if[: None if asked or full else _SHOWN]:
         share = each.saved_bytes / (each.saved_bytes + each.peak_allocated_bytes)
         name = each.change + " (the cheapest that fits)" * each.cheapest_that_fits
         cells = format_bytes(each.peak_allocated_bytes), f"-{share:.0%}"
