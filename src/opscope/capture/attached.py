@@ -6,7 +6,6 @@ ends however the command does. Each process keeps its state there, in a file nam
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import json
 import os
@@ -31,6 +30,7 @@ from opscope.capture.faults import contained
 from opscope.capture.holders.autograd import Autograd, in_backward
 from opscope.capture.holders.search import Search, collector_undisturbed
 from opscope.capture.holders.source import Sources
+from opscope.capture.pending_call import PendingCall
 from opscope.capture.session import Session
 from opscope.common.errors import OpscopeError
 from opscope.log.codes import Origin
@@ -153,18 +153,15 @@ class _SafeCall:
         self._function = contained(function)
         self._unclaimed, self._done = allocate_lock(), False
         self._eager = False
-        self._queued = 0
+        self._pending, self._queued = PendingCall(self._on_main_thread), 0
         self._set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
     def schedule(self, eager: bool = False) -> None:
         """`eager` tries again at once if the moment is wrong, which slows the program meanwhile."""
         self._eager |= eager
-        api, argument = ctypes.pythonapi, ctypes.py_object(self)
-        api.Py_IncRef(argument)  # for good: the call may stay queued for any length of time
-        # Unlike a ctypes callback, this lets a KeyboardInterrupt through to the program.
-        self._queued += api.Py_AddPendingCall(api.PyObject_IsTrue, argument) == 0
+        self._queued += self._pending.queue()
 
-    def __bool__(self) -> bool:
+    def _on_main_thread(self) -> None:
         compiler = self._set_eval_frame(None)
         try:
             self._queued -= 1
@@ -175,7 +172,6 @@ class _SafeCall:
                 self.schedule()
         finally:
             self._set_eval_frame(compiler)
-        return False
 
     def _call(self) -> None:
         if self._unclaimed.acquire(blocking=False):
@@ -196,12 +192,14 @@ class _SafeCall:
 
 
 def _threads_in(packages: tuple[str, ...]) -> set[int]:
-    """Those that are running code from these packages, apart from this module's."""
+    """Those that are running code from these packages, apart from the code that asks."""
+    asking = __name__, PendingCall.__module__
     return {
         thread
         for thread, top in sys._current_frames().items()
         for frame, _ in traceback.walk_stack(top)
-        if (name := str(frame.f_globals.get("__name__"))).startswith(packages) and name != __name__
+        if (name := str(frame.f_globals.get("__name__"))).startswith(packages)
+        and name not in asking
     }
 
 

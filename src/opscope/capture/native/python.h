@@ -94,7 +94,14 @@ class Request {
   static int serve_queued(void* pending) {
     auto* request = static_cast<Request*>(pending);
     request->queued_ = false;
+#if PY_VERSION_HEX >= 0x030B0000
+    // Python 3.11 never gets past a traced function's entry if a call is queued while another runs.
+    PyThreadState_EnterTracing(PyThreadState_Get());
     request->serve();
+    PyThreadState_LeaveTracing(PyThreadState_Get());
+#else
+    request->serve();
+#endif
     return 0;
   }
 
