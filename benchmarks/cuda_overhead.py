@@ -1,26 +1,31 @@
 """What recording costs on a CUDA device, beside PyTorch's own allocator history.
 
-Prints the median time of each way as a ratio to the unrecorded loop, from interleaved rounds.
+Each cell is a ratio to the unrecorded loop, the median of interleaved rounds in a process of its
+own. With no GPU: python tests/devices/pretend_gpu.py python benchmarks/cuda_overhead.py
 """
 
 import argparse
 import contextlib
+import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import nn
+from workloads import tiny
 
 import opscope
+from opscope.capture.devices import cuda
 
-# The width, depth and batch of each model: the first waits for the host, the second for the GPU.
-WORKLOADS = {"small kernels": (64, 16, 32), "large kernels": (2048, 8, 4096)}
+WINDOW_SECONDS = 0.5
 
 
-def training_step(width, depth, batch):
+def training(width, depth, batch):
     layers = [(nn.Linear(width, width, bias=False), nn.ReLU()) for _ in range(depth)]
     model = nn.Sequential(*(layer for pair in layers for layer in pair)).cuda()
     optimizer = torch.optim.Adam(model.parameters())
@@ -31,6 +36,13 @@ def training_step(width, depth, batch):
         optimizer.step()
 
     return step
+
+
+WORKLOADS = {
+    "tiny": partial(tiny, "cuda"),
+    "small kernels": partial(training, 64, 16, 32),  # it waits for the host
+    "large kernels": partial(training, 2048, 8, 4096),  # it waits for the GPU, if that is real
+}
 
 
 @contextlib.contextmanager
@@ -46,47 +58,57 @@ def recording(level):
         yield
 
 
+@contextlib.contextmanager
+def recording_without_tracker(level):
+    with mock.patch.object(cuda, "load_tracker", return_value="it is left out"), recording(level):
+        yield
+
+
 WAYS = {
-    "unrecorded": contextlib.nullcontext,
-    "_record_memory_history()": history,
-    '_record_memory_history(stacks="python")': partial(history, stacks="python"),
-    "opscope --level memory": partial(recording, "memory"),
     "opscope": partial(recording, "ops"),
+    "opscope --level memory": partial(recording, "memory"),
+    "opscope, by the history": partial(recording_without_tracker, "ops"),
+    '_record_memory_history(stacks="python")': partial(history, stacks="python"),
+    "_record_memory_history()": history,
 }
 
 
-def seconds(way, step, steps):
+def seconds(step, steps, way=contextlib.nullcontext):
+    """A way is charged for its stop, where what it has put off is done."""
     with way():
-        step()
         torch.cuda.synchronize()
-        begin = time.perf_counter()
+        began = time.perf_counter()
         for _ in range(steps):
             step()
         torch.cuda.synchronize()
-        return time.perf_counter() - begin
+    return time.perf_counter() - began
+
+
+def measure(way, workload, rounds):
+    step = WORKLOADS[workload]()
+    seconds(step, 3, WAYS[way])  # builds, and warms every cache
+    steps = max(2, round(3 * WINDOW_SECONDS / seconds(step, 3)))
+    ratios = []
+    for _ in range(rounds):
+        before, recorded = seconds(step, steps), seconds(step, steps, WAYS[way])
+        ratios.append(2 * recorded / (before + seconds(step, steps)))
+    return f"{statistics.median(ratios):.2f}x"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
+    rounds = parser.parse_args().rounds
     if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a CUDA device")
+        sys.exit("this benchmark needs a CUDA device, or a CUDA build and the pretend driver")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for workload, shape in WORKLOADS.items():
-        step = training_step(*shape)
-        for way in WAYS.values():  # builds, and warms every cache
-            seconds(way, step, 1)
-        rounds = [
-            {name: seconds(way, step, args.steps) for name, way in WAYS.items()}
-            for _ in range(args.rounds)
-        ]
-        base = statistics.median(times["unrecorded"] for times in rounds)
-        print(f"\n{workload}: {base / args.steps * 1e3:.2f} ms a step")
-        for name in list(WAYS)[1:]:
-            ratio = statistics.median(times[name] / times["unrecorded"] for times in rounds)
-            print(f"  {ratio:5.2f}  {name}")
+    print("| |", " | ".join(WORKLOADS), "|")
+    for way in WAYS:
+        cells = []
+        for workload in WORKLOADS:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                cells.append(pool.submit(measure, way, workload, rounds).result())
+        print(f"| {way} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

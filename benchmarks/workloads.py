@@ -10,9 +10,9 @@ from torch import nn
 Step = Callable[[], object]
 
 
-def tiny() -> Step:
+def tiny(device: str = "cpu") -> Step:
     """A thousand elementwise operators on 64 floats."""
-    shift, scale = torch.randn(64), torch.rand(64)
+    shift, scale = torch.randn(64, device=device), torch.rand(64, device=device)
 
     def step() -> None:
         value = shift

@@ -1,7 +1,5 @@
 import json
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -43,17 +41,6 @@ class Machine:
 
 
 @pytest.fixture(scope="session")
-def compile_c():
-    compiler = shutil.which("cc") or pytest.skip("there is no C compiler")
-
-    def build(source, library, *flags):
-        command = [compiler, "-shared", "-fPIC", "-w", *flags, HERE / source, "-o", library]
-        subprocess.run(command, check=True)
-
-    return build
-
-
-@pytest.fixture(scope="session")
 def test_device():
     import torch
 
@@ -64,21 +51,13 @@ def test_device():
 
 
 @pytest.fixture(scope="session")
-def pretend_gpu(request, tmp_path_factory):
+def pretend_gpu(tmp_path_factory):
     import torch
-
-    from opscope.capture.devices import cuda, tracker
+    from devices.pretend_gpu import build
 
     if not torch.version.cuda:
         pytest.skip("this torch was built without CUDA")
-    folder = tmp_path_factory.mktemp("pretend_gpu")
-    headers = [f"-I{include}" for include in (*cuda._header_folders(), tracker.FOLDER)]
-    driver = folder / "libcuda.so.1"
-    request.getfixturevalue("compile_c")(
-        "pretend_gpu.c", driver, f"-Wl,-soname,{driver.name}", *headers
-    )
-    (folder / "libnvidia-ml.so.1").symlink_to(driver)
-    return Machine(LD_PRELOAD=str(driver), LD_LIBRARY_PATH=str(folder))
+    return Machine(**build(tmp_path_factory.mktemp("pretend_gpu")))
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,7 @@
 import json
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 import support
@@ -7,10 +10,13 @@ from opscope.capture.devices import npu
 
 
 @pytest.fixture
-def table(compile_c, tmp_path, monkeypatch):
+def table(tmp_path, monkeypatch):
+    compiler = shutil.which("cc") or pytest.skip("there is no C compiler")
+
     def read(*flags):
-        compile_c("cann_table.c", tmp_path / "library.so", *flags)
-        monkeypatch.setattr(npu, "_CANN_LIBRARY", str(tmp_path / "library.so"))
+        source, library = Path(__file__).with_name("cann_table.c"), tmp_path / "library.so"
+        subprocess.run([compiler, "-shared", "-fPIC", *flags, source, "-o", library], check=True)
+        monkeypatch.setattr(npu, "_CANN_LIBRARY", str(library))
         return {row["name"]: row for row in npu.cann_features(expected=True)}
 
     return read
