@@ -96,6 +96,20 @@ def selected_rows(size):
     train(mlp(32), batch)
 
 
+def padded_batch(size, limit):
+    length = min(int(torch.empty(size).exponential_(1 / 24).max()) + 1, limit)
+    return torch.randn(size, length, 32)
+
+
+def truncated_samples(size):
+    """Each batch is as long as its longest sample, which is often cut to the limit."""
+    train(nn.Sequential(Attention(), mlp(64)), lambda: padded_batch(size, 64), steps=8)
+
+
+def unlimited_samples(size):
+    train(nn.Sequential(Attention(), mlp(64)), lambda: padded_batch(size, 10**6), steps=8)
+
+
 def erratic(size):
     train(mlp(32), lambda: torch.randn(2000 * (1 + size % 7), 32))
 
@@ -115,6 +129,8 @@ SIZES = {
     unrolled_length: ([6, 9, 12], 90),
     evaluated_afterwards: ([16, 32, 64], 500),
     selected_rows: ([2, 4, 8], 64),
+    truncated_samples: ([2, 8, 16, 17], 200),
+    unlimited_samples: ([2, 8, 16, 17], 20),
     erratic: ([4, 8, 16, 32], 64),
     leaking: ([4, 8, 16], 500),
 }

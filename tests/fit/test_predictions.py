@@ -18,6 +18,7 @@ MIB = 2**20
 PREDICTABLE = [
     *("batch_size", "width", "shifted_length", "padded_length", "image_side"),
     *("unrolled_length", "evaluated_afterwards", "selected_rows", "leaking"),
+    "truncated_samples",
 ]
 
 
@@ -47,8 +48,9 @@ def test_the_peak_and_the_largest_size_are_those_measured(programs, name):
     assert sum(line["bytes"] for line in answer["by_line"]) == predicted[answer["largest"]]
 
 
-def test_a_program_that_follows_no_formula_is_refused_at_its_line(programs):
-    done = cli_here("fit", "--budget", "1GiB", *programs["erratic"]["runs"], status=2)
+@pytest.mark.parametrize("name", ["erratic", "unlimited_samples"])
+def test_a_program_that_follows_no_formula_is_refused_at_its_line(programs, name):
+    done = cli_here("fit", "--budget", "1GiB", *programs[name]["runs"], status=2)
     assert "cannot predict" in done.stderr and "programs.py:" in done.stderr
 
 

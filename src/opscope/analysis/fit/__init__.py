@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 
 from opscope.analysis.fit.device import DeviceFit, measured_peak
-from opscope.analysis.fit.results import Fit, Question, Unpredictable
+from opscope.analysis.fit.results import FEWEST_RUNS, Fit, Question, Unpredictable
 from opscope.analysis.timeline import device_names
 from opscope.common.errors import OpscopeError
 from opscope.trace.model import Trace
 
 __all__ = ["FEWEST_RUNS", "Fit", "Question", "Unpredictable", "fit", "measured_peak"]
-
-FEWEST_RUNS = 3
 
 
 def fit(traces: Mapping[int, Trace], question: Question) -> Fit:
@@ -27,5 +26,14 @@ def fit(traces: Mapping[int, Trace], question: Question) -> Fit:
     names = [name for name in names if not name.startswith("cpu")] or names
     if not names:
         raise OpscopeError("the runs have no device's memory in common: record the same program")
-    answers = [DeviceFit(traces, name, question).answer() for name in names]
+    answers = [_answer(traces, name, question) for name in names]
     return min(answers, key=lambda a: (a.largest or 0, -a.predictions[-1].needed_bytes))
+
+
+def _answer(traces: Mapping[int, Trace], device: str, question: Question) -> Fit:
+    try:
+        return DeviceFit(traces, device, question).answer()
+    except Unpredictable:
+        with contextlib.suppress(Unpredictable):
+            return DeviceFit(traces, device, question, longest=True).answer()
+        raise

@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from opscope.analysis.allocator import Allocator
+from opscope.analysis.fit.longest import longest_steps
 from opscope.analysis.fit.model import Model, Run, shared_part
 from opscope.analysis.fit.results import Check, Fit, Prediction, Question, Unpredictable
 from opscope.analysis.timeline import reported, reserved
@@ -26,7 +27,10 @@ _DEVICE_MARGIN = 0.01  # of reserved memory, for what the model of the allocator
 class DeviceFit:
     """Ranks that share the device are taken to peak at once."""
 
-    def __init__(self, traces: Mapping[int, Trace], name: str, question: Question) -> None:
+    def __init__(
+        self, traces: Mapping[int, Trace], name: str, question: Question, longest: bool = False
+    ) -> None:
+        """`longest` compares only the step of each run that has the longest batch."""
         self._name, self._question, self._trace = name, question, traces[max(traces)]
         ranks = [_ranks(trace, name) for trace in traces.values()]
         if any(own.keys() != ranks[0].keys() for own in ranks):
@@ -46,7 +50,11 @@ class DeviceFit:
             ]
             for rank in ranks[0]
         ]
-        self._models = [Model(runs) for runs in self._runs]
+        self._models = self._of_all_steps = [Model(runs) for runs in self._runs]
+        self._longest = longest
+        if longest:
+            self._runs = [longest_steps(runs) for runs in self._runs]
+            self._models = [Model(runs) for runs in self._runs]
         self._measured = {runs[0].size: _peak(runs) for runs in zip(*self._runs, strict=True)}
         self._has_cache = reserved(self._trace, name) is not None
         self._driver = _driver_bytes(self._trace, name)
@@ -95,7 +103,7 @@ class DeviceFit:
         )
 
     def _growth(self, size: int) -> int:
-        return sum(model.growth(size) for model in self._models)
+        return sum(model.growth(size) for model in self._of_all_steps)
 
     def _needed_at(self, size: int) -> int:
         grown = self._growth(size) * max(self._question.steps - self._steps_seen, 0)
@@ -128,7 +136,7 @@ class DeviceFit:
 
     @property
     def _steps_seen(self) -> int:
-        return len(self._models[0].run.step_ends)
+        return len(self._of_all_steps[0].run.step_ends)
 
     def _check(self, farthest: int) -> Check:
         size, measured = max(self._measured.items())
@@ -172,6 +180,8 @@ class DeviceFit:
 
     def _caveats(self, size: int, budget: int | None) -> list[str]:
         caveats = []
+        if self._longest:
+            caveats.append("Batches differ in length. This is for the longest that the runs had.")
         if self._steps or not self._finished:
             caveats.append(
                 f"This covers the first {counted(self._steps_seen, 'step')}"

@@ -9,6 +9,8 @@ from msgspec import Struct
 from opscope.analysis.results import LineBytes
 from opscope.common.errors import OpscopeError
 
+FEWEST_RUNS = 3
+
 
 class Unpredictable(OpscopeError):
     """Runs at more sizes may still help."""
