@@ -11,6 +11,8 @@ import time
 import psutil
 from support import cli, write_program
 
+from opscope.cli import trials
+
 ENDLESS = """
     import os, subprocess, sys, torch
 
@@ -75,3 +77,25 @@ def test_a_program_that_follows_no_formula_is_not_tried_beyond_the_budget(tmp_pa
     done = cli("fit", "--budget", 120_000, *command, status=2, cwd=tmp_path)
     assert max(map(int, re.findall(r"trying size (\d+)", done.stderr))) == 8
     assert "85.9 KiB at size 8" in done.stderr and "cannot predict" in done.stderr
+
+
+def test_a_trial_waits_for_the_training_that_follows_a_long_evaluation(tmp_path, monkeypatch):
+    source = """
+        import sys, time, torch
+
+        model = torch.nn.Linear(8, 8)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(40):
+            with torch.no_grad():
+                model(torch.ones(int(sys.argv[1]), 8))
+            time.sleep(0.1)
+        while True:
+            model(torch.ones(int(sys.argv[1]), 8)).sum().backward()
+            optimizer.step()
+            time.sleep(0.02)
+    """
+    monkeypatch.setattr(trials, "_LOOP_SECONDS", 0)
+    trace = trials.run_trial(
+        [sys.executable, str(write_program(tmp_path, source)), "{}"], 4, tmp_path
+    )
+    assert trace.processes[0].step_source == "optimizer"

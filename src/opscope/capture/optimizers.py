@@ -10,10 +10,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from opscope.capture import patches
 from opscope.capture.engine import Block
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
 from opscope.capture.tensors import tensors_in
+from opscope.log.notes.program import OptimizerMade
 
 
 def attach(session: Session) -> None:
@@ -21,6 +23,7 @@ def attach(session: Session) -> None:
     session.on_stop.append(steps.finish)
     handle = register_optimizer_step_post_hook(steps.after_step)
     session.cleanup.callback(handle.remove)
+    patches.after(session, Optimizer, "__init__", steps.after_init)
 
 
 class _Steps:
@@ -32,11 +35,17 @@ class _Steps:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._any_made = False
         self._leader: weakref.ref[Optimizer] | None = None
         self._others: set[int] = set()  # those that have stepped since the leader
         self._earlier_others: set[int] = set()  # those that stepped in the step before
         self._newcomer = False  # whether one has taken its first step since an established leader
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+
+    def after_init(self, /, *args: Any, **kwargs: Any) -> None:
+        if not (torch.compiler.is_compiling() or self._any_made or self._session.closed):
+            self._any_made = True
+            self._session.write_note(OptimizerMade())
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and not _inside_another_step():

@@ -18,11 +18,14 @@ import psutil
 from opscope.analysis.steps import main_steps
 from opscope.api.loading import load_trace
 from opscope.common.errors import OpscopeError
+from opscope.log.notes.program import OptimizerMade
 from opscope.trace.model import Trace
+from opscope.trace.notes import notes_of
 
 PLACEHOLDER = "{}"
 _STEPS = 5  # the first two fill the optimizer's state, and the rest show any growth
-# A loop with no optimizer may only come before training: it gets time to end.
+# A loop that steps no optimizer may only come before training: it gets time to end, and much
+# more if it runs no model, or if an optimizer is waiting, as during a first evaluation.
 _LOOP_SECONDS, _PREPARATION_SECONDS = 15, 600
 _MOST_MICRO_BATCHES = 256
 _GLANCE_SECONDS = 0.25
@@ -81,7 +84,8 @@ def _wait(child: subprocess.Popen[bytes], recording: Path) -> int | None:
         if len(main_steps(trace)) >= (_MOST_MICRO_BATCHES if trains else _STEPS):
             loop_began = loop_began or began
             has_model = trains or any(site.module for site in trace.sites)
-            if began - loop_began > (_LOOP_SECONDS if has_model else _PREPARATION_SECONDS):
+            is_the_job = has_model and not notes_of(trace, OptimizerMade)
+            if began - loop_began > (_LOOP_SECONDS if is_the_job else _PREPARATION_SECONDS):
                 return None
 
 

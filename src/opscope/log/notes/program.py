@@ -40,6 +40,13 @@ class LoaderWait:
 
 
 @dataclass
+class OptimizerMade:
+    """The program has made its first optimizer, so it means to train."""
+
+    KIND: ClassVar[str] = "optimizer_made"
+
+
+@dataclass
 class Pause:
     """opscope has just held the program up, as for a scan. Short pauses are left out."""
 
