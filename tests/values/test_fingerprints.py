@@ -43,12 +43,14 @@ PROGRAM = """
         "negated": -base,
         "nudged": base + 1e-3 * torch.randn(3, 50, 70),
         "masked": base.masked_fill(base > 2, -torch.inf),
+        "beyond float32": base.double().masked_fill(base > 2, 1e300),
     }
     for name in "float16 bfloat16 float64 int64 int32 uint8 bool complex64".split():
         tensors[f"torch.{name}"] = (base * 9).abs().to(getattr(torch, name))
     expected = {}
     for name, tensor in tensors.items():
         finite = (tensor.real if tensor.is_complex() else tensor).double().nan_to_num(neginf=0)
+        finite = finite * (finite < 1e17)  # so large a number is taken for a mask
         expected[name] = finite.norm().item(), finite.mean().item(), tensor.isinf().sum().item()
     print(json.dumps([plain, recorded, expected]), flush=True)
     opscope.start("tensors", values=True)

@@ -1,5 +1,6 @@
 // A PrivateUse1 device in host memory. Python allocates for it, and the CPU's kernels compute.
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
@@ -7,6 +8,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_native.h>
 #include <Python.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
@@ -16,6 +18,18 @@ constexpr auto kType = c10::DeviceType::PrivateUse1;
 const c10::Device kDevice(kType, 0);
 const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 PyObject* g_allocator = nullptr;
+thread_local c10::StreamId t_stream = 0;
+
+// A copy to the host that does not block arrives only once an event is found to have happened.
+std::vector<std::pair<at::Tensor, at::Tensor>> g_on_their_way;
+std::mutex g_mutex;
+bool g_busy = false;
+
+bool deliver() {
+  std::lock_guard guard(g_mutex);
+  for (auto& [from, to] : std::exchange(g_on_their_way, {})) to.copy_(from);
+  return true;
+}
 
 size_t call(const char* method, size_t argument) {
   if (!Py_IsInitialized()) return 0;
@@ -47,17 +61,38 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void setDevice(c10::Device) const override {}
   void uncheckedSetDevice(c10::Device) const noexcept override {}
   c10::Stream getStream(c10::Device) const override {
-    return c10::Stream(c10::Stream::DEFAULT, kDevice);
+    return c10::Stream(c10::Stream::UNSAFE, kDevice, t_stream);
   }
-  c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return c10::Stream(c10::Stream::UNSAFE, kDevice, std::exchange(t_stream, stream.id()));
+  }
   c10::DeviceIndex deviceCount() const noexcept override { return 1; }
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  bool queryEvent(void*) const override { return !g_busy && deliver(); }
+  void synchronizeEvent(void*) const override { deliver(); }
   void block(void*, const c10::Stream&) const override {}
 };
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
+// It counts as CUDA's does: a seed, and an offset that each draw advances.
+struct Generator final : c10::GeneratorImpl {
+  Generator() : GeneratorImpl(kDevice, kKeys) {}
+  void set_current_seed(uint64_t seed) override { seed_ = seed, offset_ = 0; }
+  void set_offset(uint64_t offset) override { offset_ = offset; }
+  uint64_t get_offset() const override { return offset_; }
+  uint64_t current_seed() const override { return seed_; }
+  uint64_t seed() override { return seed_; }
+  void set_state(const c10::TensorImpl&) override {}
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return {}; }
+  GeneratorImpl* clone_impl() const override { return new Generator; }
+  uint64_t seed_ = 0, offset_ = 0;
+};
+at::Generator g_generator = at::make_generator<Generator>();
+
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override { return g_generator; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
 };
 
 template <class T>
@@ -78,9 +113,21 @@ at::Tensor on_host(const at::Tensor& tensor) {
   return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.dtype());
 }
 
-at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool) {
-  on_host(to).copy_(on_host(from));
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  if (non_blocking && to.is_cpu()) {
+    std::lock_guard guard(g_mutex);
+    g_on_their_way.emplace_back(on_host(from).clone(), to);
+  } else {
+    on_host(to).copy_(on_host(from));
+  }
   return to;
+}
+
+at::Tensor& uniform(at::Tensor& tensor, double low, double high, Maybe<at::Generator>) {
+  g_generator.set_offset(g_generator.get_offset() + 4);
+  uint64_t seed = g_generator.current_seed() * 1000003 + g_generator.get_offset();
+  on_host(tensor).uniform_(low, high, at::detail::createCPUGenerator(seed));
+  return tensor;
 }
 
 at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
@@ -103,6 +150,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
+  library.impl("uniform_", uniform);
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
@@ -116,7 +164,26 @@ PyObject* install(PyObject*, PyObject* allocator) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef g_methods[] = {{"install", install, METH_O}, {}};
+PyObject* seed(PyObject*, PyObject* number) {
+  g_generator.set_current_seed(PyLong_AsSize_t(number));
+  Py_RETURN_NONE;
+}
+
+PyObject* set_busy(PyObject*, PyObject* busy) {
+  g_busy = busy == Py_True;
+  Py_RETURN_NONE;
+}
+
+PyObject* set_stream(PyObject*, PyObject* number) {
+  t_stream = PyLong_AsLong(number);
+  Py_RETURN_NONE;
+}
+
+PyMethodDef g_methods[] = {{"install", install, METH_O},
+                           {"seed", seed, METH_O},
+                           {"set_busy", set_busy, METH_O},
+                           {"set_stream", set_stream, METH_O},
+                           {}};
 PyModuleDef g_module = {PyModuleDef_HEAD_INIT, "_test_device", nullptr, -1, g_methods};
 
 }  // namespace

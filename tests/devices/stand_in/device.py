@@ -1,6 +1,7 @@
 """A real PrivateUse1 device, with a caching allocator that keeps a history as torch_npu's does."""
 
 import ctypes
+import functools
 import mmap
 import sys
 import time
@@ -128,12 +129,18 @@ def _rounded(size):
     return -(-size // 512) * 512
 
 
-def install(name, module):
-    """Make `name` a device of torch's. Gives its allocator."""
+@functools.cache
+def backend():
     from opscope.capture.native.build import load_extension
 
-    source, allocator = Path(__file__).with_name("backend.cpp"), Allocator()
-    load_extension("_test_device", source, "the test device", ["-O0"]).install(allocator)
+    source = Path(__file__).with_name("backend.cpp")
+    return load_extension("_test_device", source, "the test device", ["-O0"])
+
+
+def install(name, module):
+    """Make `name` a device of torch's. Gives its allocator."""
+    allocator = Allocator()
+    backend().install(allocator)
     torch.utils.rename_privateuse1_backend(name)
     torch._register_device_module(name, module)
     return allocator

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from opscope.capture import patches
+from opscope.capture import patches, values
 from opscope.capture.devices.common import DriverTotals, Extent, extents, observe_ooms
 from opscope.capture.devices.ledger import Ledger
 from opscope.capture.devices.placing import Entry, Sighting, Stacks, place
@@ -139,12 +139,16 @@ class History:
         emptied = not self._programs_own and (long or not in_background)
         if emptied:
             self._allocator.restart_history()
+        own = values.own_memory(self._session)
         state: dict[int, list[Extent]] = defaultdict(list)
         for segment in snapshot["segments"]:
-            state[segment["device"]] += extents(segment)
+            state[segment["device"]] += (
+                x for x in extents(segment) if (x.address, x.size) not in own
+            )
 
         for index, trace in enumerate(snapshot["device_traces"]):
             unread = [] if first else self._unread(trace)
+            unread = [x for x in unread if (x.get("addr"), x["size"]) not in own]
             entries = self._stacks.entries(unread, with_free_sites=self._programs_own)
             if not (entries or index in state or index in self._ledgers):
                 continue

@@ -7,6 +7,9 @@
 
 namespace opscope::devices {
 
+// A segment of this size that the thread reserves is wholly opscope's own, and is not logged.
+inline thread_local uint64_t t_own_segment_bytes = 0;
+
 // The default stream is 0, and the others count up from it.
 inline uint16_t stream_number(DeviceState& state, uint64_t stream) {
   if (!stream) return 0;
@@ -91,6 +94,8 @@ inline void log_event(Thread& thread, const Event& event, uint8_t device) {
       break;
     }
     case Action::kReserve:
+      if (event.size == t_own_segment_bytes) break;
+      [[fallthrough]];
     case Action::kMap:
       block.origin = event.action == Action::kMap ? kMappedRange : kSegment;
       block.site = current_site(thread, Context::kLocked);

@@ -1,19 +1,15 @@
-// A tensor's contents in a few numbers, from one pass over its elements in their logical order, so
-// that strides do not matter. It calls no operator and allocates nothing.
+// A tensor's contents in a few numbers: a hash, a range and sums. `--values` takes all of them, and
+// the checker the first two. device_fingerprints.h makes the same of a tensor on a device.
 #pragma once
 
-#include <c10/core/TensorImpl.h>
-
-#include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
-#include "maps.h"
+#include "elements.h"
 
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define OPSCOPE_VECTORISED [[gnu::target_clones("avx2", "default")]]
@@ -21,23 +17,10 @@
 #define OPSCOPE_VECTORISED
 #endif
 
-namespace opscope {
+namespace opscope::fingerprints {
 
-constexpr int kProjections = 4;
-
-// The statistics leave out elements that are not finite, or so large that they can only be a mask.
-struct Fingerprint {
-  uint64_t hash = kHashSeed;
-  uint64_t nans = 0, infinities = 0;
-  double sum = 0, squares = 0;
-  // Onto fixed random directions. Those of two tensors are as far apart as the tensors are, on
-  // average, so unlike a norm they show a permutation or a sign.
-  double projections[kProjections] = {};
-};
-
-namespace fingerprints {
-
-constexpr size_t kLanes = 8, kBatch = 1024;
+constexpr size_t kLanes = 8, kBatch = 1024, kProjections = 4;
+constexpr int kHashShift = 15;
 constexpr float kLargest = 1e17f;  // a batch's squares must not overflow
 
 struct Weights {
@@ -51,23 +34,65 @@ struct Weights {
   uint32_t multipliers[kBatch];
   float directions[kProjections][kBatch];
 };
-inline const Weights g_weights;
+alignas(kVectorBytes) inline const Weights g_weights;
 
+// Of one batch.
 struct Sums {
-  uint32_t hashes[kLanes];
-  float sum, squares, projections[kProjections];
+  float sum, squares, projections[kProjections], nonfinite;
 };
 
-// `count` is a multiple of kLanes. `bits` are hashed, and `values` are summed.
-OPSCOPE_VECTORISED static void add_up(const void* bits, const float* values, size_t count,
-                                      Sums& sums) {
-  using Floats = float __attribute__((vector_size(4 * kLanes), aligned(1), may_alias));
-  using Words = uint32_t __attribute__((vector_size(4 * kLanes), aligned(1), may_alias));
-  Words hashes = {};
+// The sums leave out elements that are not finite, or so large that they can only be a mask.
+struct Fingerprint {
+  void add_hashes(const uint32_t* lanes) {
+    for (size_t lane = 0; lane < kLanes; lane += 2)
+      hash = mix(hash, uint64_t{lanes[lane]} << 32 | lanes[lane + 1]);
+  }
+
+  void add_sums(const Sums& sums) {
+    nonfinite += uint64_t(sums.nonfinite);
+    sum += sums.sum;
+    squares += sums.squares;
+    // Batches share their weights, so each gets a random factor of its own.
+    uint64_t random = mix(mix(kHashSeed, ++batches), 1);
+    for (size_t k = 0; k < kProjections; ++k, random >>= 16) {
+      double factor = 0.6 + (random >> 1 & 0x7fff) * (0.75 / 0x8000);
+      projections[k] += (random & 1 ? factor : -factor) * sums.projections[k];
+    }
+  }
+
+  uint64_t hash = kHashSeed, nonfinite = 0, batches = 0;
+  double sum = 0, squares = 0;
+  // Onto fixed random directions. Those of two tensors are as far apart as the tensors are, on
+  // average, so unlike a norm they show a permutation or a sign.
+  double projections[kProjections] = {};
+};
+
+template <class Number>
+struct Vector {
+  using Type [[gnu::vector_size(kVectorBytes), gnu::aligned(1), gnu::may_alias]] = Number;
+};
+
+// Each step is a bijection of a word, so a change to one word always shows.
+OPSCOPE_VECTORISED static void add_to_hash(const void* data, size_t bytes, Fingerprint& print) {
+  using Words = Vector<uint32_t>::Type;
+  auto* words = static_cast<const Words*>(data);
+  auto* multipliers = reinterpret_cast<const Words*>(g_weights.multipliers);
+  for (size_t left = (bytes + kVectorBytes - 1) / kVectorBytes, count; left; left -= count) {
+    count = std::min(left, kBatch / kLanes);
+    Words hashes = {};
+#pragma GCC unroll 4
+    for (size_t at = 0; at < count; ++at, ++words)
+      hashes += (*words ^ *words >> kHashShift) * multipliers[at];
+    uint32_t lanes[kLanes];
+    memcpy(lanes, &hashes, sizeof lanes);
+    print.add_hashes(lanes);
+  }
+}
+
+OPSCOPE_VECTORISED static void add_up(const float* values, size_t count, Sums& sums) {
+  using Floats = Vector<float>::Type;
   Floats sum = {}, squares = {}, p0 = {}, p1 = {}, p2 = {}, p3 = {};
   for (size_t at = 0; at < count; at += kLanes) {
-    Words word = *(const Words*)(static_cast<const uint32_t*>(bits) + at);
-    hashes += (word ^ word >> 15) * *(const Words*)(g_weights.multipliers + at);
     Floats value = *(const Floats*)(values + at);
     sum += value;
     squares += value * value;
@@ -76,9 +101,7 @@ OPSCOPE_VECTORISED static void add_up(const void* bits, const float* values, siz
     p2 += value * *(const Floats*)(g_weights.directions[2] + at);
     p3 += value * *(const Floats*)(g_weights.directions[3] + at);
   }
-  sums = {};
   for (size_t lane = 0; lane < kLanes; ++lane) {
-    sums.hashes[lane] = hashes[lane];
     sums.sum += sum[lane];
     sums.squares += squares[lane];
     sums.projections[0] += p0[lane];
@@ -88,100 +111,97 @@ OPSCOPE_VECTORISED static void add_up(const void* bits, const float* values, siz
   }
 }
 
-// Takes elements one row at a time, and adds them up a batch at a time.
-class Pass {
+// Flipping the low bits of negative floats makes them all sort as integers, with NaNs at the ends.
+template <class Int>
+OPSCOPE_VECTORISED static void widen(const Int* bits, size_t count, Int& low, Int& high) {
+  using Keys = typename Vector<Int>::Type;
+  constexpr Int kLowBits = std::numeric_limits<Int>::max(), kSign = 8 * sizeof(Int) - 1;
+  constexpr size_t kKeys = sizeof(Keys) / sizeof(Int);
+  Keys lows = Keys{} + low, highs = Keys{} + high;
+  for (; count >= kKeys; bits += kKeys, count -= kKeys) {
+    Keys keys = *reinterpret_cast<const Keys*>(bits);
+    keys ^= (keys >> kSign) & kLowBits;
+    lows = keys < lows ? keys : lows;
+    highs = keys > highs ? keys : highs;
+  }
+  Int least = low, most = high;
+  for (size_t lane = 0; lane < kKeys; ++lane)
+    least = std::min<Int>(least, lows[lane]), most = std::max<Int>(most, highs[lane]);
+  for (Int key; count--; least = std::min(least, key), most = std::max(most, key)) {
+    memcpy(&key, bits++, sizeof key);
+    key ^= (key >> kSign) & kLowBits;
+  }
+  low = least, high = most;
+}
+
+// The least and the greatest value, or two NaNs if there is one.
+struct Range {
+  bool is_within(double limit) const { return -limit < low && high < limit; }
+  double low = 0, high = 0;
+};
+
+template <class Float>
+class Extremes {
  public:
-  template <class Element>
-  void add(const Element* row, int64_t length, int64_t stride) {
-    while (length) {
-      size_t count = std::min<size_t>(length, kBatch - held_);
-      if (std::is_same_v<Element, float> && stride == 1 && count == kBatch) {
-        add_batch(row, reinterpret_cast<const float*>(row), kBatch);
-      } else {
-        hold(row, count, stride);
-      }
-      row += count * stride;
-      length -= count;
-    }
+  void add(const void* data, size_t bytes) {
+    widen(static_cast<const Int*>(data), bytes / sizeof(Int), low_, high_);
   }
 
-  Fingerprint finish(int64_t elements) {
-    for (; held_ % kLanes; ++held_) values_[held_] = bits_[held_] = 0;
-    if (held_) add_batch(bits_, values_, held_);
-    result_.hash = mix(result_.hash, elements);
-    return result_;
+  Range range() const {
+    if (low_ > high_) return {};
+    auto value = [](Int key) {
+      return double(std::bit_cast<Float>(Int(key < 0 ? key ^ kMost : key)));
+    };
+    double low = value(low_), high = value(high_);
+    return std::isunordered(low, high) ? Range{NAN, NAN} : Range{low, high};
   }
 
  private:
-  template <class Element>
-  void hold(const Element* row, size_t count, int64_t stride) {
-    if (std::is_same_v<Element, float> && stride == 1) {
-      memcpy(values_ + held_, row, count * sizeof(float));
-      memcpy(bits_ + held_, row, count * sizeof(float));
-    } else {
-      for (size_t at = 0, end = held_; at < count; ++at) {
-        Element element = row[at * stride];
-        float value = values_[end + at] = static_cast<float>(element);
-        // Equal numbers hash alike in all integer types, and in all floats up to 32 bits.
-        if constexpr (std::is_integral_v<Element>) {
-          bits_[end + at] = fold(int64_t(element));
-        } else if constexpr (std::is_same_v<Element, double>) {
-          bits_[end + at] = fold(std::bit_cast<uint64_t>(element));
-        } else {
-          bits_[end + at] = std::bit_cast<uint32_t>(value);
-        }
-      }
-    }
-    if ((held_ += count) == kBatch) add_batch(bits_, values_, std::exchange(held_, 0));
-  }
-
-  static uint32_t fold(uint64_t bits) { return bits + (bits >> 32) * 0x9e3779b1; }
-
-  void add_batch(const void* bits, const float* values, size_t count) {
-    Sums sums;
-    add_up(bits, values, count, sums);
-    if (!(sums.squares < kLargest * kLargest)) {
-      float tamed[kBatch];
-      uint32_t nans = 0, infinities = 0;
-      for (size_t at = 0; at < count; ++at) {
-        float size = std::fabs(values[at]);
-        nans += size != size;
-        infinities += size == INFINITY;
-        tamed[at] = size < kLargest ? values[at] : 0;
-      }
-      result_.nans += nans;
-      result_.infinities += infinities;
-      add_up(bits, tamed, count, sums);
-    }
-    for (size_t lane = 0; lane < kLanes; lane += 2)
-      result_.hash = mix(result_.hash, uint64_t{sums.hashes[lane]} << 32 | sums.hashes[lane + 1]);
-    result_.sum += sums.sum;
-    result_.squares += sums.squares;
-    // Batches share their weights, so each gets a random factor of its own.
-    uint64_t random = mix(mix(kHashSeed, ++batches_), 1);
-    for (int k = 0; k < kProjections; ++k, random >>= 16) {
-      double factor = 0.6 + (random >> 1 & 0x7fff) * (0.75 / 0x8000);
-      result_.projections[k] += (random & 1 ? factor : -factor) * sums.projections[k];
-    }
-  }
-
-  Fingerprint result_;
-  uint64_t batches_ = 0;
-  size_t held_ = 0;
-  uint32_t bits_[kBatch];
-  float values_[kBatch];
+  using Int = std::conditional_t<sizeof(Float) == 2, int16_t,
+                                 std::conditional_t<sizeof(Float) == 4, int32_t, int64_t>>;
+  static constexpr Int kMost = std::numeric_limits<Int>::max();
+  Int low_ = kMost, high_ = -kMost - 1;
 };
 
-struct Dimension {
-  int64_t size, stride;
-};
-using Dimensions = c10::SmallVector<Dimension, 8>;
-
+// What an element is hashed as. So equal numbers hash alike in all integer types, and in all floats
+// up to 32 bits.
 template <class Element>
-void walk(Pass& pass, const Element* data, const Dimension* dimension, const Dimension* last) {
-  if (dimension == last) return pass.add(data, last->size, last->stride);
-  for (int64_t index = 0; index < dimension->size; ++index)
-    walk(pass, data + index * dimension->stride, dimension + 1, last);
+using Hashed = std::conditional_t<std::is_integral_v<Element>, int64_t,
+                                  std::conditional_t<sizeof(Element) == 8, double, float>>;
+
+template <class To, class From>
+const To* converted(const From* __restrict elements, size_t count, To* __restrict room) {
+  if constexpr (std::is_same_v<To, From>) return elements;
+  size_t at = 0;
+  do {
+    for (size_t lane = 0; lane < kLanes; ++lane) room[at + lane] = To(elements[at + lane]);
+  } while ((at += kLanes) < count);
+  return room;
+}
+
+// As `for_each_batch` gives one.
+template <class Element>
+void add_batch(const void* data, size_t bytes, Fingerprint& print) {
+  size_t count = bytes / sizeof(Element);
+  Hashed<Element> room[kBatch];
+  const auto* numbers = converted(static_cast<const Element*>(data), count, room);
+  add_to_hash(numbers, count * sizeof *numbers, print);
+  Extremes<Hashed<Element>> extremes;
+  if (!std::is_integral_v<Element>) extremes.add(numbers, count * sizeof *numbers);
+  float floats[kBatch];
+  Sums sums = {};
+  if (!std::is_integral_v<Element> && extremes.range().is_within(kLargest)) {
+    add_up(converted(numbers, count, floats), count, sums);
+  } else {
+    uint32_t nonfinite = 0;
+    for (size_t at = 0; at < (count + kLanes - 1) / kLanes * kLanes; ++at) {
+      nonfinite += !std::isfinite(numbers[at]);
+      floats[at] = std::fabs(float(numbers[at])) < kLargest ? float(numbers[at]) : 0;
+    }
+    sums.nonfinite = nonfinite;
+    add_up(floats, count, sums);
+  }
+  print.add_sums(sums);
 }
 
 // The squares of small numbers are denormal, which some processors take a hundred cycles over.
@@ -193,75 +213,56 @@ struct WithoutDenormals {
 #endif
 };
 
-template <class Element>
-Fingerprint of(const void* data, const Dimensions& dimensions) {
-  [[maybe_unused]] WithoutDenormals guard;
-  Pass pass;
-  walk(pass, static_cast<const Element*>(data), dimensions.begin(), dimensions.end() - 1);
-  int64_t elements = 1;
-  for (const Dimension& dimension : dimensions) elements *= dimension.size;
-  return pass.finish(elements);
-}
-
-}  // namespace fingerprints
-
-inline Fingerprint fingerprint(double number) {
-  return fingerprints::of<double>(&number, {{1, 1}});
-}
-
-// Of a CPU tensor whose storage has `bytes` at `storage`. None if it has no elements, reaches past
-// its storage, or is of a quantised or packed type.
-inline std::optional<Fingerprint> fingerprint(const c10::TensorImpl* tensor, const void* storage,
-                                              uint64_t bytes) {
-  using namespace fingerprints;
-  using Type = c10::ScalarType;
-  Type type = tensor->dtype().toScalarType();
-  int64_t parts = c10::isComplexType(type) ? 2 : 1, last = tensor->storage_offset_default();
-  auto sizes = tensor->sizes_default(), strides = tensor->strides_default();
-  Dimensions dimensions;
-  auto append = [&](Dimension next) {
-    if (next.size == 1) return;
-    if (!dimensions.empty() && dimensions.back().stride == next.size * next.stride) {
-      dimensions.back() = {dimensions.back().size * next.size, next.stride};
-    } else {
-      dimensions.push_back(next);
-    }
+// Calls `use` with a zero of the type of the tensor's numbers, of which a complex element has two.
+// Gives false for a quantised or packed type.
+template <class Use>
+bool with_number_type(const c10::TensorImpl* tensor, Use use) {
+  auto is = [&, type = c10::toRealValueType(tensor->dtype().toScalarType())](auto zero) {
+    return type == c10::CppTypeToScalarType<decltype(zero)>::value && (use(zero), true);
   };
-  for (size_t at = 0; at < sizes.size(); ++at) {
-    if (!sizes[at] || strides[at] < 0) return std::nullopt;
-    append({sizes[at], strides[at] * parts});
-    last += (sizes[at] - 1) * strides[at];
-  }
-  append({parts, 1});
-  if (dimensions.empty()) dimensions.push_back({1, 1});
-  size_t itemsize = tensor->dtype().itemsize();
-  if ((last + 1) * itemsize > bytes) return std::nullopt;
-  auto* data = static_cast<const char*>(storage) + tensor->storage_offset_default() * itemsize;
-  switch (type) {
-    case Type::Float:
-    case Type::ComplexFloat:
-      return of<float>(data, dimensions);
-    case Type::Double:
-    case Type::ComplexDouble:
-      return of<double>(data, dimensions);
-    case Type::Half:
-      return of<c10::Half>(data, dimensions);
-    case Type::BFloat16:
-      return of<c10::BFloat16>(data, dimensions);
-    case Type::Long:
-      return of<int64_t>(data, dimensions);
-    case Type::Int:
-      return of<int32_t>(data, dimensions);
-    case Type::Short:
-      return of<int16_t>(data, dimensions);
-    case Type::Char:
-      return of<int8_t>(data, dimensions);
-    case Type::Byte:
-    case Type::Bool:
-      return of<uint8_t>(data, dimensions);
-    default:
-      return std::nullopt;
-  }
+  return is(float{}) || is(c10::BFloat16{}) || is(c10::Half{}) || is(int64_t{}) || is(bool{}) ||
+         is(double{}) || is(int32_t{}) || is(int16_t{}) || is(int8_t{}) || is(uint8_t{});
 }
 
-}  // namespace opscope
+inline Fingerprint of(double number) {
+  Fingerprint print;
+  double padded[kLanes] = {number};
+  add_batch<double>(padded, sizeof number, print);
+  return print;
+}
+
+// These three take a CPU tensor.
+inline Fingerprint of(const c10::TensorImpl* tensor) {
+  [[maybe_unused]] WithoutDenormals guard;
+  Fingerprint print;
+  with_number_type(tensor, [&]<class Number>(Number) {
+    using Element = std::conditional_t<std::is_same_v<Number, bool>, uint8_t, Number>;
+    for_each_batch(tensor, Order::kLogical, kBatch * sizeof(Element),
+                   [&](const void* data, size_t bytes) { add_batch<Element>(data, bytes, print); });
+  });
+  return print;
+}
+
+// Of the bytes of any type.
+inline uint64_t hash_of(const c10::TensorImpl* tensor) {
+  Fingerprint print;
+  for_each_batch(tensor, Order::kMemory, kMostBatchBytes,
+                 [&](const void* data, size_t bytes) { add_to_hash(data, bytes, print); });
+  return print.hash;
+}
+
+// Zeros unless it holds floats.
+inline Range range_of(const c10::TensorImpl* tensor) {
+  Range range;
+  with_number_type(tensor, [&]<class Number>(Number) {
+    if constexpr (!std::is_integral_v<Number>) {
+      Extremes<Number> extremes;
+      for_each_batch(tensor, Order::kMemory, kMostBatchBytes,
+                     [&](const void* data, size_t bytes) { extremes.add(data, bytes); });
+      range = extremes.range();
+    }
+  });
+  return range;
+}
+
+}  // namespace opscope::fingerprints

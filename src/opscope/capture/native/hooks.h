@@ -8,6 +8,7 @@
 #include "nan_reads.h"
 #include "operands.h"
 #include "operators.h"
+#include "scans.h"
 #include "screen.h"
 
 namespace opscope::hooks {
@@ -194,7 +195,7 @@ inline void deliver_late(Open& open, const at::RecordFunction& function, bool fa
   Delivery delivery(!failed);
   auto measured = [&](const screen::Elements& input) {
     if (open.screen.is_ranged(input))
-      return Py_BuildValue("dd", input.range.first, input.range.second);
+      return Py_BuildValue("dd", input.range.low, input.range.high);
     return input.digest ? PyLong_FromUnsignedLongLong(input.digest) : Py_NewRef(Py_None);
   };
   PyObject* described = python_operator(*open.op);

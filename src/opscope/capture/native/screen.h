@@ -5,8 +5,8 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 
+#include "fingerprint.h"
 #include "operands.h"
-#include "scans.h"
 
 namespace opscope::screen {
 
@@ -66,12 +66,12 @@ inline std::atomic<int> g_running{0}, g_screened{0};
 inline std::atomic<bool> g_concurrent{false};
 
 inline void restart(uint32_t epoch) {
-  [[maybe_unused]] static int registered = pthread_atfork(
-      [] { g_attention.lock.lock(); }, [] { g_attention.lock.unlock(); },
-      [] {
-        g_attention.lock.unlock();
-        g_running = g_screened = 0;
-      });
+  [[maybe_unused]] static int registered =
+      pthread_atfork([] { g_attention.lock.lock(); }, [] { g_attention.lock.unlock(); },
+                     [] {
+                       g_attention.lock.unlock();
+                       g_running = g_screened = 0;
+                     });
   g_epoch = epoch;
   g_concurrent = false;
 }
@@ -84,8 +84,8 @@ struct Elements {
   uint64_t layout = kHashSeed;
   bool may_repeat = false;
   uint8_t role = kOutput;
-  uint64_t digest = 0;      // from before the operator, if it only reads them
-  scans::Range range = {};  // likewise, if it updates them
+  uint64_t digest = 0;             // from before the operator, if it only reads them
+  fingerprints::Range range = {};  // likewise, if it updates them
 
   bool is_written() const { return role == kWrite || role == kUpdate; }
   bool meets(const Elements& other) const { return begin < other.end && other.begin < end; }
@@ -153,8 +153,8 @@ class Call {
     in_backward_ = in_backward;
     sequence_ = at::sequence_number::peek();
     for (Elements& input : inputs) {
-      if (is_hashed(input)) input.digest = scans::digest_of(input.tensor);
-      if (is_ranged(input)) input.range = scans::range_of(input.tensor);
+      if (is_hashed(input)) input.digest = fingerprints::hash_of(input.tensor);
+      if (is_ranged(input)) input.range = fingerprints::range_of(input.tensor);
     }
     return screened = true;
   }
@@ -176,7 +176,8 @@ class Call {
       now.role = input.role;
       sound &= locate(input.tensor, now);
       if (is_hashed(input)) {
-        bool same = now.layout == input.layout && scans::digest_of(input.tensor) == input.digest;
+        bool same =
+            now.layout == input.layout && fingerprints::hash_of(input.tensor) == input.digest;
         input.digest = same || g_concurrent ? 0 : input.digest;
         sound &= !input.digest;
       }
@@ -202,14 +203,13 @@ class Call {
     };
     for (const c10::IValue& result : results) for_each_tensor(result, test_output);
     bool is_view = written.empty() && fresh.empty() && tests_ & kNoOverlap && !in_backward_;
-    return sound && !(is_view && !inputs.empty() && inputs[0].may_repeat) && !redzones::has_damage();
+    return sound && !(is_view && !inputs.empty() && inputs[0].may_repeat) &&
+           !redzones::has_damage();
   }
 
  private:
   bool is_finite(const Elements& result) const {
-    if (!(tests_ & kFinite)) return true;
-    auto [low, high] = scans::range_of(result.tensor);
-    return std::isfinite(low) && std::isfinite(high);
+    return !(tests_ & kFinite) || fingerprints::range_of(result.tensor).is_within(INFINITY);
   }
 
   bool is_apart(const Elements& target) const {

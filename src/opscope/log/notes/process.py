@@ -31,6 +31,15 @@ class RecordsValues:
     KIND: ClassVar[str] = "values"
 
 
+@dataclass
+class ValuesLeftOut:
+    """Some tensors on a device got no fingerprint."""
+
+    KIND: ClassVar[str] = "values_left_out"
+    device: str
+    reason: str
+
+
 @dataclass(frozen=True)
 class Rank:
     """The process's place in a distributed job. Its last such note counts."""

@@ -122,7 +122,8 @@ class SpanBuilder:
             tables[record.table] = type(empty)(
                 **{name: values for name, values in columns.items() if hasattr(empty, name)}
             )
-            times.append(columns["time_ns"])
+            if record.table != "values":  # those of a device have the time of an earlier event
+                times.append(columns["time_ns"])
 
         begin_ns = self._now_ns
         if self._after_gap:

@@ -25,12 +25,14 @@ from opscope.trace.model import (
     BEFORE,
     NEVER,
     WORKSPACE,
+    Accesses,
     Blocks,
     Hardware,
     Levels,
     Ooms,
     Ops,
     Trace,
+    Values,
     is_time,
 )
 from opscope.trace.notes import notes_of
@@ -181,14 +183,19 @@ def _join_sightings(trace: Trace, device: int) -> None:
     kept[joined] = False
     owner_of = np.append(np.arange(len(blocks)), -1)
     owner_of[joined] = owners
-    touched, moved = trace.accesses.block, np.flatnonzero(~kept[trace.accesses.block])
-    # A storage can outlast its block, as when it is resized to nothing and back.
-    when = np.maximum(trace.ops.begin_ns[trace.accesses.op[moved]], blocks.alloc_ns[touched[moved]])
-    current = _live_at(blocks, exact, blocks.address[touched[moved]], when)
-    touched = owner_of[touched]
-    touched[moved[current >= 0]] = current[current >= 0]
     new_rows = np.append(np.cumsum(kept[:-1]) - 1, -1)
-    trace.accesses = replace(trace.accesses, block=new_rows[touched])
+
+    def owners_of(table: Accesses | Values) -> Column:
+        touched, moved = table.block, np.flatnonzero(~kept[table.block])
+        # A storage can outlast its block, as when it is resized to nothing and back.
+        when = np.maximum(trace.ops.begin_ns[table.op[moved]], blocks.alloc_ns[touched[moved]])
+        current = _live_at(blocks, exact, blocks.address[touched[moved]], when)
+        touched = owner_of[touched]
+        touched[moved[current >= 0]] = current[current >= 0]
+        return new_rows[touched]
+
+    trace.accesses = replace(trace.accesses, block=owners_of(trace.accesses))
+    trace.values = replace(trace.values, block=owners_of(trace.values))
     trace.blocks = blocks.take(kept[:-1])
 
 

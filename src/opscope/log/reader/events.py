@@ -18,6 +18,7 @@ from opscope.log.reader import words as decoding
 from opscope.log.reader.builder import SpanBuilder
 from opscope.log.reader.definitions import Definitions
 from opscope.log.reader.folder import ProcessFiles
+from opscope.log.reader.late_values import with_late_values
 from opscope.log.reader.spans import Span, as_of
 from opscope.log.reader.volumes import DamageError, UncheckedVolume, Volume, read_live
 from opscope.log.reader.words import Stretch
@@ -46,6 +47,9 @@ class LogReader:
 
     def spans(self, first: int = 0) -> Iterator[Span]:
         """The events that are new as of the latest `files.refresh()`, from volume `first` on."""
+        return with_late_values(self._spans(first))
+
+    def _spans(self, first: int) -> Iterator[Span]:
         self.read_definitions()
         has_latest = self.files.account_for_volumes()
         for volume, stretches, listed in self._read_volumes(first):
