@@ -9,9 +9,8 @@ from opscope.analysis.diff.window import window
 from opscope.analysis.divergence.compare import compare_values
 from opscope.api.jobs import Spans, load_rank
 from opscope.api.loading import load_trace
+from opscope.log.reader.windows import MovingWindow
 from opscope.trace.model import Trace
-
-_COMPARED_OPS = 1_500_000  # of a long run, whose values need every operator
 
 
 def compare_paths(
@@ -25,7 +24,7 @@ def compare_paths(
     comparison = compare(first, second, steps)
     diff = comparison.diff
     diff.rank = rank
-    if outcome := compare_values(first, second, steps, exact):
+    if outcome := compare_values(first, second, steps, exact, lambda each: MovingWindow(each).read):
         diff.divergence, diff.values, caveats = outcome
         diff.caveats += caveats
     return comparison
@@ -38,11 +37,6 @@ def _load_side(path: str, steps: Sequence[int], rank: int | None) -> Trace:
         return load_trace(path, True, detail) if rank is None else load_rank(path, rank, detail)
 
     trace = load()
-    if not steps and "values" in trace.features and trace.folded_spans():
-        begin_ns, end_ns = trace.folded_spans()[0][0], trace.span()[1]
-        share = _COMPARED_OPS / max(int(trace.omitted_ops.calls.sum()), _COMPARED_OPS)
-        del trace
-        return load([(begin_ns, begin_ns + int((end_ns - begin_ns) * share))])
     windows = [window(trace, step) for step in steps]
     if not any(each.folded for each in windows):
         return trace

@@ -8,8 +8,7 @@ import numpy as np
 
 from opscope.analysis.diff.align import align
 from opscope.analysis.divergence.run import Run, differences
-from opscope.log.codes import Role
-from opscope.trace.lookup import at_rows
+from opscope.trace.lookup import backward_sites
 from opscope.trace.sites import Site
 from opscope.trace.table import Column, Pool
 
@@ -28,14 +27,9 @@ def rounding(spacing: Column) -> Column:
 class Pairs:
     """Arrays have one item a pair, in B's order, unless they are named `read_*`."""
 
-    def __init__(self, a: Run, b: Run, step_offset: int | None = None) -> None:
-        self.a, self.b = a, b
-        self.step_offset = _resumed_at(a, b) - _resumed_at(b, a)
-        if step_offset is not None:
-            self.step_offset = step_offset
-        processes = (run.trace.processes[run.process] for run in (a, b))
-        # An inferred step is too loose to hold to.
-        self.has_steps = all(each.step_source not in ("", "loop") for each in processes)
+    def __init__(self, a: Run, b: Run, step_offset: int, earlier_noise: float = 0) -> None:
+        self.a, self.b, self.step_offset, self._earlier_noise = a, b, step_offset, earlier_noise
+        self.has_steps = _steps_correspond(a, b)
         self._places = Pool()
         self.in_a, self.in_b, self.thorough = self._align()
         self.op_a, self.op_b = a.values.op[self.in_a], b.values.op[self.in_b]
@@ -81,7 +75,12 @@ class Pairs:
         a, b, offset = self.a, self.b, self.step_offset
         steps = a.step, b.step + offset
         rest_a, rest_b = a.results, b.results
-        if len(rest_a) and len(rest_b) and (self.has_steps or offset):
+        if (
+            len(rest_a)
+            and len(rest_b)
+            and (self.has_steps or offset)
+            and not (a.continues and b.continues)
+        ):
             first = max(steps[0][rest_a[0]], steps[1][rest_b[0]])
             rest_a, rest_b = rest_a[steps[0][rest_a] >= first], rest_b[steps[1][rest_b] >= first]
         shared = np.intersect1d(steps[0][rest_a], steps[1][rest_b])[: None if self.has_steps else 0]
@@ -92,7 +91,11 @@ class Pairs:
                 key = self.code(run) if by == "line" else self._keys(run, by)
                 sizes = run.elements.astype(np.int64) * (by != "line")
                 keys.append((key * 1_000_003 + sizes)[rest])
-                cuts.append(np.searchsorted(step[rest], shared, "right"))
+                carried = [np.searchsorted(run.time_ns[rest], run.begin_ns)] * (
+                    a.continues and b.continues
+                )
+                ends = np.searchsorted(step[rest], shared, "right")
+                cuts.append(np.sort(np.append(ends, np.array(carried, int))))
             if len(shared):  # one run may have gone on for longer
                 keys = [key[: cut[-1]] for key, cut in zip(keys, cuts, strict=True)]
             in_a, in_b, looked_into_all = align(keys[0], keys[1], cuts[0], cuts[1])
@@ -104,7 +107,7 @@ class Pairs:
         last_a, last_b = a.results[-1:], b.results[-1:]
         if len(rest_a) and len(rest_b) and (rest_a[-1], rest_b[-1]) == (last_a[0], last_b[0]):
             same_step = steps[0][last_a] == steps[1][last_b] or not self.has_steps
-            if same_step and a.elements[last_a] == b.elements[last_b]:
+            if same_step and a.is_last and b.is_last and a.elements[last_a] == b.elements[last_b]:
                 found_a.append(last_a)
                 found_b.append(last_b)
         in_a, in_b = np.concatenate(found_a), np.concatenate(found_b)
@@ -197,7 +200,9 @@ class Pairs:
         sound = np.where(self.difference < _NOT_NOISE, self.difference, 0)
         groups = np.append(sound, np.zeros(-len(sound) % _NOISE_PAIRS)).reshape(-1, _NOISE_PAIRS)
         levels = np.quantile(groups, _NOISE_QUANTILE, axis=1) if len(groups) else np.zeros(0)
-        return np.repeat(np.maximum.accumulate(np.append(0, levels)), _NOISE_PAIRS)[: len(sound)]
+        return np.repeat(
+            np.maximum.accumulate(np.append(self._earlier_noise, levels)), _NOISE_PAIRS
+        )[: len(sound)]
 
     @cached_property
     def tolerance(self) -> Column:
@@ -227,26 +232,16 @@ class Pairs:
         return max(coarsest, self.noise_at(pair))
 
 
+def _steps_correspond(a: Run, b: Run) -> bool:
+    """Steps that were inferred may be of different loops, unless there are as many of each."""
+    sources = {run.trace.processes[run.process].step_source for run in (a, b)}
+    counts = {int((run.trace.steps.process == run.process).sum()) for run in (a, b)}
+    return "" not in sources and ("loop" not in sources or len(counts) == 1)
+
+
 def _sums_gradients(run: Run, ops: Column) -> Column:
     """Autograd adds a tensor's gradients in an order that any cast or view in the graph changes."""
     trace = run.trace
-    backward = np.array([bool(site.node) for site in trace.sites])[trace.ops.site[ops]]
+    backward = backward_sites(trace)[trace.ops.site[ops]]
     sums = [trace.strings.find(name) for name in ("aten::add.Tensor", "aten::add_.Tensor")]
     return backward & np.isin(trace.ops.name[ops], sums)
-
-
-def _resumed_at(whole: Run, resumed: Run) -> int:
-    """The step of `whole` that reads the trained weights which `resumed` starts by loading."""
-    loaded = resumed.is_entry & (resumed.step == resumed.step[:1]) & (resumed.elements > 1)
-    _, firsts = np.unique(whole.values.hash, return_index=True)
-    trained = firsts[(whole.values.role[firsts] == Role.UPDATE) & ~whole.is_integer[firsts]]
-    trained = trained[np.isin(whole.values.hash[trained], resumed.values.hash[loaded])]
-    if not len(trained):
-        return 0
-    last = int(trained.max())
-    readers, _ = whole.readers(last)
-    begins = whole.trace.ops.begin_ns[readers]
-    steps = at_rows(whole.step, np.searchsorted(whole.time_ns, begins).clip(0, len(whole.step) - 1))
-    # Saving or averaging may read it once more in the step that wrote it.
-    step = int(steps.max(initial=whole.step[last]) if readers else whole.step[last] + 1)
-    return max(min(step, int(whole.step[last]) + 1) - int(resumed.step[0]), 0)

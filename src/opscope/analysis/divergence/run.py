@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -21,13 +22,24 @@ from opscope.trace.table import Column
 _FINEST = 2.0**-23
 _SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 _COLLECTIVES = ("c10d::", "_c10d_functional")
+_CUDNN = re.compile(r"aten::_?(conv(\dd|_transpose|olution)|cudnn_(conv|rnn)|lstm|gru|rnn_)")
 RANDOM_STATE = "random state"
 
 
 class Run:
     """A value is a row of `values`. An entry is one that no operator was seen to write."""
 
-    def __init__(self, trace: Trace, process: int, begin_ns: int = 0, end_ns: int = NEVER) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        process: int,
+        begin_ns: int = 0,
+        end_ns: int = NEVER,
+        continues: bool = False,
+        is_last: bool = True,
+    ) -> None:
+        """If it `continues` an earlier window, what that left in memory is among its results."""
+        self.begin_ns, self.continues, self.is_last = begin_ns, continues, is_last
         self.trace, self.process = trace, process
         values, ops = trace.values, trace.ops
         rows = np.flatnonzero((values.process == process) & (values.op >= 0))
@@ -37,21 +49,29 @@ class Run:
         self.values = values = values.take(rows[np.lexsort(keys)])
         self.time_ns = ops.begin_ns[values.op]
         self.is_entry = values.role == Role.READ
-        self.results = np.flatnonzero(~self.is_entry & (self.time_ns >= begin_ns))
-        self.step = self._steps()
+        is_held = self.time_ns >= begin_ns
+        if continues:
+            earlier = np.flatnonzero(
+                ~is_held & (at_rows(trace.blocks.free_ns, values.block) > begin_ns)
+            )[::-1]
+            is_held[earlier[np.unique(values.block[earlier], return_index=True)[1]]] = True
+        self.results = np.flatnonzero(~self.is_entry & is_held)
+        self.step = steps_at(trace, process, self.time_ns)
         self.projections = np.stack([getattr(values, f"projection_{k}") for k in range(4)], axis=1)
         layouts = trace.layouts
         self._bytes_of_layout = np.array([math.prod(x.shape) * x.itemsize for x in layouts], float)
         self.elements = np.array([math.prod(x.shape) for x in layouts], float)[values.layout]
         self.spacing = np.array([_SPACING.get(x.dtype, _FINEST) for x in layouts])[values.layout]
+        self.spacing[self._may_be_tf32()] = _SPACING["float16"]
         self.is_integer = np.array([_is_integer(x.dtype) for x in layouts])[values.layout]
         self._find_reads()
 
-    def _steps(self) -> Column:
-        """What follows the last step counts as one more."""
-        steps = self.trace.steps.take(self.trace.steps.process == self.process)
-        numbers = np.append(steps.number, steps.number.max(initial=-1) + 1)
-        return numbers[np.searchsorted(steps.end_ns, self.time_ns)]
+    def _may_be_tf32(self) -> Column:
+        """By default cuDNN rounds float32 to TF32, which has the spacing of float16."""
+        trace, values = self.trace, self.values
+        is_single = [x.dtype == "float32" and x.device.startswith("cuda") for x in trace.layouts]
+        is_cudnn = [bool(_CUDNN.match(name)) for name in trace.strings]
+        return np.array(is_single)[values.layout] & np.array(is_cudnn)[trace.ops.name[values.op]]
 
     def _find_reads(self) -> None:
         """The tensors that operators read, with the value and the operator that each came from."""
@@ -197,6 +217,13 @@ class Run:
             mean=mean if math.isfinite(mean) else None,
             nonfinite=int(values.nonfinite[value]),
         )
+
+
+def steps_at(trace: Trace, process: int, times: Column) -> Column:
+    """What follows the last step counts as one more."""
+    steps = trace.steps.take(trace.steps.process == process)
+    numbers = np.append(steps.number, steps.number.max(initial=-1) + 1)
+    return numbers[np.searchsorted(steps.end_ns, times)]
 
 
 def _is_integer(dtype: str) -> bool:

@@ -14,36 +14,41 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope.analysis.divergence.pairs import FLOAT32_ROUNDING, Pairs, rounding
-from opscope.analysis.divergence.results import Divergence, Level, ValueComparison
+from opscope.analysis.divergence.results import Divergence
 from opscope.analysis.divergence.run import RANDOM_STATE, Run, differences
 from opscope.analysis.results import place
 from opscope.log.codes import Role
 from opscope.trace.sites import Site
-from opscope.trace.table import Column, Pool
+from opscope.trace.table import Column
 
 _MOST_CANDIDATES = 20_000
 _MOST_FOLLOWED = 300  # values downstream of a candidate
 _NEAR = 4096  # values on either side in which a twin is sought, where there are no steps
 _CANCELLED = 1 / 8  # of the rounding of its inputs: a smaller result is all rounding
 _SAME_NUMBER = 1e-6
-_PLOTTED_STEPS, _PLOTTED_MODULES, _PLOTTED_QUANTILE = 60, 200, 0.9
 _TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
 _MOVES = ("aten::copy_", "aten::to", "aten::_to_copy", "aten::clone", "aten::contiguous")
 
 
-def first_divergence(pairs: Pairs, exact: bool) -> tuple[Divergence | None, bool]:
+def unrelated(pairs: Pairs) -> Divergence | None:
+    """For two runs of which nothing could be paired."""
+    a, b = pairs.a, pairs.b
+    if pairs.has_steps or not len(a.results) or not len(b.results):
+        return None
+    ends = _End(a, int(a.results[0])), _End(b, int(b.results[0]))
+    return _describe("operator", *ends, 0, "the two have no operator in common")
+
+
+def first_divergence(pairs: Pairs, judged: slice, exact: bool) -> tuple[Divergence | None, bool]:
     """Also gives whether every candidate was looked into."""
     a, b = pairs.a, pairs.b
-    if not len(pairs) and len(a.results) and len(b.results) and not pairs.has_steps:
-        ends = _End(a, int(a.results[0])), _End(b, int(b.results[0]))
-        return _describe("operator", *ends, 0, "the two have no operator in common"), True
     candidates = pairs.is_origin
     if not exact:
         other_arguments = a.argument_hashes[pairs.op_a] != b.argument_hashes[pairs.op_b]
         other_data = pairs.entry_difference > FLOAT32_ROUNDING
         is_large = pairs.difference > pairs.tolerance
         candidates = candidates & (is_large | other_arguments | other_data)
-    rows = np.flatnonzero(candidates).tolist()
+    rows = (judged.start + np.flatnonzero(candidates[judged])).tolist()
     for pair in rows[:_MOST_CANDIDATES]:
         tolerance = 0.0 if exact else pairs.tolerance_at(pair)
         if (exact or _exceeds_rounding(pairs, pair, tolerance)) and _matters(
@@ -203,15 +208,20 @@ def _explain(pairs: Pairs, pair: int, tolerance: float) -> Divergence:
         return _describe(
             "scalar", *ends, tolerance, "{} is {} in A and {} in B".format(scalars[0], *shown)
         )
+    devices = [end.run.trace.layouts[end.run.values.layout[end.value]].device for end in ends]
+    moved = devices[0].partition(":")[0] != devices[1].partition(":")[0]
+    where = "it runs on {} in A and on {} in B".format(*devices) if moved else ""
     if changed:
-        return _describe("random", *ends, tolerance)
+        return _describe("random", *ends, tolerance, where and f"{where}, whose generators differ")
     types = [end.run.statistics(end.value).dtype for end in ends]
     if types[0] != types[1]:
         return _describe(
             "operator", *ends, tolerance, "it gives {} in A and {} in B".format(*types)
         )
     is_unseen = pairs.has_foreign_input[pair] or any(_is_compiled(end.site) for end in ends)
-    return _describe("operator" if is_unseen else "nondeterminism", *ends, tolerance)
+    return _describe(
+        "operator" if is_unseen or moved else "nondeterminism", *ends, tolerance, where
+    )
 
 
 def _shown(argument: tuple[int, float, str] | None) -> str:
@@ -328,37 +338,3 @@ def _describe(cause: str, a: _End, b: _End, tolerance: float, detail: str = "") 
         difference=float(f"{difference:.3g}") if math.isfinite(difference) else None,
         tolerance=float(f"{tolerance:.3g}"),
     )
-
-
-def summary(pairs: Pairs) -> ValueComparison:
-    """How many values differ, and how the difference grows."""
-    a, b = pairs.a, pairs.b
-    comparison = ValueComparison(
-        compared=len(pairs),
-        differing=int((pairs.differs & ~pairs.reads_unwritten).sum()),
-        only_a=len(a.results) - len(pairs),
-        only_b=len(b.results) - len(pairs),
-        step_offset=pairs.step_offset,
-    )
-    if not comparison.differing:
-        return comparison
-    difference = np.minimum(pairs.difference, 1) * ~pairs.reads_unwritten
-    steps = b.trace.steps.number[b.trace.steps.process == b.process]
-    step = np.minimum(b.step[pairs.in_b], steps.max(initial=0))  # with what follows the last
-    firsts = np.unique(step)
-    firsts = firsts[:: -(-len(firsts) // _PLOTTED_STEPS)]
-    groups = np.split(difference, np.searchsorted(step, firsts[1:]))
-    comparison.by_step = [_level(str(n), group) for n, group in zip(firsts, groups, strict=True)]
-
-    modules = Pool()
-    forward = np.array([modules.add("" if s.node else s.module) for s in b.trace.sites])
-    module = forward[b.trace.ops.site[pairs.op_b]]
-    rows = np.flatnonzero((module != modules.find("")) & (difference > 0))
-    rows = np.flatnonzero((module != modules.find("")) & np.isin(step, step[rows[:1]]))
-    order = list(dict.fromkeys(module[rows].tolist()))[:_PLOTTED_MODULES]
-    comparison.by_module = [_level(modules[m], difference[rows[module[rows] == m]]) for m in order]
-    return comparison
-
-
-def _level(name: str, differences: Column) -> Level:
-    return Level(name, float(f"{np.quantile(differences, _PLOTTED_QUANTILE):.3g}"))
