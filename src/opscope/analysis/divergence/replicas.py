@@ -11,11 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.analysis.detail import in_detail
+from opscope.analysis.divergence.run import steps_at
 from opscope.analysis.ranks import describe_ranks
 from opscope.analysis.results import Finding, Place, Related, place
 from opscope.log.codes import Role
+from opscope.log.notes.process import ValuesLeftOut
 from opscope.trace.lookup import at_rows
 from opscope.trace.model import Trace
+from opscope.trace.notes import notes_of
 from opscope.trace.table import Column
 
 KINDS = ("replica_drift",)
@@ -52,7 +55,7 @@ class Replica:
     steps: Column  # those that were completed, and are held in full
     places: dict[int, Place | None]  # by site
     names: dict[int, str]
-    on_device: bool  # it has parameters whose values were not recorded
+    left_out: str  # why some values on a device were not recorded
 
 
 def replica_of(trace: Trace) -> Replica | None:
@@ -67,9 +70,7 @@ def replica_of(trace: Trace) -> Replica | None:
     sizes = np.array([np.prod(x.shape) * x.itemsize for x in trace.layouts], float)
     rows = rows[sizes[values.layout[rows]] >= blocks.size[values.block[rows]]]
     rows = rows[np.lexsort((values.time_ns[rows], values.block[rows]))]
-    step = np.append(steps.number, steps.number.max(initial=-1) + 1)[
-        np.searchsorted(steps.end_ns, values.time_ns[rows])
-    ]
+    step = steps_at(trace, 0, values.time_ns[rows])
     site, name = ops.site[values.op[rows]], ops.name[values.op[rows]]
     broadcast = _broadcast_blocks(trace)
     parameters: dict[Key, Writes] = {}
@@ -82,12 +83,15 @@ def replica_of(trace: Trace) -> Replica | None:
         parameters[key] = Writes(step[own], hashes, site[own], name[own], bool(broadcast[block]))
         seen[alike] += 1
     whole = in_detail(trace, 0, steps.begin_ns) & in_detail(trace, 0, steps.end_ns)
+    on_device = blocks.device[values.block[rows]] != strings.find("cpu")
+    if on_device.any() and trace.processes[0].state != "finished":  # its last values may be lost
+        whole &= steps.number < step.max()
     return Replica(
         parameters,
         steps.number[whole],
         {each: place(trace.sites[each].location) for each in np.unique(site).tolist()},
         {each: strings[each] for each in np.unique(name).tolist()},
-        bool((is_parameter & (blocks.device != strings.find("cpu"))).any()),
+        next((note.data.reason for note in notes_of(trace, ValuesLeftOut)), ""),
     )
 
 
@@ -105,18 +109,16 @@ def _broadcast_blocks(trace: Trace) -> Column:
 
 
 def blind_spots(replicas: Mapping[int, Replica | None]) -> dict[str, str]:
-    if len(replicas) < 2:
-        return {}
-    if not all(replicas.values()):
-        return dict.fromkeys(KINDS, "needs run --values")
-    if any(each.on_device for each in replicas.values() if each):
-        return dict.fromkeys(KINDS, "the values of parameters on a device are not recorded")
+    """Nothing is said of a job that was recorded without values, as most are."""
+    reasons = [each.left_out for each in replicas.values() if each and each.left_out]
+    if len(replicas) > 1 and reasons:
+        return dict.fromkeys(KINDS, f"some values on a device were not recorded: {reasons[0]}")
     return {}
 
 
 def find_drift(replicas: Mapping[int, Replica | None]) -> Finding | None:
     """The earliest, with a count of all the parameters that drifted."""
-    ranks = {rank: each for rank, each in replicas.items() if each}
+    ranks = {rank: each for rank, each in replicas.items() if each and not each.left_out}
     drifts = list(_drifts(ranks)) if len(ranks) > 1 else []
     if not drifts:
         return None
