@@ -31,7 +31,7 @@ inline void set_known(uint64_t serial, bool known) {
 struct Schema {
   std::vector<uint32_t> names;  // of the arguments; 0 for one that only says where or how to store
   size_t non_blocking = SIZE_MAX;
-  bool is_collective, lifts;
+  bool is_collective, lifts, adopts;
 };
 
 struct Argument {
@@ -89,6 +89,7 @@ inline const Schema& schema_of(Thread& thread, const at::RecordFunction& functio
   }
   schema.is_collective = op.name.starts_with("c10d::") || op.name.starts_with("_c10d_functional");
   schema.lifts = op.base_name == "aten::lift_fresh";  // `torch.tensor` and `from_numpy` end so
+  schema.adopts = op.base_name == "aten::set_";       // as a batch from a loader's worker arrives
   return *(known = &schema);
 }
 
@@ -260,7 +261,7 @@ inline void know_new_blocks(Thread& thread) {
 [[gnu::noinline]] inline void end(Thread& thread, const at::RecordFunction& function, bool copied) {
   if (!t_op.schema || t_op.recording != &thread.recording) return;
   const Operator& op = *thread.op.info;
-  know_new_blocks(thread);
+  if (!t_op.schema->adopts) know_new_blocks(thread);
   bool logged = false;
   for (const auto& [tensor, role] : t_op.operands) {
     if (tensor.expired()) continue;
