@@ -6,20 +6,20 @@ from rich.console import Console
 from rich.table import Table
 
 from opscope.analysis.fit import Fit
+from opscope.analysis.overview.bands import largest_amounts
 from opscope.common.units import format_bytes
+from opscope.report.breakdown import render_division, render_lines
 from opscope.report.console import columns, print_sections, text
-from opscope.report.findings import line_table
 
-_LINES = 5
+_ROWS = 4
 
 
 def print_fit(fit: Fit, console: Console) -> None:
     console.print(text(_verdict(fit), "bold"), soft_wrap=True)
-    parts = (f"{name} {format_bytes(size)}" for name, size in fit.by_category.items())
     filled = [
         text(f"At size {fit.explained_size}, the peak is filled by", "bold"),
-        line_table(fit.by_line[:_LINES], fit.begin_ns),
-        text(f"  {', '.join(parts)}"),
+        render_lines(fit.by_line, _ROWS, fit.begin_ns, more=""),
+        *render_division("By category: ", largest_amounts(fit.by_category, _ROWS), console.width),
     ]
     console.print()
     print_sections(console, [[_table(fit)], filled])
@@ -39,7 +39,10 @@ def _verdict(fit: Fit) -> str:
         return f"Peaks on {fit.device}. Give --budget for the largest size that fits."
     where = f"{format_bytes(fit.budget_bytes)} on {fit.device}"
     if not fit.largest:
-        return f"No size fits in {where}: see `opscope report --what-if` for what would help."
+        return (
+            f"No size fits in {where}. Record a run with `opscope run`, and"
+            " `opscope report --what-if` says what would help."
+        )
     verified = {None: "", True: " A run at that size did fit.", False: " But its run did not fit."}
     return f"The largest size that fits in {where} is {fit.largest}.{verified[fit.verified]}"
 

@@ -13,14 +13,13 @@ from rich.text import Text
 
 from opscope.analysis.breakdown import NO_MODULE, UNKNOWN
 from opscope.analysis.overview.bands import (
-    describe_shapes,
     host_division,
     peak_divisions,
 )
-from opscope.analysis.overview.payload import Amount
-from opscope.analysis.results import Device, DeviceTime, ExplainedGrowth, LineBytes, Report
+from opscope.analysis.results import Device, DeviceTime, ExplainedGrowth, Report
 from opscope.common.units import counted, format_bytes, format_duration
 from opscope.log.settings import CHECK_RULES
+from opscope.report.breakdown import listed, render_division, render_lines
 from opscope.report.console import columns, cut, open_console, print_sections, sparkline, text
 from opscope.report.findings import (
     growth_details,
@@ -29,16 +28,12 @@ from opscope.report.findings import (
     render_finding,
 )
 from opscope.report.ranks import render_ranks
-from opscope.report.source import library_place, place_and_code, short_place, source_line
+from opscope.report.source import place_and_code, short_place
 from opscope.report.step_time import render_step_time
 from opscope.report.what_if import render_what_if
 
 _ROWS = 4
-_LIBRARY_LINES = 3
 _FINDINGS = 3
-_LEAST_LINE = 0.02  # of the peak: the summary has no row for less
-_DOMINANT_LINE = 0.25  # of the peak: such a line shows the library lines inside it
-_LARGE_LINE = 0.1  # of the peak: such a line shows its shapes
 _NOTHING_RECORDED = "Nothing to report: no operator or tensor was recorded."
 
 
@@ -182,14 +177,14 @@ def _peak(
     if not peak:
         return
 
-    yield _lines(device, rows, source_ns)
+    yield render_lines(device.by_line, rows, source_ns)
 
     divisions = peak_divisions(device, rows)
     del divisions["line"]
     if rows:
         for what, amounts in divisions.items():
             if any(each.label not in (UNKNOWN, NO_MODULE) for each in amounts):
-                yield from _division(f"By {what}: ", amounts, console.width)
+                yield from render_division(f"By {what}: ", amounts, console.width)
         return
     yield text("")
     yield _side_by_side(
@@ -198,24 +193,6 @@ def _peak(
             for what, amounts in divisions.items()
         }
     )
-
-
-def _division(title: str, amounts: list[Amount], width: int) -> Iterator[Text]:
-    """It wraps between two amounts, and never inside one."""
-    line = text(title, "bold")
-    for number, amount in enumerate(amounts):
-        item = text(_listed([amount]) + "," * (number + 1 < len(amounts)), "not bold")
-        if number and line.cell_len + 1 + item.cell_len > width:
-            yield line
-            line = text(" " * len(title))
-        elif number:
-            line += " "
-        line += item
-    yield line
-
-
-def _listed(amounts: list[Amount]) -> str:
-    return ", ".join(f"{each.label} {format_bytes(each.bytes)}" for each in amounts)
 
 
 def _host(report: Report, full: bool, console: Console) -> Iterator[RenderableType]:
@@ -230,7 +207,7 @@ def _host(report: Report, full: bool, console: Console) -> Iterator[RenderableTy
     yield heading
     if full or any(f.device == "host" or f.kind == "crash" for f in report.findings):
         yield _curve(host.timeline, host.final_resident_bytes, console)
-        yield text(_listed(host_division(host, None if full else _ROWS)))
+        yield text(listed(host_division(host, None if full else _ROWS)))
 
 
 def _curve(levels: list[int], final_bytes: int, console: Console) -> Text:
@@ -240,34 +217,6 @@ def _curve(levels: list[int], final_bytes: int, console: Console) -> Text:
         edges = [len(levels) * column // width for column in range(width + 1)]
         levels = [max(levels[begin:end]) for begin, end in pairwise(edges)]
     return Text.assemble(text(sparkline(levels, console.encoding), "cyan"), final)
-
-
-def _lines(device: Device, rows: int | None, source_ns: int | None) -> RenderableType:
-    peak, table, full = device.peak_allocated_bytes, columns("rrc"), rows is None
-    least = 0 if full else _LEAST_LINE * peak
-    shown = [line for line in device.by_line[:rows] if line.bytes >= least] or device.by_line[:rows]
-
-    def add(size: int, label: Text, style: str = "") -> None:
-        table.add_row(text(format_bytes(size), style), text(f"{size / peak:.0%}", "dim"), label)
-
-    def with_code(label: str, line: LineBytes, style: str) -> Text:
-        return cut("") + text(label, style) + text(f"  {source_line(line, source_ns)}")
-
-    # Only the user's lines are aligned: a library's long paths would leave no room for their code.
-    width = max((len(short_place(line)) for line in shown), default=0)
-    for line in shown:
-        add(line.bytes, with_code(short_place(line).ljust(width), line, "bold"))
-        if line.shapes and (full or line.bytes >= _LARGE_LINE * peak):
-            table.add_row("", "", cut(f"  {describe_shapes(line)}", "dim"))
-        if full or line.bytes >= _DOMINANT_LINE * peak:
-            for part in line.inside[: None if full else _LIBRARY_LINES]:
-                if part.bytes >= least:
-                    label = f"{part.phase} in {library_place(part, full)}".lstrip()
-                    add(part.bytes, with_code(f"  {label}", part, "dim"), "dim")
-    rest = device.by_line[len(shown) :]
-    if (size := sum(line.bytes for line in rest)) and size >= least:
-        add(size, text(f"{counted(len(rest), 'other line')}: add --full", "dim"))
-    return table
 
 
 def _side_by_side(lists: dict[str, list[tuple[str, str]]]) -> RenderableType:
@@ -304,9 +253,9 @@ def _device_time(name: str, time: DeviceTime, rows: int | None) -> Iterator[Rend
         "copies": time.copy_ns,
         "idle": time.idle_ns,
     }
-    listed = ", ".join(f"{key} {format_duration(ns)}" for key, ns in shares.items() if ns)
+    parts = ", ".join(f"{key} {format_duration(ns)}" for key, ns in shares.items() if ns)
     yield Text.assemble(
-        text(f"Time on {name}: {format_duration(time.span_ns)}", "bold"), f" ({listed})"
+        text(f"Time on {name}: {format_duration(time.span_ns)}", "bold"), f" ({parts})"
     )
     costs = {"By kernel": time.by_kernel, "By operator": time.by_op, "By stream": time.by_stream}
     yield _side_by_side(

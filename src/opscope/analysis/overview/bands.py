@@ -39,7 +39,7 @@ def peak_divisions(device: Device, rows: int | None) -> dict[str, list[Amount]]:
         divisions["phase"] = device.by_phase
     if set(device.by_scope) - {NO_SCOPE}:
         divisions["scope"] = device.by_scope
-    amounts = {name: _first_rows(sizes, rows) for name, sizes in divisions.items()}
+    amounts = {name: largest_amounts(sizes, rows) for name, sizes in divisions.items()}
     for amount, line in zip(amounts["line"], device.by_line, strict=False):
         if isinstance(amount.label, Place):
             amount.shapes = describe_shapes(line)
@@ -48,7 +48,7 @@ def peak_divisions(device: Device, rows: int | None) -> dict[str, list[Amount]]:
 
 def host_division(host: Host, rows: int | None) -> list[Amount]:
     sizes = {KIND_NAMES[kind]: size for kind, size in host.by_kind.items() if size}
-    return _first_rows(sizes, rows)
+    return largest_amounts(sizes, rows)
 
 
 def short_module_names(by_module: Mapping[str, int]) -> dict[str, str]:
@@ -66,7 +66,7 @@ def _rolled_up(by_module: Mapping[str, int]) -> dict[str, int]:
     return dict(totals.most_common())
 
 
-def _first_rows(sizes: Mapping[Any, int], rows: int | None) -> list[Amount]:
+def largest_amounts(sizes: Mapping[Any, int], rows: int | None) -> list[Amount]:
     amounts = [Amount(label, size) for label, size in sizes.items()]
     count = _rows_to_show(list(sizes.values()), rows)
     if rest := amounts[count:]:
