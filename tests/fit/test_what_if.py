@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import cli_here, python, run_program
+from support import cli_here, python, run_program, write_program
 
 import opscope
 
@@ -105,3 +105,35 @@ def test_chunking_the_loss_does_not_free_a_leak(tmp_path):
     leaked = 28 * 256 * 1000 * 4
     assert "accumulate" in found
     assert "chunked_loss" not in found or found["chunked_loss"]["peak_allocated_bytes"] > leaked
+
+
+CLOSURE = """
+    import opscope, torch
+    from torch import nn
+
+    layers = (nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Dropout()) for _ in range(4))
+    model = nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        model(torch.ones(4096, 32)).square().mean().backward()
+
+    with opscope.record("outside"):
+        for _ in range(3):
+            closure()
+            optimizer.step()
+    with opscope.record("inside"):
+        for _ in range(3):
+            optimizer.step(closure)
+"""
+
+
+def test_a_step_inside_the_optimizers_closure_gets_the_same_answers(tmp_path):
+    python(write_program(tmp_path, CLOSURE), cwd=tmp_path)
+    outside, inside = (
+        {name: each["peak_allocated_bytes"] for name, each in changes(tmp_path / name).items()}
+        for name in ("outside", "inside")
+    )
+    assert "accumulate" in inside and "shard" not in inside
+    assert inside == pytest.approx(outside, rel=0.02)

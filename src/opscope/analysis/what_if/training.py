@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscope.analysis.phases import phase_of_stack
 from opscope.analysis.timeline import counted_blocks, lifetimes
 from opscope.log.codes import Role
 from opscope.trace.lookup import backward_sites, first_layouts, is_one_of
@@ -77,9 +78,11 @@ class Training:
 
     @cached_property
     def in_optimizer(self) -> Column:
-        """A mask of the sites."""
-        stacks = (site.stack for site in self.trace.sites)
-        return np.array([any("/torch/optim/" in frame.file for frame in each) for each in stacks])
+        """A mask of the sites. A closure, which is how Lightning trains, is not counted."""
+        trace = self.trace
+        inside = np.array([phase_of_stack(site.call_path) == "optimizer" for site in trace.sites])
+        inside[trace.blocks.site[is_one_of(trace, trace.blocks.phase, "forward")]] = False
+        return inside & ~self.backward
 
     @cached_property
     def accesses(self) -> Accesses:
