@@ -61,3 +61,7 @@ def clone_job(folder, parts, hosts=1):
                 claim = {"rank": rank, "world_size": len(parts)}
                 print(json.dumps(["note", "rank", meta["begin_ns"], 0, claim]), file=file)
     return folder
+
+
+def serious(result):
+    return [finding for finding in result["findings"] if finding["severity"] != "advice"]

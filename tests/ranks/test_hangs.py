@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from ranks.jobs import environment
+from ranks.jobs import environment, serious
 from support import cli_here, line_of, write_program
 
 import opscope
@@ -156,10 +156,6 @@ def jobs(tmp_path_factory):
     started = Jobs(tmp_path_factory.mktemp("hangs"))
     yield started
     started.kill()
-
-
-def serious(report):
-    return [finding for finding in report["findings"] if finding["severity"] != "advice"]
 
 
 def positions(finding):

@@ -6,14 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from ranks.jobs import TRAINING, environment, torchrun, training_line
+from ranks.jobs import TRAINING, environment, serious, torchrun, training_line
 from support import cli, line_of, python, write_program
 
 import opscope
-
-
-def serious(result):
-    return [finding for finding in result["findings"] if finding["severity"] != "advice"]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
