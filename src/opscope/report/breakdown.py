@@ -38,7 +38,7 @@ def render_lines(
     width = max((len(short_place(line)) for line in shown), default=0)
     for line in shown:
         add(line.bytes, with_code(short_place(line).ljust(width), line, "bold"))
-        if line.shapes and (full or line.bytes >= _LARGE_LINE * peak):
+        if describe_shapes(line) and (full or line.bytes >= _LARGE_LINE * peak):
             table.add_row("", "", cut(f"  {describe_shapes(line)}", "dim"))
         if full or line.bytes >= _DOMINANT_LINE * peak:
             for part in line.inside[: None if full else _LIBRARY_LINES]:
@@ -55,7 +55,10 @@ def render_division(title: str, amounts: list[Amount], width: int) -> Iterator[T
     """It wraps between two amounts, and never inside one."""
     line = text(title, "bold")
     for number, amount in enumerate(amounts):
-        item = text(listed([amount]) + "," * (number + 1 < len(amounts)), "not bold")
+        item = text(
+            f"{amount.label} {format_bytes(amount.bytes)}" + "," * (number + 1 < len(amounts)),
+            "not bold",
+        )
         if number and line.cell_len + 1 + item.cell_len > width:
             yield line
             line = text(" " * len(title))
@@ -63,7 +66,3 @@ def render_division(title: str, amounts: list[Amount], width: int) -> Iterator[T
             line += " "
         line += item
     yield line
-
-
-def listed(amounts: list[Amount]) -> str:
-    return ", ".join(f"{each.label} {format_bytes(each.bytes)}" for each in amounts)

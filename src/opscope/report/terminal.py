@@ -19,7 +19,7 @@ from opscope.analysis.overview.bands import (
 from opscope.analysis.results import Device, DeviceTime, ExplainedGrowth, Report
 from opscope.common.units import counted, format_bytes, format_duration
 from opscope.log.settings import CHECK_RULES
-from opscope.report.breakdown import listed, render_division, render_lines
+from opscope.report.breakdown import render_division, render_lines
 from opscope.report.console import columns, cut, open_console, print_sections, sparkline, text
 from opscope.report.findings import (
     growth_details,
@@ -70,9 +70,9 @@ def print_report(
     ]
     host = list(_host(report, full, console))
     timing = list(render_step_time(report, full, source_ns))
-    if full or report.source.format != "opscope":  # another profiler's file may hold little else
-        timing += _operators(report, None if full else 3)
     sections += [host, timing] if len(host) > 1 else [host + timing]
+    if full or report.source.format != "opscope":  # another profiler's file may hold little else
+        sections.append(list(_operators(report, None if full else 3)))
     print_sections(console, sections)
     command = f"opscope report {shlex.quote(report.source.path)} --html report.html"
     step = f"open {page} in a browser" if page else command
@@ -186,13 +186,10 @@ def _peak(
             if any(each.label not in (UNKNOWN, NO_MODULE) for each in amounts):
                 yield from render_division(f"By {what}: ", amounts, console.width)
         return
-    yield text("")
-    yield _side_by_side(
-        {
-            f"By {what}": [(format_bytes(each.bytes), str(each.label)) for each in amounts]
-            for what, amounts in divisions.items()
-        }
-    )
+    for what, amounts in divisions.items():  # side by side, modules' long paths would look alike
+        yield text("")
+        cells = [(format_bytes(each.bytes), str(each.label)) for each in amounts]
+        yield _side_by_side({f"By {what}": cells})
 
 
 def _host(report: Report, full: bool, console: Console) -> Iterator[RenderableType]:
@@ -207,7 +204,7 @@ def _host(report: Report, full: bool, console: Console) -> Iterator[RenderableTy
     yield heading
     if full or any(f.device == "host" or f.kind == "crash" for f in report.findings):
         yield _curve(host.timeline, host.final_resident_bytes, console)
-        yield text(listed(host_division(host, None if full else _ROWS)))
+        yield from render_division("", host_division(host, None if full else _ROWS), console.width)
 
 
 def _curve(levels: list[int], final_bytes: int, console: Console) -> Text:

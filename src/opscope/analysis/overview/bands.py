@@ -87,7 +87,10 @@ def describe_shapes(line: LineBytes) -> str:
     """As in `3 x float32[256, 4000], float32[256]`: those that make up most of the line."""
     shown = line.shapes[:1] + [s for s in line.shapes[1:3] if s.bytes >= _LEAST_SHAPE * line.bytes]
     names = [f"{s.blocks:,} x {s.shape}" if s.blocks > 1 else s.shape for s in shown]
-    if not shown or sum(each.bytes for each in shown) > (1 - _LEAST_SHAPE) * line.bytes:
+    covered = sum(each.bytes for each in shown)
+    if not shown or covered < _LEAST_SHAPE * line.bytes:
+        return ""
+    if covered > (1 - _LEAST_SHAPE) * line.bytes:
         return ", ".join(names)
     rest = line.blocks - sum(each.blocks for each in shown)
     return f"{', '.join(names)} and {counted(rest, 'other tensor')}"
