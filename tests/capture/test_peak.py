@@ -159,3 +159,19 @@ def test_an_earlier_tensor_that_cannot_be_read_hides_no_other(tmp_path):
     del dying
     query = f"SELECT category FROM blocks WHERE address = {layer.weight.data_ptr()}"
     assert list(opscope.load(tmp_path / "run").sql(query)) == [("parameter",)]
+
+
+def test_of_equal_peaks_the_one_whose_lines_are_known_is_explained(tmp_path):
+    source = """
+        import opscope, torch
+
+        batch = torch.empty(100_000)
+        with opscope.record("run.opscope"):
+            for _ in range(3):
+                batch.neg()
+                del batch
+                batch = torch.empty(100_000)
+    """
+    python(write_program(tmp_path, source), cwd=tmp_path)
+    device = opscope.load(tmp_path / "run.opscope").report()["devices"]["cpu"]
+    assert [line["bytes"] for line in device["by_line"] if line["file"]] == [400_000, 400_000]

@@ -21,6 +21,8 @@ class Timeline:
 
     times: Column
     levels: Column
+    # Of equal peaks, one from this time on is preferred: earlier ones hold blocks with no line.
+    explained_ns: int = BEFORE
 
     @property
     def peak(self) -> int:
@@ -28,7 +30,8 @@ class Timeline:
 
     @property
     def peak_ns(self) -> int:
-        return int(self.times[self.levels.argmax()])
+        times = self.times[self.levels == self.peak]
+        return int(times[times.searchsorted(self.explained_ns)])
 
     def at(self, time_ns: int | Column) -> Column:
         return self.levels[np.searchsorted(self.times, time_ns, "right") - 1]
@@ -135,6 +138,11 @@ def allocated(trace: Trace, device: str) -> Timeline:
     rows = slice(None) if mask.all() else mask
     alloc_ns, free_ns = lifetimes(trace)
     timeline = replay(alloc_ns[rows], free_ns[rows], blocks.size[rows])
+    earlier = mask & (blocks.origin == Origin.EARLIER) & (blocks.free_ns != NEVER)
+    if earlier.any() and not trace.folded_spans():
+        last_peak_ns = timeline.times[timeline.levels == timeline.peak][-1]
+        frees = blocks.free_ns[earlier]
+        timeline.explained_ns = int(frees[frees <= last_peak_ns].max(initial=BEFORE))
     return _with_dropped_peak(trace, device, timeline)
 
 
