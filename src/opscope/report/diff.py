@@ -54,14 +54,19 @@ def print_diff(diff: Diff, console: Console, full: bool = False, source: bool = 
         if device.end.change or full:
             shown = shown if full or diff.a.step is not None else 0
             parts.append(list(_memory(f"At the end on {name}", device.end, shown, source_ns)))
-    lengths = {diff.a.steps, diff.b.steps} - {0}
-    if full or diff.a.step is not None or len(lengths) < 2:
-        parts += [list(_operators(diff, rows)), list(_alignment(diff.alignment, rows))]
-    else:  # the totals would show little but the extra steps
-        step = min(min(lengths) - 1, _SETTLED_STEP)
-        advice = f"The runs differ in length: --steps {step} compares the operators of one step."
-        parts.append([*_alignment(diff.alignment, 0), text(advice, "dim")])
+    if full or not diff.divergence:  # where the values part says more than where the operators do
+        parts += _sequences(diff, rows)
     print_sections(console, parts)
+
+
+def _sequences(diff: Diff, rows: int | None) -> list[list[RenderableType]]:
+    lengths = {diff.a.steps, diff.b.steps} - {0}
+    if rows is None or diff.a.step is not None or len(lengths) < 2:
+        return [list(_operators(diff, rows)), list(_alignment(diff.alignment, rows))]
+    # The totals would show little but the extra steps.
+    step = min(min(lengths) - 1, _SETTLED_STEP)
+    advice = f"The runs differ in length: --steps {step} compares the operators of one step."
+    return [[*_alignment(diff.alignment, 0), text(advice, "dim")]]
 
 
 def _side(name: str, side: Side, rank: int | None) -> Text:

@@ -19,6 +19,7 @@ from opscope.analysis.divergence.results import (
 from opscope.report.console import columns, cut, sparkline, text
 from opscope.report.source import place_and_code
 
+_BARS = 32  # which leaves room for a module's path
 _DECADES = 8  # that a plot spans, up to a difference of 1
 
 
@@ -53,6 +54,10 @@ def remarks(found: Divergence | None, values: ValueComparison) -> Iterator[str]:
         limit = f", where rounding explains {found.tolerance:.1e}" if found.tolerance else ""
         beyond = limit if found.difference > found.tolerance else ""
         yield f"They differ by about {found.difference:.1e} of their norm{beyond}."
+    if found and found.cause == "random":
+        yield "If both runs should draw the same, call torch.manual_seed() before this line."
+    if found and len(values.by_step) > 1 and not values.by_step[-1].difference:
+        yield "By the last step, nine values in ten or more are the same."
     if offset := values.step_offset:
         late, other = ("B", "A") if offset > 0 else ("A", "B")
         yield f"{late}'s steps are compared with those of {other} that are {abs(offset):,} later."
@@ -82,7 +87,7 @@ def divergence_section(
         yield Text.assemble("By step    ", text(_plot(values.by_step, encoding), "cyan"), ends)
     if len(values.by_module) > 1:
         modules = values.by_module
-        shown = modules[:: -(-len(modules) // 60)]
+        shown = modules[:: -(-len(modules) // _BARS)]
         heights = [height(level) for level in modules]
         before = accumulate([0.0, *heights], max)
         rises_by = [own - highest for own, highest in zip(heights, before, strict=False)]
