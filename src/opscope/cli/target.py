@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,11 +15,13 @@ from typing import Any
 import psutil
 
 import opscope
+from opscope.cli import debuggers
 from opscope.common.errors import OpscopeError
 from opscope.log.settings import STANDBY_VARIABLE, VARIABLE
 
 _ANSWER_SECONDS = 5  # for which the main thread is awaited, before a debugger is tried
 _ATTEMPTS = 30
+_FORKED_WITHOUT_EXEC = 0x40  # one of the kernel's flags of a process
 _NO_PERMISSION = (
     "attach as its user or as root, with CAP_SYS_PTRACE in a container and"
     " kernel.yama.ptrace_scope=0, or start it with opscope run --standby"
@@ -46,42 +46,6 @@ except Exception as error:
 devices.features()  # builds what they need
 """
 
-# gdb borrows the main thread only to make another, and only where it cannot be inside malloc.
-# A thread starts with one function, and this one needs three: take the GIL, run the code, and
-# release it. So they are registered as a library's destructors, last first, and it "unloads" that.
-# No breakpoint is set, and nothing waits for the GIL while the process is held.
-_GDB_SCRIPT = """
-set auto-solib-add off
-set print thread-events off
-set unwindonsignal on
-handle all SIGINT nostop noprint pass
-attach {pid}
-sharedlibrary /libc[.-]\\|/libpthread\\|/libpython
-set language c
-thread 1
-set $at = (unsigned long) $pc
-if ({in_allocator}) && !({waiting})
-  echo opscope: try again\\n
-else
-  set $errno = ((int *(*)()) __errno_location)()
-  set $saved = *$errno
-  if ((int (*)()) Py_IsInitialized)()
-    set $code = ((char *(*)(char *)) strdup)("{code}")
-    set $thread = ((long *(*)(long)) malloc)(8)
-    set $register = (int (*)(void *, void *, void *)) __cxa_atexit
-    call $register(PyGILState_Release, 1, $code)
-    call $register(PyRun_SimpleString, $code, $code)
-    call $register(PyGILState_Ensure, 0, $code)
-    set $create = (int (*)(long *, void *, void *, void *)) pthread_create
-    call $create($thread, 0, __cxa_finalize, $code)
-    call ((int (*)(long)) pthread_detach)(*$thread)
-    echo opscope: started\\n
-  end
-  set *$errno = $saved
-end
-detach
-"""
-
 
 class Target:
     def __init__(self, pid: int) -> None:
@@ -93,6 +57,8 @@ class Target:
             self._maps = [row.split(None, 5) for row in self._read("maps").splitlines()]
             self._python, self._environment = process.exe(), process.environ()
             self.owner = process.uids().effective, process.gids().effective
+            _, parent, *_, flags = self._read("stat").rpartition(")")[2].split()[:7]
+            self.forked_from = int(parent) if int(flags) & _FORKED_WITHOUT_EXEC else None
             elsewhere = os.readlink(f"/proc/{pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt")
         except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
             raise OpscopeError(f"there is no process {pid}: find yours with ps") from None
@@ -117,7 +83,13 @@ class Target:
     def _files(self) -> list[str]:
         return [row[5] for row in self._maps if len(row) == 6]
 
+    def _status(self, field: str) -> list[int]:
+        row = self._read("status").partition(f"\n{field}:")[2].partition("\n")[0]
+        return list(map(int, row.split()))
+
     def _denied(self) -> OpscopeError:
+        if tracer := sum(self._status("TracerPid")):
+            return OpscopeError(f"process {tracer} is debugging process {self.pid}: end that first")
         return OpscopeError(f"no permission to debug process {self.pid}: {_NO_PERMISSION}")
 
     def _run_its_python(self, code: str, **options: Any) -> subprocess.CompletedProcess[str]:
@@ -125,7 +97,8 @@ class Target:
         environment = {**self._environment, **{k: os.environ[k] for k in {"CXX"} & {*os.environ}}}
         environment.pop(VARIABLE, None)
         if self.owner[0] != os.geteuid():
-            options |= {"user": self.owner[0], "group": self.owner[1], "extra_groups": []}
+            user, group = self.owner
+            options |= {"user": user, "group": group, "extra_groups": self._status("Groups")}
         command = [self._python, "-c", code]
         return subprocess.run(
             command, env=environment, cwd="/", stdin=subprocess.DEVNULL, text=True, **options
@@ -135,7 +108,7 @@ class Target:
         """Fail before the process is touched, and build the engine for its Python and torch."""
         if self.process.status() in ("stopped", "tracing-stop"):
             raise OpscopeError(f"process {self.pid} is stopped: let it continue, and attach again")
-        if not (self._standby or self._has_remote_exec or shutil.which("gdb")):
+        if not (self._standby or self._has_remote_exec or debuggers.installed()):
             raise self._no_debugger()
         loaded = any("/_opscope_engine" in file for file in self._files())
         if loaded or (self._python, self._torch) in built:
@@ -148,10 +121,22 @@ class Target:
             raise OpscopeError(f"cannot build the engine for process {self.pid}: {cause}")
         built.add((self._python, self._torch))
 
+    def check_can_write(self, folder: str) -> None:
+        code = f"import os, sys; sys.exit(not os.access({folder!r}, os.W_OK))"
+        if self.owner[0] != os.geteuid() and self._run_its_python(code).returncode:
+            raise OpscopeError(
+                f"the user of process {self.pid} cannot reach {folder}: give -o a folder under /tmp"
+            )
+
     def _no_debugger(self) -> OpscopeError:
+        if self._standby or self._has_remote_exec:
+            return OpscopeError(
+                f"the main thread of process {self.pid} does not answer, as when it waits in one"
+                " long call: install gdb or lldb, or attach once it is at work"
+            )
         return OpscopeError(
-            f"attaching to process {self.pid} needs a debugger: install gdb, or start the program"
-            " with opscope run --standby"
+            f"attaching to process {self.pid} needs a debugger: install gdb or lldb, or start"
+            " the program with opscope run --standby"
         )
 
     @property
@@ -172,7 +157,7 @@ class Target:
         with open(file, "x") as stream:  # the folder may be another user's, so follow no link
             os.chown(stream.fileno(), *self.owner)
             stream.write(start)
-        patience = _ANSWER_SECONDS if shutil.which("gdb") else 12 * _ANSWER_SECONDS
+        patience = _ANSWER_SECONDS if debuggers.installed() else 12 * _ANSWER_SECONDS
 
         def answers() -> bool:
             deadline = time.monotonic() + patience
@@ -192,31 +177,45 @@ class Target:
             finally:
                 link.unlink()
         if self._has_remote_exec:
-            call = f"import sys; sys.remote_exec({self.pid}, {str(file)!r})"
-            if not self._run_its_python(call, capture_output=True).returncode and answers():
-                return
-        if not shutil.which("gdb"):
+            try:
+                if self._remote_exec(file) and answers():
+                    return
+            finally:
+                if not has_begun():  # it would run whatever has that name once this file is gone
+                    self._remote_exec(Path(os.devnull))
+        if not (debugger := debuggers.installed()):
             raise self._no_debugger()
-        self._start_with_gdb(start)
+        self._start_with(debugger, start)
 
-    def _start_with_gdb(self, code: str) -> None:
+    def _remote_exec(self, file: Path) -> bool:
+        """Have the main thread run the file at its next safe point, in place of any earlier one."""
+        call = f"import sys; sys.remote_exec({self.pid}, {str(file)!r})"
+        done = self._run_its_python(call, capture_output=True)
+        if done.returncode and self.is_alive() and not debuggers.installed():
+            if "PermissionError" in done.stderr:
+                raise self._denied()
+            cause = done.stderr.strip().rpartition("\n")[2]
+            raise OpscopeError(f"cannot enter process {self.pid} ({cause}): install gdb or lldb")
+        return not done.returncode
+
+    def _start_with(self, debugger: str, code: str) -> None:
         spans = (row[0].split("-") for row in self._maps if _ALLOCATORS.search(row[-1]))
         in_allocator = " || ".join(f"($at >= 0x{low} && $at < 0x{high})" for low, high in spans)
         waits: set[str] = set()
         for _ in range(_ATTEMPTS):
             waits |= self._places_of_waiting()
             waiting = " || ".join(f"$at == {place}" for place in waits) or "0"
-            fields = {"in_allocator": in_allocator or "0", "waiting": waiting, "code": code}
-            output = _run_gdb(_GDB_SCRIPT.format(pid=self.pid, **fields))
-            if "opscope: started" in output or not self.is_alive():
+            is_unsafe = f"({in_allocator or 0}) && !({waiting})"
+            output = debuggers.start_thread(debugger, self.pid, code, is_unsafe)
+            if debuggers.STARTED in output or not self.is_alive():
                 return
             if "not permitted" in output:
                 raise self._denied()
-            if "opscope: try again" not in output:
+            if debuggers.TRY_AGAIN not in output:
                 break
         cause = output.strip().rpartition("\n")[2]
         raise OpscopeError(
-            f"gdb could not enter process {self.pid} ({cause}): use opscope run --standby"
+            f"{debugger} could not enter process {self.pid} ({cause}): use opscope run --standby"
         )
 
     def _places_of_waiting(self) -> set[str]:
@@ -230,23 +229,3 @@ class Target:
                 if "State:\tS" in status and call == again and len(call.split()) > 3:
                     places.add(call.split()[-1])
         return places
-
-
-def _run_gdb(script: str) -> str:
-    """It must finish whatever becomes of us, so it shares no pipe, file name or process group."""
-    with tempfile.TemporaryFile("w+") as commands, tempfile.TemporaryFile("w+") as output:
-        commands.write(script)
-        commands.flush()
-        options = ["-batch", "-nx", "-readnever", "-iex", "set auto-load off", "-x", "/dev/stdin"]
-        environment = {**os.environ, "DEBUGINFOD_URLS": "", "LC_ALL": "C"}
-        gdb = subprocess.Popen(
-            ["gdb", *options],
-            stdin=commands,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            start_new_session=True,
-        )
-        gdb.wait()  # `subprocess.run` would kill it on Ctrl-C
-        output.seek(0)
-        return output.read()
