@@ -19,6 +19,7 @@ def mark_inherited(trace: Trace) -> None:
 
     A mapping that ends before an earlier one is not counted. One that lasts longer takes over.
     """
+    _mark_forked_earlier(trace)
     blocks = trace.blocks
     in_arguments = np.array([_unpickles_arguments(site) for site in trace.sites])
     shared = _mappings_by_file(trace)
@@ -40,6 +41,24 @@ def mark_inherited(trace: Trace) -> None:
                 free_ns[counted] = blocks.alloc_ns[row]
             counted = row
     trace.blocks = replace(blocks, origin=origin, free_ns=free_ns)
+
+
+def _mark_forked_earlier(trace: Trace) -> None:
+    """What a fork shared before an attach has the same address and size in parent and child."""
+    blocks = trace.blocks
+    numbers = {(process.host, process.pid): n for n, process in enumerate(trace.processes)}
+    parents = [numbers.get((process.host, process.parent_pid)) for process in trace.processes]
+    if all(parent is None for parent in parents):
+        return
+    rows = np.flatnonzero(blocks.origin == Origin.EARLIER)
+    rows = rows[blocks.device[rows] == trace.strings.add("cpu")]
+    places = blocks.address[rows] ^ (blocks.size[rows].astype(np.uint64) << np.uint64(32))
+    process, origin = blocks.process[rows], blocks.origin.copy()
+    for child in np.unique(process).tolist():
+        if parents[child] is not None:
+            same = np.isin(places, places[process == parents[child]])
+            origin[rows[same & (process == child)]] = Origin.INHERITED
+    trace.blocks = replace(blocks, origin=origin)
 
 
 def _mappings_by_file(trace: Trace) -> list[list[int]]:

@@ -117,6 +117,11 @@ def lifetimes(trace: Trace) -> tuple[Column, Column]:
         return blocks.alloc_ns, blocks.free_ns
     begins = np.array([process.begin_ns for process in processes])
     ends = np.array([process.end_ns + 1 for process in processes])
+    numbers = {(process.host, process.pid): number for number, process in enumerate(processes)}
+    for child in processes:  # a parent that closes its log first still holds its memory
+        parent = numbers.get((child.host, child.parent_pid or -1))
+        if parent is not None and processes[parent].state == "finished":
+            ends[parent] = max(ends[parent], child.end_ns + 1)
     begins[begins == begins.min()] = BEFORE
     ends[(ends == ends.max()) | [process.state == "running" for process in processes]] = NEVER
     return (

@@ -9,38 +9,36 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-import re
 import sys
+import threading
 import time
 import traceback
 from _thread import allocate_lock, get_ident, start_new_thread
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 
 from opscope.capture import engine, lifecycle, sources
-from opscope.capture.engine import Block
 from opscope.capture.faults import contained
-from opscope.capture.holders.autograd import Autograd, in_backward
-from opscope.capture.holders.search import Search, collector_undisturbed
-from opscope.capture.holders.source import Sources
+from opscope.capture.holders.autograd import in_backward
+from opscope.capture.holders.existing import name_holders
+from opscope.capture.host import meter
 from opscope.capture.pending_call import PendingCall
 from opscope.capture.session import Session
 from opscope.common.errors import OpscopeError
-from opscope.log.codes import Origin
+from opscope.log.notes.program import Detached
 from opscope.log.settings import Settings
 
 _POLL_SECONDS = 0.05
 _PATIENCE, _PATIENCE_WHILE_BUSY = 1.0, 30.0  # seconds for which the main thread is awaited
 _OURS = ("opscope.capture.", "opscope.check.")
-_MAX_HOLDERS = 100
-_MANY = 16  # tensors in one container, which then share its path
+_SEARCHING = ("opscope.capture.session", "opscope.capture.holders.", "opscope.capture.host.")
 
 _recording: _Recording | None = None
 _starting = allocate_lock()
@@ -91,9 +89,10 @@ class _Recording:
 
     def start(self) -> None:
         sources.loaded_by_ns = self._request["started_ns"]
+        meter.forked_earlier = self._request["forked"]
         lifecycle.start(self._settings, automatic=True)
         if session := self._session():
-            _name_holders(session)
+            contained(name_holders)(session)
             session.on_step.append(self._on_step)
             _follow_forks()
 
@@ -111,7 +110,9 @@ class _Recording:
             session.on_step.clear()
 
     def _stop(self) -> None:
-        if self._session():
+        if session := self._session():
+            session.write_note(Detached(), site=0)
+            meter.forked_earlier = False
             lifecycle.stop()
 
     def watch(self) -> None:
@@ -165,7 +166,7 @@ class _SafeCall:
         compiler = self._set_eval_frame(None)
         try:
             self._queued -= 1
-            busy = _threads_in(_OURS) | ({get_ident()} if in_backward() else set())
+            busy = _busy_threads(_OURS) | ({get_ident()} if in_backward() else set())
             if not busy:
                 self._call()
             elif self._eager and busy == {get_ident()} and not self._unclaimed.locked():
@@ -186,59 +187,29 @@ class _SafeCall:
             if self._queued <= 0:
                 self.schedule()
             time.sleep(_POLL_SECONDS / 10)
-            busy = _threads_in((*_OURS, "torch.autograd"))
+            busy = _busy_threads((*_OURS, "torch.autograd"))
             if time.monotonic() - began > (_PATIENCE_WHILE_BUSY if busy else _PATIENCE):
                 self._call()
 
 
-def _threads_in(packages: tuple[str, ...]) -> set[int]:
-    """Those that are running code from these packages, apart from the code that asks."""
-    asking = __name__, PendingCall.__module__
+def _busy_threads(on_main: tuple[str, ...]) -> set[int]:
+    """The main thread if it is in one of these packages, and any other that is searching.
+
+    Other threads may spend their whole lives under a function of ours, as a rank's watcher does.
+    """
+    main = threading.main_thread().ident
     return {
         thread
         for thread, top in sys._current_frames().items()
-        for frame, _ in traceback.walk_stack(top)
-        if (name := str(frame.f_globals.get("__name__"))).startswith(packages)
-        and name not in asking
+        if any(name.startswith(on_main if thread == main else _SEARCHING) for name in _modules(top))
     }
 
 
-@contained
-def _name_holders(session: Session) -> None:
-    """The tensors from before have no line, so say what holds them: as a category, or a module."""
-    keys: list[int] = []
-    with (
-        collector_undisturbed(),
-        session.muted(),
-        Autograd(session.engine) as autograd,
-        Search(autograd, Sources(), (torch.Tensor,), lambda t: keys.append(id(t))) as search,
-    ):
-        search.walk_users_names()
-        search.walk_other_frames()
-        walk, engine = search.walk, session.engine
-        siblings = Counter(map(walk.parents.get, keys))
-        paths: dict[int, str] = {}
-        held: dict[str, list[tuple[int, Block]]] = defaultdict(list)
-        serials = set()
-        for key in keys:
-            engine.tag(walk.seen[key], 0, 0, True)  # Python had no object for what a graph saved
-            block = Block(*found) if (found := engine.block_of(walk.seen[key])) else None
-            if block and block.origin == Origin.EARLIER and block.serial not in serials:
-                serials.add(block.serial)
-                parent = walk.parents.get(key)
-                same = parent if parent and siblings[parent] >= _MANY else key
-                if same not in paths:
-                    paths[same] = search.path(key).text
-                path = paths[same]
-                name = re.split(r"\.|\[| -> ", path)[0] if block.category else path
-                held[name].append((key, block))
-
-        def size(name: str) -> int:
-            return sum(block.size for _, block in held[name])
-
-        for name in sorted(held, key=size, reverse=True)[:_MAX_HOLDERS]:
-            for key, block in held[name]:
-                if not block.category:
-                    engine.tag(walk.seen[key], session.files.label(f"held by {name}"), 0, True)
-                elif not block.module:
-                    engine.tag(walk.seen[key], block.category, session.files.module(name, ""), True)
+def _modules(top: FrameType) -> Iterator[str]:
+    """Those on a stack, apart from the code that asks and from what a worker was forked under."""
+    for frame, _ in traceback.walk_stack(top):
+        name = str(frame.f_globals.get("__name__"))
+        if name == "multiprocessing.popen_fork":
+            return
+        if name not in (__name__, PendingCall.__module__):
+            yield name

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+HELD_BY = "held by "  # and then a path: the category of a block from before an attach
+
 _C10_DTYPES = {
     "Float": "float32",
     "Double": "float64",

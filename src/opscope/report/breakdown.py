@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -21,7 +21,11 @@ _LARGE_LINE = 0.1  # of the peak: such a line shows its shapes
 
 
 def render_lines(
-    lines: list[LineBytes], rows: int | None, source_ns: int | None, more: str = ": add --full"
+    lines: list[LineBytes],
+    rows: int | None,
+    source_ns: int | None,
+    more: str = ": add --full",
+    holders: Sequence[tuple[str, int]] = (),
 ) -> RenderableType:
     """No number of `rows` shows them all. `more` says how to see those that are left out."""
     peak, table, full = max(sum(line.bytes for line in lines), 1), columns("rrc"), rows is None
@@ -40,6 +44,9 @@ def render_lines(
         add(line.bytes, with_code(short_place(line).ljust(width), line, "bold"))
         if describe_shapes(line) and (full or line.bytes >= _LARGE_LINE * peak):
             table.add_row("", "", cut(f"  {describe_shapes(line)}", "dim"))
+        for label, size in () if full or line.file else holders:
+            if size >= least:
+                add(size, cut(f"  {label}"))
         if full or line.bytes >= _DOMINANT_LINE * peak:
             for part in line.inside[: None if full else _LIBRARY_LINES]:
                 if part.bytes >= least:

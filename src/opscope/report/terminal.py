@@ -27,6 +27,7 @@ from opscope.report.findings import (
     kinds_not_analysed,
     render_finding,
 )
+from opscope.report.holders import holders_as_one, largest_holders
 from opscope.report.ranks import render_ranks
 from opscope.report.source import place_and_code, short_place
 from opscope.report.step_time import render_step_time
@@ -177,9 +178,9 @@ def _peak(
     if not peak:
         return
 
-    yield render_lines(device.by_line, rows, source_ns)
+    yield render_lines(device.by_line, rows, source_ns, holders=largest_holders(device))
 
-    divisions = peak_divisions(device, rows)
+    divisions = peak_divisions(holders_as_one(device) if rows else device, rows)
     del divisions["line"]
     if rows:
         for what, amounts in divisions.items():

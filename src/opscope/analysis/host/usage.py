@@ -131,7 +131,8 @@ def _divide(samples: HostMemory) -> Levels:
     pinned_as_shared = np.clip(own.pinned, 0, np.maximum(samples.shared, 0))
     levels["shared"] = np.maximum(samples.shared, 0) - pinned_as_shared
     levels["pinned"] = pinned_as_shared + take(own.pinned - pinned_as_shared)
-    levels["copied"] = take(forked * (own.private - (own.anonymous - own.anonymous[0])))
+    inherited = own.anonymous - own.private
+    levels["copied"] = take(forked * (inherited[0] - inherited))
     levels["python"] = take(own.python)
     # The libraries' own memory is there from the first sample on.
     at_start = left[0] - own.tensors[0] - own.numpy[0] - own.malloc_free[0]

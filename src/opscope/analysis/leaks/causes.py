@@ -236,6 +236,7 @@ def _purpose(history: History, uses: Uses, growth: Growth, holder: Holder | None
     uses_unknown = holder.in_array or history.is_running or not history.sees_uses
     dropped = growth.began_ns < history.trace.processes[history.process].detail_from_ns
     uses_unknown = uses_unknown or dropped or uses.are_wrapped(growth)
+    uses_unknown = uses_unknown or (history.is_detached and holder.read)
     if uses_unknown and holder.via in ("reference", "uncoalesced"):
         if holder.read:
             return Purpose("the source reads it", reader)

@@ -34,9 +34,11 @@ def _has_too_little_evidence(history: History, cause: Cause) -> bool:
     """No holder, no uses and only guessed steps: the loop must be long, and the last one."""
     growth = cause.growths[0]
     uses_unknown = "holders" in history.trace.features and not history.sees_uses
-    if cause.holder or not (uses_unknown and history.steps_are_guessed):
+    if cause.holder or not ((uses_unknown or history.is_detached) and history.steps_are_guessed):
         return False
-    if growth.additions < _SCANNED_BY:
+    # Whatever consumes a generator is out of the scan's sight, and may have had more to take.
+    functions = {frame.function for frame in history.trace.sites[growth.site].stack}
+    if growth.additions < _SCANNED_BY or (history.is_detached and "<genexpr>" in functions):
         return True
     during = history.allocations_between(growth.began_ns, growth.peak_ns)
     after = history.allocations_between(growth.peak_ns, growth.released_ns)

@@ -11,6 +11,8 @@ from opscope.analysis.context import Context
 from opscope.analysis.detail import allocations_between
 from opscope.analysis.leaks.holders import Scans
 from opscope.analysis.options import threshold
+from opscope.log.notes.program import Detached
+from opscope.trace.notes import notes_of
 
 
 class Thresholds(Struct, frozen=True):
@@ -57,5 +59,6 @@ class History:
         self.step_ends = trace.steps.of(process).end_ns
         self.steps_are_guessed = trace.processes[process].step_source == "loop"
         self.is_running = trace.processes[process].state == "running"
+        self.is_detached = bool(notes_of(trace, Detached, process))  # and so it went on
         self.sees_uses = "accesses" in trace.features
         self.allocations_between = cache(partial(allocations_between, trace, process))

@@ -11,7 +11,8 @@ from opscope.analysis.leaks.harmless import why_harmless
 from opscope.analysis.leaks.history import History
 from opscope.analysis.leaks.holders import is_fed_by_user, store_frame
 from opscope.analysis.timeline import Timeline
-from opscope.trace.model import Trace
+from opscope.log.codes import HELD_BY
+from opscope.trace.model import NEVER, Trace
 
 # Shares of the peak that unread memory must reach if it does not last, or an inner loop makes it.
 _NOTABLE = 0.05
@@ -98,12 +99,13 @@ def _why_no_advice(history: History, cause: Cause) -> str | None:
     growth, thresholds = cause.growths[0], history.thresholds
     if cause.in_graph:
         return "backward reads it"
-    share = cause.bytes / timeline_of(history, cause).peak
+    size = cause.bytes + _held_before_attach(history, cause)
+    share = size / timeline_of(history, cause).peak
     # What is read at the end of each epoch and kept is as unending as what each step adds.
     unending = growth.across_steps or cause.purpose.reader.when == "at times"
     unending &= lasts(history, cause)
     large = share >= _SIZEABLE and _is_near_the_peak(history, cause)
-    enough = cause.bytes >= thresholds.growth_min_bytes and share >= thresholds.growth_min_share
+    enough = size >= thresholds.growth_min_bytes and share >= thresholds.growth_min_share
     if not enough:
         return f"{cause.purpose.reason}, and it is small"
     if not (unending or large):
@@ -114,6 +116,16 @@ def _why_no_advice(history: History, cause: Cause) -> str | None:
     if not growth.across_steps and released - filled >= history.min_steps:
         return "it is filled once, before the steps that keep it"
     return why_harmless(history, cause)
+
+
+def _held_before_attach(history: History, cause: Cause) -> int:
+    """A few seconds add little to a container that has been growing for days."""
+    if not (history.is_detached and cause.holder):
+        return 0
+    blocks = history.trace.blocks
+    name = HELD_BY + "".join(cause.holder.path.partition("[*]")[:2])
+    held = (blocks.category == history.trace.strings.find(name)) & (blocks.free_ns == NEVER)
+    return int(blocks.size[held & (blocks.process == history.process)].sum())
 
 
 def _is_one_calls_result(history: History, cause: Cause) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from opscope.analysis.unobserved import opaque_ops
 from opscope.analysis.waste.sites import Lines, Sites, Stack, lines_in, shared_depth
 from opscope.log.codes import Role
-from opscope.log.notes.program import Uncaught
+from opscope.log.notes.program import Detached, Uncaught
 from opscope.trace.lookup import SLICE, accesses_of, block_mask
 from opscope.trace.model import NEVER, Trace
 from opscope.trace.notes import notes_of
@@ -87,7 +87,7 @@ class Program:
     def cut_short(self) -> bool:
         """Whether the process would have gone on, and perhaps used what was live."""
         trace = self.trace
-        if notes_of(trace, Uncaught, self.process):
+        if any(notes_of(trace, end, self.process) for end in (Uncaught, Detached)):
             return True
         if len(trace.processes) == 1 and not trace.complete:
             return True

@@ -50,6 +50,7 @@ class Path:
     classes: set[str] = field(default_factory=set)  # the user's
     library_classes: list[str] = field(default_factory=list)  # of the object that has the container
     files: list[str] = field(default_factory=list)
+    root_class: str = ""
     function: types.CodeType | None = None  # that is cached, or the hook, or the task's
 
     @property
@@ -83,6 +84,7 @@ class Describer:
 
     def describe(self, root: Root, chain: list[Any]) -> Path:
         path = Path(root, [Link(root.prefix + root.name, root.name)])
+        path.root_class = objects.class_name(type(chain[0]))
         fork = next((index for index, value in enumerate(chain) if id(value) in self._forks), None)
         attributes = False  # whether the object at hand is a dict of attributes
         obscure = bool(root.prefix) and not is_users(root.file)  # a library's private way

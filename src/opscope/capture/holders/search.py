@@ -13,6 +13,7 @@ from typing import Any
 from opscope.capture.holders import roots
 from opscope.capture.holders.autograd import Autograd
 from opscope.capture.holders.heap import Heap, unnamed_containers
+from opscope.capture.holders.objects import Kind, class_file, class_name
 from opscope.capture.holders.paths import Describer, Path
 from opscope.capture.holders.roots import Root
 from opscope.capture.holders.source import Sources
@@ -28,6 +29,7 @@ RAN_OUT = (
     "A scan for what holds memory stopped at its limit, so a leak may lack its holder,"
     " and one inside a step may be missed."
 )
+MANY_ITEMS = 16  # that lead to tensors, for a container to be a collection of them
 _MAX_FILES = 12
 _MAX_DESCRIBED = 4096
 _UNNAMED = "(a comprehension's result)"
@@ -148,6 +150,15 @@ class Search:
                 walk.start_from(roots.global_variables(namespace))
         self._climb()
 
+    def walk_long_containers(self, keys: list[int]) -> None:
+        """Take whole those with many items on the paths to these objects."""
+        walk = self.walk
+        walk.allow(HEAP_WORK // 2)
+        for key, items in walk.tree(keys).items():
+            if key and len(items) >= MANY_ITEMS and walk.kind(walk.seen[key]) is Kind.CONTAINER:
+                walk.take_whole(walk.seen[key])
+        self._climb()
+
     def walk_comprehension(self) -> None:
         """Its result is known by the name that it is about to be given."""
         names = (
@@ -183,6 +194,20 @@ class Search:
             self._cycles.setdefault(id(cycle[0]), cycle)
         walk.allow(WORK)
         self._start_from([(Root("cycle"), cycle[0]) for cycle in self._cycles.values()])
+
+    def walk_the_rest(self, is_wanted: Callable[[Any], bool]) -> None:
+        """After the heap: what only C code holds, such as `atexit`, goes by its owner's class."""
+        walk = self.walk
+        if walk.ran_out:  # a name may yet lead to them
+            return
+        rest = [value for value in tracked_objects() if id(value) not in walk.seen]
+        classes = dict(zip(map(id, map(type, rest)), map(type, rest), strict=True))
+        own = {key for key, cls in classes.items() if class_file(cls) is not None}
+        walk.allow(WORK)
+        owners = [value for value in rest if id(type(value)) in own]
+        self._start_from([(Root(class_name(type(v)), prefix="C code -> "), v) for v in owners])
+        wanted = [value for value in rest if issubclass(type(value), walk.types)]
+        self._start_from([(Root("C code"), value) for value in filter(is_wanted, wanted)])
 
     def _start_from(self, variables: roots.Variables) -> None:
         self.walk.start_from(variables)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -110,6 +110,14 @@ class Walk:
                     seen[key], parents[key] = part, id(value)
                     pending.append(part)
 
+    def take_whole(self, container: Any) -> None:
+        """Visit the middle of a long container, which `spread` leaves out."""
+        fresh = {id(v): v for v in gc.get_referents(container) if id(v) not in self.seen}
+        if self.spend(len(fresh)):
+            self.seen |= fresh
+            self.parents |= dict.fromkeys(fresh, id(container))
+            self.spread(item for item in fresh.values() if self.kind(item) is not Kind.LEAF)
+
     def parts(self, value: Any, kind: Kind) -> Sequence[Any]:
         if kind is Kind.CONTAINER:
             return objects.container_items(value)
@@ -162,6 +170,22 @@ class Walk:
                 for value in kept:
                     seen[id(value)], parents[id(value)] = value, key
                 self.spread(kept)
+
+    def holder_of(self, key: int) -> int | None:
+        """The object before this one on its path. In a graph, that is the head."""
+        head = self.under.get(key, key)
+        return head if head != key else None if key in self.roots else self.parents.get(key)
+
+    def tree(self, keys: Iterable[int]) -> dict[int | None, list[int]]:
+        """The paths to these objects, as what each object on them holds. None holds the roots."""
+        items, visited = defaultdict(list), set()
+        pending = list(keys)
+        for key in pending:
+            if key not in visited:
+                visited.add(key)
+                items[holder := self.holder_of(key)].append(key)
+                pending += [] if holder is None else [holder]
+        return items
 
     def chain(self, key: int) -> list[Any]:
         """The objects from a root to this one. Of a graph, only its head and the last node."""

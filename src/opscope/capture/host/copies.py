@@ -32,7 +32,7 @@ class Copies:
 
     def on_check(self, sample: Sample, last: bool) -> None:
         if self._anonymous_at_fork is None:
-            self._anonymous_at_fork = sample.anonymous
+            self._anonymous_at_fork = sample.anonymous - sample.private
         copied = sample.private - (sample.anonymous - self._anonymous_at_fork)
         if sample.private < 0 or not self._found:
             return

@@ -34,10 +34,14 @@ class Counters(NamedTuple):
         return self.large_objects + self.arenas
 
 
+forked_earlier = False  # `opscope attach` sets it, in a fork of a process that it also records
+
+
 class Meter:
     def __init__(self, session: Session) -> None:
         self._engine: Any = session.engine
-        self._forked = session.forked
+        self._forked = session.forked or forked_earlier
+        self._just_forked = session.forked
         self._cgroup = system.find_cgroup()
         self._limits: dict[str, int] = {}
         self._limits_ns = self._warm_up = 0
@@ -127,9 +131,9 @@ class Meter:
     def _private(self, resident: dict[str, int], thorough: bool) -> int:
         """Between the slow counts, it is taken that no more pages were copied."""
         anonymous, began = resident["anonymous"], time.thread_time()
-        if self._inherited is None:
+        if self._inherited is None and self._just_forked:
             self._inherited, self._private_due = anonymous, time.process_time() + 0.1
-        elif thorough or time.process_time() >= self._private_due:
+        elif self._inherited is None or thorough or time.process_time() >= self._private_due:
             self._inherited = anonymous - system.private_bytes(resident["shared"])
             cost = time.thread_time() - began
             self._private_due = time.process_time() + cost / _PRIVATE_SHARE

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from opscope.cli.progress import progress
 from opscope.common.errors import OpscopeError
 from opscope.common.text import printable
+from opscope.common.units import counted
 from opscope.log import contract
 from opscope.log.settings import LEVELS, Settings, create_recording
 
@@ -87,11 +88,15 @@ def run(args: argparse.Namespace) -> int:
     os.chmod(settings.path, 0o700)
     os.chown(settings.path, *targets[0].owner)
     try:
+        targets[0].check_can_write(settings.path)
         _record(targets, settings, args)
     finally:
         if os.listdir(settings.path) == [contract.HEADER]:  # so that the folder can be used again
             os.remove(Path(settings.path, contract.HEADER))
-    if not os.listdir(settings.path):
+        is_empty = not os.listdir(settings.path)
+        if is_empty and not args.output:
+            os.rmdir(settings.path)
+    if is_empty:
         raise OpscopeError(f"nothing was recorded: process {args.pid} ended, or you interrupted")
     if not args.quiet:
         with progress(f"Analysing {path}"):
@@ -114,6 +119,9 @@ def _targets(pid: int, children: bool) -> list[Target]:
     if not targets:
         remedy = "add --children" if others else "give the pid of a Python program that uses it"
         raise OpscopeError(f"process {pid} has not imported torch: {remedy}")
+    if others and not children:
+        left_out = counted(len(others), "process")
+        print(f"opscope: leaving out {left_out} below {pid}: add --children", file=sys.stderr)
     return targets
 
 
@@ -186,6 +194,7 @@ def _start(targets: list[Target], control: _Control, request: dict[str, Any]) ->
     for target in targets:
         started_ns = int((target.process.create_time() + 1) * 1e9)  # it is known to a second
         own = {**request, "import": IMPORT_OPSCOPE, "started_ns": started_ns}
+        own["forked"] = target.forked_from in {each.pid for each in targets}
         answer = control.folder / str(target.pid)
         try:
             if not answer.exists():  # else it was forked by one that is recorded already

@@ -69,6 +69,13 @@ class Uncaught:
 
 
 @dataclass
+class Detached:
+    """The log was closed because `opscope attach` had finished. The program went on."""
+
+    KIND: ClassVar[str] = "detached"
+
+
+@dataclass
 class Exec:
     """The log was closed because the process was about to run another program."""
 
