@@ -139,6 +139,7 @@ def test_program_without_torch_keeps_its_status(tmp_path):
         (["run"], "nothing to run"),
         (["run", "missing.py"], "missing.py does not exist"),
         (["run", "--", "no-such-command"], "no such command"),
+        (["run", "sh", "program.py"], "put -- before it"),
         (["run", "-o", ".", "program.py"], "is not empty"),
         (["run", "-o", "program.py/x", "program.py"], "cannot record to"),
         (["run", "--level", "all", "program.py"], "invalid choice"),

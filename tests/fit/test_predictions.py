@@ -78,6 +78,8 @@ def test_the_summary_gives_the_size_and_the_line(programs):
         (["a=1", "b=1"], "same size"),
         (["--at", "0", "a=1"], "whole numbers"),
         (["--sizes", "1,2", "--", "echo", "{}"], "3 different sizes"),
+        (["python", "train.py", "--batch", "{}"], "put -- before the command"),
+        (["--", "train.py", "{}"], "put python before a script"),
         (["--verify", "a=1"], "run the program"),
     ],
 )

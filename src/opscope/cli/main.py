@@ -32,6 +32,8 @@ _BAD_INPUT = 2
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized") and "{}" in message:  # the options of fit's command
+            raise OpscopeError(f"{message}; put -- before the command")
         raise OpscopeError(f"{message} (see `{self.prog} --help`)")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shutil
 import signal
 import sys
 import tempfile
@@ -61,6 +62,10 @@ def _from_command(args: argparse.Namespace, question: Question) -> Fit:
     from opscope.cli.sizing import Search
     from opscope.cli.trials import run_trial
 
+    if not shutil.which(args.program[0]):
+        raise OpscopeError(
+            f"cannot run {args.program[0]}: no such command; put python before a script"
+        )
     sizes = _numbers("--sizes", args.sizes)
     if 0 < len(sizes) < FEWEST_RUNS:
         raise OpscopeError(f"--sizes needs {FEWEST_RUNS} different sizes or more, such as 8,16,32")

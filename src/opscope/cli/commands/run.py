@@ -70,9 +70,9 @@ def _command(args: argparse.Namespace) -> tuple[str, list[str]]:
     if not program or program == ["--"]:
         raise OpscopeError("nothing to run: give a script, -m MODULE or -- COMMAND")
     if not os.path.exists(program[0]):
-        raise OpscopeError(
-            f"{program[0]} does not exist: give a script, or put -- before a command"
-        )
+        if shutil.which(program[0]):
+            raise OpscopeError(f"{program[0]} is a command, not a script: put -- before it")
+        raise OpscopeError(f"{program[0]} does not exist: give the path of a Python script")
     return Path(program[0]).stem, [sys.executable, *program]
 
 
