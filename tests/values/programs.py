@@ -193,13 +193,23 @@ def reloads_half_way(b):
 CHECKPOINT = []
 
 
-def resumed(b, with_optimizer=True):
+def resumed(b, with_optimizer=True, after=lambda step: None):
     if b:
-        return train(*_restore(CHECKPOINT.pop(), with_optimizer), range(3, 6))
+        return train(*_restore(CHECKPOINT.pop(), with_optimizer), range(3, 6), after)
     model = network()
     optimizer = torch.optim.Adam(model.parameters())
-    save = lambda step: step == 2 and CHECKPOINT.append(_save(model, optimizer))  # noqa: E731
+
+    def save(step):
+        after(step)
+        if step == 2:
+            CHECKPOINT.append(_save(model, optimizer))
+
     return train(model, optimizer, after=save)
+
+
+def resumed_with_a_total(b):
+    total = torch.zeros(())
+    resumed(b, after=lambda step: total.add_(batch(step)[0].mean()).item())
 
 
 def resumed_without_optimizer(b):
@@ -272,6 +282,137 @@ def threads(b):
             weight -= 0.01 * weight.grad.item()
         opscope.step()
     torch.set_num_threads(1)
+
+
+def shuffled(b):
+    data = torch.utils.data.TensorDataset(*batch(0))
+    order = torch.Generator().manual_seed(int(b))
+    for inputs, _ in torch.utils.data.DataLoader(data, 8, True, generator=order):  # shuffled
+        inputs.exp().sum().item()
+
+
+def unused_loader_seed(b):
+    torch.manual_seed(int(b))
+    for inputs, _ in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*batch(0)), 8):
+        inputs.exp().sum().item()
+
+
+def from_a_worker(b):
+    rows = [np.full(4, number + b, np.float32) for number in range(4)]
+    for inputs in torch.utils.data.DataLoader(rows, 4, num_workers=1):  # from_a_worker
+        inputs.exp().sum().item()
+
+
+def written_by_numpy(b):
+    inputs = batch(0)[0].clone()
+    inputs.numpy()[0] += b
+    inputs.exp().sum().item()  # written_by_numpy
+
+
+def view_for_transpose(b):
+    hidden = network()(batch(0)[0])
+    heads = hidden.view(4, 32) if b else hidden.T  # view_for_transpose
+    heads.unflatten(1, (4, 8)).softmax(-1).max().item()
+
+
+def broadcast_target(b):
+    scores, targets = network()(batch(0)[0]).sum(1, keepdim=b), batch(0)[1]
+    (scores - targets).square().mean().item()  # broadcast_target
+
+
+def slight_weight_decay(b):
+    model = network()
+    train(model, torch.optim.AdamW(model.parameters(), weight_decay=0.001 * b))
+
+
+def overflow(b):
+    hidden = (batch(0)[0] * 150).to(torch.float16 if b else torch.float32)
+    squares = hidden * hidden  # overflow
+    (hidden / squares.mean(1, keepdim=True).sqrt()).abs().sum().item()
+
+
+def narrow_positions(b):
+    positions = torch.arange(2048).to(torch.bfloat16 if b else torch.float32)  # narrow_positions
+    waves = (positions.float()[:, None] / torch.arange(1, 5)).cos()
+    (waves * 2 + 0.1).tanh().exp().sum().item()
+
+
+def deep_port(b):
+    torch.manual_seed(0)
+    layers, x = [nn.Linear(16, 16) for _ in range(200)], batch(0)[0]
+
+    def port(layer, x):
+        h = x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() @ layer.weight.T + layer.bias
+        return x + h * torch.sigmoid(h * (1.702 if layer is layers[150] else 1))  # deep_port
+
+    for layer in layers:
+        x = port(layer, x) if b else x + F.silu(layer(F.rms_norm(x, [16], eps=1e-6)))
+    x.sum().item()
+
+
+def micro_batches(b):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        for inputs in batch(step)[0].chunk(1 + 3 * b):
+            loss = model(inputs).square().mean() / (1 + 3 * b)
+            loss.backward()
+            loss.item()
+        optimizer.step()
+
+
+@torch.no_grad()
+def merged_adapter(b):
+    model, inputs = network(), batch(0)[0]
+    down, up = torch.randn(4, 16), torch.randn(64, 4)
+    if b:
+        model[0].weight += up @ down
+    hidden = model[0](inputs)
+    model[1:](hidden if b else hidden + inputs @ down.T @ up.T).abs().sum().item()
+
+
+def other_mask_value(b):
+    scores = network()(batch(0)[0])
+    scores = scores.masked_fill(torch.arange(4) > 1, -torch.inf if b else -1e4)
+    scores.softmax(-1).max().item()
+
+
+def channels_last(b):
+    torch.manual_seed(0)
+    layout = torch.channels_last if b else torch.contiguous_format
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 6), nn.Flatten()
+    images = torch.randn(6, 32, 3, 8, 8)
+    batches = lambda step: (images[step].contiguous(memory_format=layout), batch(step)[1])  # noqa: E731
+    train(nn.Sequential(*layers).to(memory_format=layout), batches=batches)
+
+
+def scaled_loss(b):
+    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1024, enabled=b)
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(4):
+        with torch.autocast("cpu", torch.float16, enabled=b):
+            loss = F.cross_entropy(model(batch(step)[0]), batch(step)[1])
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def bias_before_batch_norm(b):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
+    train(model, torch.optim.Adam(model.parameters(), 0.03, foreach=b))
+    model.forward = torch.autocast("cpu", enabled=b)(model.forward)
+    train(model, after=lambda step: nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+
+
+def other_row_of_a_table(b):
+    table, x = torch.linspace(1, 2, 9), batch(0)[0]
+    for row in range(2, 9):
+        earlier = table[row - 1 - (b and row > 4)]  # other_row_of_a_table
+        x = x.sin() * earlier.sqrt()
+    x.sum().item()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from support import cli_here, python
@@ -28,12 +29,26 @@ DIVERGENT = {
     "wrong_scale": ("wrong_scale", "operator", 0),
     "rescaled_input_under_autocast": ("rescaled_input_under_autocast", "input", None),
     "autocast_and_learning_rate": ("update", "scalar", 0),
+    "shuffled": ("shuffled", "random", ANY),
+    "from_a_worker": ("from_a_worker", "input", None),
+    "written_by_numpy": ("written_by_numpy", "input", None),
+    "view_for_transpose": ("view_for_transpose", "scalar", None),
+    "broadcast_target": ("broadcast_target", "operator", None),
+    "slight_weight_decay": ("update", "operator", 0),
+    "overflow": ("overflow", "operator", None),
+    "narrow_positions": ("narrow_positions", "operator", None),
+    "deep_port": ("deep_port", "operator", ANY),
+    "other_row_of_a_table": ("other_row_of_a_table", "scalar", ANY),
 }
 IDENTICAL = [
     *("equal", "extra_evaluation", "reordered", "overwritten_initialisation", "uninitialised"),
-    *("reloads_half_way", "resumed"),
+    *("reloads_half_way", "resumed", "resumed_with_a_total", "unused_loader_seed"),
 ]
-ROUNDED = ["fused_attention", "autocast", "through_bfloat16", "double_precision", "threads"]
+ROUNDED = [
+    *("fused_attention", "autocast", "through_bfloat16", "double_precision", "threads"),
+    *("micro_batches", "merged_adapter", "other_mask_value", "channels_last", "scaled_loss"),
+    "bias_before_batch_norm",
+]
 
 
 @pytest.fixture(scope="module")

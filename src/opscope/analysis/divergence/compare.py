@@ -168,7 +168,7 @@ def _compare(a: _Side, b: _Side, offset: int, exact: bool) -> Outcome:
         if divergence:
             break
         if judged.stop < len(pairs):
-            noise = float(pairs.noise[judged.stop])
+            noise = float(pairs.noise.levels[judged.stop])
             time_a, time_b = (
                 a.run.time_ns[pairs.in_a[judged.stop]],
                 b.run.time_ns[pairs.in_b[judged.stop]],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -13,16 +13,22 @@ from opscope.analysis.divergence.results import Statistics
 from opscope.log.codes import Role
 from opscope.log.notes.uses import Escaped
 from opscope.trace.lookup import at_rows, step_numbers
-from opscope.trace.model import NEVER, Trace
+from opscope.trace.model import NEVER, Layout, Trace
 from opscope.trace.notes import notes_of
-from opscope.trace.sites import Site
+from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column
 
 # The spacing of each type's numbers near 1. Fingerprints hold float32, so none can be finer.
 _FINEST = 2.0**-23
 _SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+# How many of a type's spacings one operator may be off by, when it sums in another order.
+_FLOAT32_SPACINGS, _HALF_SPACINGS = 128, 4
+FLOAT32_ROUNDING = _FLOAT32_SPACINGS * _FINEST
+_CANCELLED, _NEARLY_CANCELLED = 1 / 8, 8  # of its inputs' rounding, which is then all of a result
 _COLLECTIVES = ("c10d::", "_c10d_functional")
 _CUDNN = re.compile(r"aten::_?(conv(\dd|_transpose|olution)|cudnn_(conv|rnn)|lstm|gru|rnn_)")
+_NEAREST_SOURCES = 32
+_SAME_STATISTICS = 2e-6  # of the norm
 RANDOM_STATE = "random state"
 
 
@@ -61,10 +67,32 @@ class Run:
         layouts = trace.layouts
         self._bytes_of_layout = np.array([math.prod(x.shape) * x.itemsize for x in layouts], float)
         self.elements = np.array([math.prod(x.shape) for x in layouts], float)[values.layout]
+        shapes = [hash(tuple(size for size in x.shape if size > 1)) for x in layouts]
+        self.shape = np.array(shapes)[values.layout]
         self.spacing = np.array([_SPACING.get(x.dtype, _FINEST) for x in layouts])[values.layout]
         self.spacing[self._may_be_tf32()] = _SPACING["float16"]
         self.is_integer = np.array([_is_integer(x.dtype) for x in layouts])[values.layout]
         self._find_reads()
+        scale = self._loss_scales()
+        self.norm, self.projections = values.norm / scale, self.projections / scale[:, None]
+
+    def _loss_scales(self) -> Column:
+        """For each value, what GradScaler has multiplied it by: a gradient is compared without."""
+        trace, scale = self.trace, np.ones(len(self.values), np.float32)
+        scales = np.array([bool(site.stack) and _is_scaler(site.stack[0]) for site in trace.sites])
+        ops = trace.ops.site[self.reads.op]
+        is_product = trace.ops.name[self.reads.op] == trace.strings.find("aten::mul.Tensor")
+        factors = self.read_value[scales[ops] & is_product][1::2]
+        if not len(factors):
+            return scale
+        times = trace.ops.begin_ns[self.reads.op[scales[ops] & is_product][1::2]]
+        is_gradient = np.array([bool(site.node) and not _recomputes(site) for site in trace.sites])
+        rows = np.flatnonzero(is_gradient[trace.ops.site[self.values.op]] & ~self.is_integer)
+        rows = rows[~self.is_entry[rows] & (self.time_ns[rows] > times[0])]
+        scale[rows] = at_rows(self.values.mean, factors, 1)[
+            times.searchsorted(self.time_ns[rows]) - 1
+        ]
+        return np.where(scale > 0, scale, 1)
 
     def _may_be_tf32(self) -> Column:
         """By default cuDNN rounds float32 to TF32, which has the spacing of float16."""
@@ -99,6 +127,8 @@ class Run:
         self.reads = accesses.take(rows[kept])
         self.read_value = value = value[kept]
         block = block[kept]
+        self.reads_as_written = at_rows(values.layout, value, -1) == self.reads.layout
+        self.reads_as_written &= self._bytes_of_layout[self.reads.layout] >= blocks.size[block]
         self.reads_unwritten = self._unwritten()[block]
         # Backward also reads what an operator made for itself and did not return.
         inner = (value < 0) & ~self._made_empty[block]
@@ -119,9 +149,36 @@ class Run:
         sizes = self._bytes_of_layout[values.layout[fills]]
         largest = np.zeros(len(trace.blocks))
         np.maximum.at(largest, values.block[fills], sizes)
-        escaped = {trace.sites.find(note.data.allocation_site) for note in notes_of(trace, Escaped)}
-        filled_elsewhere = np.isin(trace.blocks.site, list(escaped))
-        return self._made_empty & (largest < trace.blocks.size) & ~filled_elsewhere
+        return self._made_empty & (largest < trace.blocks.size) & ~self._escaped
+
+    @cached_property
+    def _escaped(self) -> Column:
+        """A mask of the blocks that code outside torch may write."""
+        trace = self.trace
+        sites = {trace.sites.find(note.data.allocation_site) for note in notes_of(trace, Escaped)}
+        return np.isin(trace.blocks.site, list(sites))
+
+    def reads_escaped(self, op: int) -> bool:
+        return bool(self._escaped[self.reads.block[self.reads_of(op)]].any())
+
+    def layout(self, value: int) -> Layout:
+        layout: Layout = self.trace.layouts[self.values.layout[value]]
+        return layout
+
+    def category(self, block: int) -> str:
+        return str(self.trace.strings[self.trace.blocks.category[block]]) if block >= 0 else ""
+
+    def made_at(self, value: int) -> Site:
+        """Where its block was allocated, or first seen."""
+        site: Site = self.trace.sites[self.trace.blocks.site[self.values.block[value]]]
+        return site
+
+    def is_freed(self, value: int) -> bool:
+        block = self.values.block[value]
+        return bool(block >= 0 and self.trace.blocks.free_ns[block] <= self.time_ns[-1])
+
+    def first_value(self, block: int) -> int:
+        return int(np.argmax(self.values.block == block))
 
     def reads_of(self, op: int) -> range:
         return range(*np.searchsorted(self.reads.op, np.array([op, op + 1], self.reads.op.dtype)))
@@ -163,6 +220,41 @@ class Run:
         ends = np.flatnonzero(covers & ((role == Role.WRITE) | (role == Role.UPDATE)))
         reads = ((role == Role.READ) | (role == Role.UPDATE))[: ends[0] + 1 if len(ends) else None]
         return list(dict.fromkeys(accesses.op[rows[: len(reads)][reads]].tolist())), bool(len(ends))
+
+    def sources(
+        self, value: int, is_end: Callable[[int], bool] = lambda _: False, alike: bool = False
+    ) -> list[int]:
+        """It and the nearest values that it was made from, but none behind one that `is_end`.
+
+        With `alike`, only those of its size.
+        """
+        found = [int(value)]
+        for source in found:
+            is_last = self.is_entry[source] or (source != value and is_end(source))
+            if len(found) < _NEAREST_SOURCES and not is_last:
+                inputs = self.read_value[self.reads_of(self.values.op[source])]
+                inputs = inputs[self.elements[inputs] == self.elements[value]] if alike else inputs
+                found += [each for each in inputs.tolist() if each >= 0 and each not in found]
+        return found
+
+    def has_cancelled(self, value: int, nearly: bool = False) -> bool:
+        """Whether it is zero but for rounding, as a bias's gradient can be."""
+        if value < 0 or self.is_entry[value] or self.is_integer[value] or not self.norm[value]:
+            return False
+        inputs = self.read_value[self.reads_of(self.values.op[value])]
+        inputs = inputs[(inputs >= 0) & ~self.is_integer[inputs]]
+        limit = (
+            self.norm[inputs]
+            * rounding(self.spacing[inputs])
+            * (_NEARLY_CANCELLED if nearly else _CANCELLED)
+        )
+        return bool(self.norm[value] <= limit.max(initial=0))
+
+    def is_written_in_parts(self, read: int) -> bool:
+        """Its value is then only that of the last part."""
+        sizes, value = self._bytes_of_layout, self.read_value[read]
+        stored = min(sizes[self.reads.layout[read]], self.trace.blocks.size[self.reads.block[read]])
+        return bool(value >= 0 and sizes[self.values.layout[value]] < stored)
 
     def results_of(self, op: int) -> Iterator[int]:
         begin_ns = self.trace.ops.begin_ns[op]
@@ -207,8 +299,7 @@ class Run:
         return hashes
 
     def statistics(self, value: int) -> Statistics:
-        values = self.values
-        layout = self.trace.layouts[values.layout[value]]
+        values, layout = self.values, self.layout(value)
         norm, mean = (float(f"{column[value]:.7g}") for column in (values.norm, values.mean))
         return Statistics(
             dtype=layout.dtype or "number",
@@ -219,11 +310,23 @@ class Run:
         )
 
 
+def rounding(spacing: Column) -> Column:
+    return spacing * np.where(spacing > 1e-6, _HALF_SPACINGS, _FLOAT32_SPACINGS)
+
+
 def steps_at(trace: Trace, process: int, times: Column) -> Column:
     """What follows the last step counts as one more."""
     steps = trace.steps.take(trace.steps.process == process)
     numbers = np.append(steps.number, steps.number.max(initial=-1) + 1)
     return numbers[np.searchsorted(steps.end_ns, times)]
+
+
+def _is_scaler(frame: Frame) -> bool:
+    return frame.function in ("scale", "apply_scale") and frame.file.endswith("grad_scaler.py")
+
+
+def _recomputes(site: Site) -> bool:
+    return any(frame.file.endswith("utils/checkpoint.py") for frame in site.run_by_node)
 
 
 def _is_integer(dtype: str) -> bool:
@@ -234,13 +337,25 @@ def differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Colum
     """Estimates of |b - a| over the larger of their norms. Infinite where no rounding explains."""
     first, second = (x.projections[rows].astype(float) for x, rows in ((a, in_a), (b, in_b)))
     distance = np.sqrt(np.mean((first - second) ** 2, axis=-1))
-    norms = np.maximum(a.values.norm[in_a], b.values.norm[in_b]).astype(float)
+    norms = np.maximum(a.norm[in_a], b.norm[in_b]).astype(float)
     # The squares of very small numbers vanish from a norm, but they still project.
     norms = np.where(norms > 0, norms, np.sqrt(np.mean(first**2 + second**2, axis=-1)))
     relative = distance / np.maximum(norms, np.finfo(float).tiny)
+    # Other dimensions with the same norm and mean are another layout, as with the batch second.
+    is_transposed = a.shape[in_a] != b.shape[in_b]
+    is_transposed &= unordered_differences(a, in_a, b, in_b) < _SAME_STATISTICS
+    relative = np.where(is_transposed, np.minimum(relative, _SAME_STATISTICS), relative)
     is_same = a.values.hash[in_a] == b.values.hash[in_b]
     unlike = a.elements[in_a] != b.elements[in_b]
     unlike |= a.is_integer[in_a] & b.is_integer[in_b]
     # One run may mask with minus infinity, and the other with the lowest number.
     unlike |= (a.values.nonfinite[in_a] != b.values.nonfinite[in_b]) & (norms == 0)
     return np.where(is_same, 0.0, np.where(unlike, np.inf, relative))
+
+
+def unordered_differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Column:
+    """Lower bounds of `differences` from the norms and the means, which no permutation changes."""
+    first, second = a.norm[in_a].astype(float), b.norm[in_b].astype(float)
+    means = np.abs(a.values.mean[in_a] - b.values.mean[in_b]) * np.sqrt(a.elements[in_a])
+    apart = np.maximum(np.abs(first - second), means) / np.maximum(np.maximum(first, second), 1e-30)
+    return np.where(a.elements[in_a] == b.elements[in_b], apart, np.inf)
