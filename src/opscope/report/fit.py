@@ -12,6 +12,7 @@ from opscope.report.breakdown import render_division, render_lines
 from opscope.report.console import columns, print_sections, text
 
 _ROWS = 4
+_ALIKE = 1.005  # times: a column that says no more is left out
 
 
 def print_fit(fit: Fit, console: Console) -> None:
@@ -55,7 +56,7 @@ def _table(fit: Fit) -> Table:
         "peak_reserved_expandable_bytes": "if expandable",
         "needed_bytes": "needed in all",
     }
-    if all(row.needed_bytes == row.peak_allocated_bytes for row in fit.predictions):
+    if all(row.needed_bytes <= _ALIKE * row.peak_allocated_bytes for row in fit.predictions):
         del titles["needed_bytes"]
     keys = [key for key in titles if any(getattr(row, key) for row in fit.predictions)]
     table = columns("r" * (1 + len(keys)))
