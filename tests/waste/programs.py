@@ -131,6 +131,16 @@ LATE_FREE = {
             opt.step()  # use
             #+opt.zero_grad()
     """,
+    "gradients_of_a_step_written_by_hand": """
+        model = mlp(256, 256, 256, 256, 256, 256, 256)
+        for step in range(4):
+            loss = model(torch.randn(64, 64, 256).tanh().mean(0)).square().mean()
+            model.zero_grad()  # at
+            loss.backward()
+            for weight in model.parameters():
+                weight.data.add_(weight.grad, alpha=-0.1)  # use
+            #+model.zero_grad()
+    """,
     "gradients_after_training": """
         model = mlp(512, 512, 512)
         opt = torch.optim.SGD(model.parameters(), lr=0.1)

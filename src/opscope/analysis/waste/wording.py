@@ -138,7 +138,8 @@ class _Words:
         if fix.cause == "never used" and self.contents != Contents.GRADIENT:
             message = f"{self.subject} is used by no later line, but is kept {until}."
         if self.contents == Contents.GRADIENT:
-            return message, self._remedy(f"Call `zero_grad()` just after {self.last}.")
+            unproven = f"Call `zero_grad()` as soon as {self.last} has used all of them."
+            return message, self._remedy(unproven)
         if fix.plan and fix.plan.to_trim:
             return message, f"Keep in `{fix.plan.to_trim}` only the entries that later lines read."
         return message, self._remedy(

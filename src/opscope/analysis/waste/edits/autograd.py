@@ -11,7 +11,7 @@ from opscope.analysis.waste.edits.plans import (
     edit_of,
     locate,
 )
-from opscope.analysis.waste.flow import reachable
+from opscope.analysis.waste.flow import Statement, reachable
 from opscope.analysis.waste.sites import Stack
 from opscope.analysis.waste.source import Source
 from opscope.analysis.waste.syntax import path
@@ -40,8 +40,22 @@ def clear_gradients(source: Source, last_use: Frame | None, freed: Frame | None)
             raise Unproven
     for call in filter(None, (clearing, last)):
         if call.scope is last.scope and (optimizer := _optimizer(call.node)):
-            return Plan([edit_of("add", last, code=f"{optimizer}.zero_grad()")], last)
+            after = last if optimizer == _optimizer(last.node) else _whole_update(last)
+            return Plan([edit_of("add", after, code=f"{optimizer}.zero_grad()")], after)
     return Plan()
+
+
+def _whole_update(last: Statement) -> Statement:
+    """The outermost loop over the parameters around it, whose next turn needs its gradient too."""
+    whole, loop = last, last.parent
+    while loop:
+        inside = [each for each in loop.scope.statements if each.lines.start in loop.span]
+        if any(each.reads & {*_BACKWARD, ".zero_grad"} for each in inside):
+            break  # this is the training loop
+        if isinstance(loop.node, ast.For | ast.While):
+            whole = loop
+        loop = loop.parent
+    return whole
 
 
 def _optimizer(node: ast.stmt | None) -> str | None:
