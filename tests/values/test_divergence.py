@@ -96,6 +96,7 @@ def test_the_terminal_leads_with_the_verdict(diff):
     assert "diverge in step 3: an argument differs" in shown
     assert "alpha is -0.1 in A and -0.01 in B" in shown
     assert shown.index("optimizer.step()") < shown.index("By step") < shown.index("Peak on")
+    assert "in torch/optim/sgd.py:" in shown and "alpha=-lr" in shown
     assert "Aligned" not in shown and "Aligned" in diff("late_schedule", "--full")
     assert "manual_seed" in diff("seed") and "manual_seed" not in shown
 

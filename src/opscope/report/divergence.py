@@ -56,8 +56,6 @@ def remarks(found: Divergence | None, values: ValueComparison) -> Iterator[str]:
         yield f"They differ by about {found.difference:.1e} of their norm{beyond}."
     if found and found.cause == "random":
         yield "If both runs should draw the same, call torch.manual_seed() before this line."
-    if found and len(values.by_step) > 1 and not values.by_step[-1].difference:
-        yield "By the last step, nine values in ten or more are the same."
     if offset := values.step_offset:
         late, other = ("B", "A") if offset > 0 else ("A", "B")
         yield f"{late}'s steps are compared with those of {other} that are {abs(offset):,} later."
@@ -79,6 +77,8 @@ def divergence_section(
         for (name, at, op, figures), begin_ns in zip(sides, source_ns, strict=True):
             table.add_row(text(name), place_and_code(at, begin_ns))
             table.add_row(text(""), cut(f"{op}: {statistics(figures)}"))
+        if found.inside:
+            table.add_row(text(""), cut("in ") + place_and_code(found.inside, source_ns[1], ""))
         yield table
     yield from map(text, remarks(found, values))
     if len(values.by_step) > 1:

@@ -60,6 +60,11 @@ class Site(NamedTuple):
         return () if len(roots) == 1 else self.stack
 
     @property
+    def optimizer_location(self) -> Frame | None:
+        """The innermost line, if it is in one of torch's optimizers."""
+        return next((frame for frame in self.stack[:1] if "/torch/optim/" in frame.file), None)
+
+    @property
     def library_location(self) -> Frame | None:
         """The innermost telling line outside torch, if it is in a library that the user called."""
         location = self.location

@@ -43,6 +43,7 @@ def describe(cause: str, a: End, b: End, tolerance: float, detail: str = "") -> 
         cause=cause,
         location=place(b.site.location),
         base_location=place(a.site.location),
+        inside=place(b.site.optimizer_location or b.site.library_location),
         op=b.run.name(b.op),
         base_op=a.run.name(a.op),
         step=b.run.step_of(b.op),

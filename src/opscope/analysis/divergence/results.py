@@ -32,6 +32,7 @@ class Divergence(Struct, kw_only=True):
     cause: str  # a key of CAUSES
     location: Place | None
     base_location: Place | None
+    inside: Place | None = None  # in B, the line of the optimizer or the library that computed it
     op: str
     base_op: str
     step: int | None
