@@ -75,6 +75,15 @@ def decays_on_one_rank(rank):
     train(rank, model, after=decay)
 
 
+def without_values(rank):
+    healthy(rank)
+
+
+def scales_data_on_one_rank(rank):
+    model = DistributedDataParallel(network(rank))
+    train(rank, model, lambda inputs: model(inputs * 2 if rank else inputs))  # scale
+
+
 if __name__ == "__main__":
     import torch._dynamo  # once, for both ranks
 
@@ -84,7 +93,7 @@ if __name__ == "__main__":
         "gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2
     )
     for name in sys.argv[1:]:
-        with opscope.record(name, engine="native", values=True, job=name):
+        with opscope.record(name, engine="native", values=name != "without_values", job=name):
             globals()[name](rank)
     dist.destroy_process_group()
     sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

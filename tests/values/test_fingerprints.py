@@ -9,7 +9,8 @@ import pytest
 from support import cli_here, python, write_program
 
 import opscope
-from opscope.analysis.divergence.run import Run, differences
+from opscope.analysis.divergence.distances import differences
+from opscope.analysis.divergence.run import Run
 from opscope.api.loading import load_trace
 
 PROGRAM = """

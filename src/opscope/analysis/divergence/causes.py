@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opscope.analysis.divergence.distances import differences, unordered_differences
 from opscope.analysis.divergence.flow import Flow
 from opscope.analysis.divergence.pairs import Pairs
 from opscope.analysis.divergence.results import Divergence
-from opscope.analysis.divergence.run import RANDOM_STATE, Run, differences, unordered_differences
+from opscope.analysis.divergence.run import RANDOM_STATE, Run
+from opscope.analysis.divergence.views import describe_view, first_own_view, views_before
 from opscope.analysis.results import place
-from opscope.log.codes import Role
 from opscope.trace.sites import Site
-from opscope.trace.table import Column
 
 _MOVES = ("aten::copy_", "aten::to", "aten::_to_copy", "aten::clone", "aten::contiguous")
 _ALIKE = 0.5  # two unrelated tensors differ by 1 or more
@@ -153,7 +153,7 @@ class Explanation:
             return self._found("operator", ends=ends)
         if not any(is_entry + has_twin):
             return self._found("operator", ends=self._earliest_alike(ends))
-        if not any(is_entry) or (not all(is_entry) and all(has_twin)):
+        if not all(is_entry) and all(has_twin[n] for n in (0, 1) if is_entry[n]):
             readers = [End(e.run, e.value, own.op) for e, own in zip(ends, self._ends, strict=True)]
             return self._found("operator", ends=[(ends, readers)[has_twin[n]][n] for n in (0, 1)])
         made = [end.run.made_at(end.value) for end in ends]
@@ -189,7 +189,9 @@ class Explanation:
         ]
         is_same = a.values.hash[entries[0]] == b.values.hash[entries[1]]
         are_entries = a.is_entry[a.read_value[reads[0]]] and b.is_entry[b.read_value[reads[1]]]
-        return bool(are_entries and is_same and _view(a, reads[0]) != _view(b, reads[1]))
+        return bool(
+            are_entries and is_same and describe_view(a, reads[0]) != describe_view(b, reads[1])
+        )
 
     def _by_kernel(self, ends: list[End]) -> Divergence:
         """A compiled kernel is no operator, so an eager run knows the line better."""
@@ -203,22 +205,21 @@ class Explanation:
         return self._found("operator", ends=ends)
 
     def _by_entry(self, ends: list[End], reads: list[int]) -> Divergence:
-        kinds, collective = set(), None
-        for end, read in zip(ends, reads, strict=True):
+        kinds, collectives = set(), {}
+        for side, end, read in zip("AB", ends, reads, strict=True):
             run = end.run
-            kinds |= {
-                run.category(run.values.block[end.value]),
-                run.category(run.reads.block[read]),
-            }
-            kinds |= {run.category(run.values.block[x]) for x in _copies(run, run.reads.op[read])}
+            blocks = [run.values.block[x] for x in (end.value, *_copies(run, run.reads.op[read]))]
+            kinds |= {run.category(block) for block in (*blocks, run.reads.block[read])}
             if run.is_entry[end.value]:
-                collective = run.collective_before(end.value)
-                site = run.made_at(end.value) if collective is None else run.site(collective)
+                site = run.made_at(end.value)
+                if (collective := run.collective_before(end.value)) is not None:
+                    site, collectives[side] = run.site(collective), run.name(collective)
                 end.site = site if site.location else end.site
         found = self._found("weights" if kinds & _WEIGHTS else "input", ends=ends)
-        if collective is not None:
-            found.from_other_ranks = True
-            found.detail = f"{self._pairs.b.name(collective)} brought it from the other ranks"
+        for side, name in collectives.items():
+            found.from_other_ranks, found.detail = True, f"{name} brought it from the other ranks"
+            if len(collectives) == 1:
+                found.cause, found.detail = "operator", f"{found.detail} in {side} alone"
         return found
 
     def _by_view(self) -> Divergence | None:
@@ -226,7 +227,7 @@ class Explanation:
         if pairs.difference[pair] <= self._tolerance or pairs.changed_arguments(pair):
             return None
         for _, *reads in self._inputs():
-            views = [_view(run, read) for run, read in zip(pairs.runs, reads, strict=True)]
+            views = [describe_view(run, read) for run, read in zip(pairs.runs, reads, strict=True)]
             if views[0] != views[1]:
                 detail = "it is given another view of the same data: {} in A and {} in B"
                 return self._found("scalar", detail.format(*views), self._own_views(reads))
@@ -234,16 +235,11 @@ class Explanation:
 
     def _own_views(self, reads: list[int]) -> list[End]:
         """In each run, at the operator after the last view that both have of these inputs."""
-        chains = [_views_before(end, read) for end, read in zip(self._ends, reads, strict=True)]
-        ends = []
-        for end, own, other in zip(self._ends, chains, chains[::-1], strict=True):
-            shared, blamed = {view for view, _ in other}, -1
-            for view, op in own:
-                if view in shared or op < 0:
-                    break
-                blamed = op
-            ends.append(End(end.run, end.value, blamed))
-        return ends
+        chains = [views_before(e.run, x, e.value) for e, x in zip(self._ends, reads, strict=True)]
+        return [
+            End(end.run, end.value, first_own_view(own, other))
+            for end, own, other in zip(self._ends, chains, chains[::-1], strict=True)
+        ]
 
 
 def _shown(argument: tuple[int, float, str] | None) -> str:
@@ -274,32 +270,3 @@ def _copies(run: Run, op: int) -> Iterator[int]:
         yield value
         for reader in run.readers(value)[0][:1]:
             yield from run.results_of(reader) if run.name(reader).startswith(_MOVES) else ()
-
-
-def _view(run: Run, read: int) -> str:
-    return _shown_view(run, run.reads.layout[read], run.reads.offset[read])
-
-
-def _shown_view(run: Run, layout: int, offset: Column | int) -> str:
-    own = run.trace.layouts[layout]
-    return f"shape {list(own.shape)}, strides {list(own.strides or ())}, offset {offset}"
-
-
-def _views_before(end: End, read: int) -> list[tuple[str, int]]:
-    """The view that was read and those that it was made from, each with its operator."""
-    run, accesses = end.run, end.run.trace.accesses
-    rows = run.accesses_to(run.reads.block[read])
-    rows = rows[run.trace.ops.begin_ns[accesses.op[rows]] < run.time_ns[end.value]]
-    rows = rows[accesses.role[rows] == Role.VIEW]
-    ops, layouts, offsets = accesses.op[rows], accesses.layout[rows], accesses.offset[rows]
-    is_returned = np.append(False, ops[1:] == ops[:-1])[: len(ops)]  # its input is logged first
-    chain: list[tuple[str, int]] = []
-    wanted, stop = (run.reads.layout[read], run.reads.offset[read]), len(rows)
-    while True:
-        at = np.flatnonzero((is_returned & (layouts == wanted[0]) & (offsets == wanted[1]))[:stop])
-        if not len(at):
-            return [*chain, (_shown_view(run, *wanted), -1)]
-        op = int(ops[at[-1]])
-        chain.append((_shown_view(run, *wanted), op))
-        stop = int(np.argmax(ops == op))
-        wanted = layouts[stop], offsets[stop]

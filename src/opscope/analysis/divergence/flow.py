@@ -7,15 +7,22 @@ from collections.abc import Callable
 
 import numpy as np
 
+from opscope.analysis.divergence.distances import differences
 from opscope.analysis.divergence.pairs import Pairs
-from opscope.analysis.divergence.run import RANDOM_STATE, Run, differences
+from opscope.analysis.divergence.run import RANDOM_STATE, Run
 from opscope.trace.table import Column
 
 _MOST_FOLLOWED = 300  # values downstream of a candidate
 _MOST_FOLLOWED_PARTS = 5000  # work that is done in other parts may agree only in its gradients
 _NEAREST_RESULTS = 8
 _NEAR = 4096  # values on either side in which a twin is sought, where no steps are marked
-_TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
+# These give a flag or views.
+_WRITE_NOTHING = (
+    "aten::is_nonzero",
+    "aten::equal",
+    "aten::allclose",
+    "aten::unflatten_dense_tensors",
+)
 
 
 class Flow:
@@ -107,7 +114,7 @@ class Flow:
                 if not (in_parts and run.elements[value] == 1):
                     return True
                 gives_number = True  # as the loss of a micro-batch, which is only printed
-            for op in (op for op in readers if not _only_decides(run, op, value)):
+            for op in (op for op in readers if not _shows_later(run, op, value)):
                 results = list(run.results_of(op))
                 if not results:  # as a collective
                     return True
@@ -162,9 +169,11 @@ def _is_spare_draw(run: Run, value: int) -> bool:
     return RANDOM_STATE in run.arguments(run.values.op[value]) and not is_indices
 
 
-def _only_decides(run: Run, op: int, value: int) -> bool:
-    """A branch that goes another way, or a loader's seed, shows in later values if it matters."""
+def _shows_later(run: Run, op: int, value: int) -> bool:
+    """Whether it only decides a branch, seeds a loader's workers or receives rank 0's value."""
+    if run.name(op) == "c10d::broadcast_":
+        return bool(run.trace.processes[run.process].rank)
     if run.name(op) != "aten::item":
-        return run.name(op) in _TESTS
+        return run.name(op) in _WRITE_NOTHING
     caller = run.site(op).stack[0].file if run.site(op).stack else ""
     return run.layout(value).dtype == "bool" or "torch/utils/data/" in caller

@@ -8,8 +8,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from opscope.analysis.divergence.alignment import Alignment
+from opscope.analysis.divergence.distances import differences
 from opscope.analysis.divergence.noise import NOT_NOISE, OVER_NOISE, Noise
-from opscope.analysis.divergence.run import FLOAT32_ROUNDING, Run, differences, rounding
+from opscope.analysis.divergence.run import FLOAT32_ROUNDING, Run, rounding
 from opscope.trace.lookup import backward_sites
 from opscope.trace.table import Column
 

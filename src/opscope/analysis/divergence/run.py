@@ -28,7 +28,6 @@ _CANCELLED, _NEARLY_CANCELLED = 1 / 8, 8  # of its inputs' rounding, which is th
 _COLLECTIVES = ("c10d::", "_c10d_functional")
 _CUDNN = re.compile(r"aten::_?(conv(\dd|_transpose|olution)|cudnn_(conv|rnn)|lstm|gru|rnn_)")
 _NEAREST_SOURCES = 32
-_SAME_STATISTICS = 2e-6  # of the norm
 RANDOM_STATE = "random state"
 
 
@@ -331,31 +330,3 @@ def _recomputes(site: Site) -> bool:
 
 def _is_integer(dtype: str) -> bool:
     return dtype.startswith(("int", "uint", "bool"))
-
-
-def differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Column:
-    """Estimates of |b - a| over the larger of their norms. Infinite where no rounding explains."""
-    first, second = (x.projections[rows].astype(float) for x, rows in ((a, in_a), (b, in_b)))
-    distance = np.sqrt(np.mean((first - second) ** 2, axis=-1))
-    norms = np.maximum(a.norm[in_a], b.norm[in_b]).astype(float)
-    # The squares of very small numbers vanish from a norm, but they still project.
-    norms = np.where(norms > 0, norms, np.sqrt(np.mean(first**2 + second**2, axis=-1)))
-    relative = distance / np.maximum(norms, np.finfo(float).tiny)
-    # Other dimensions with the same norm and mean are another layout, as with the batch second.
-    is_transposed = a.shape[in_a] != b.shape[in_b]
-    is_transposed &= unordered_differences(a, in_a, b, in_b) < _SAME_STATISTICS
-    relative = np.where(is_transposed, np.minimum(relative, _SAME_STATISTICS), relative)
-    is_same = a.values.hash[in_a] == b.values.hash[in_b]
-    unlike = a.elements[in_a] != b.elements[in_b]
-    unlike |= a.is_integer[in_a] & b.is_integer[in_b]
-    # One run may mask with minus infinity, and the other with the lowest number.
-    unlike |= (a.values.nonfinite[in_a] != b.values.nonfinite[in_b]) & (norms == 0)
-    return np.where(is_same, 0.0, np.where(unlike, np.inf, relative))
-
-
-def unordered_differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Column:
-    """Lower bounds of `differences` from the norms and the means, which no permutation changes."""
-    first, second = a.norm[in_a].astype(float), b.norm[in_b].astype(float)
-    means = np.abs(a.values.mean[in_a] - b.values.mean[in_b]) * np.sqrt(a.elements[in_a])
-    apart = np.maximum(np.abs(first - second), means) / np.maximum(np.maximum(first, second), 1e-30)
-    return np.where(a.elements[in_a] == b.elements[in_b], apart, np.inf)
