@@ -11,10 +11,11 @@ from opscope.capture.session import Session
 from opscope.log.codes import Origin
 from opscope.log.notes.devices import PrivateSegment
 
+_ALLOCATED = int(Origin.ALLOCATED)
 _RESERVATIONS = {"segment_alloc": Origin.SEGMENT, "segment_map": Origin.MAPPED_RANGE}
 
 
-class _Logged(NamedTuple):
+class _Segment(NamedTuple):
     extent: Extent
     site: int
     serial: int
@@ -23,15 +24,15 @@ class _Logged(NamedTuple):
 class Ledger:
     def __init__(self, session: Session, device: int) -> None:
         self._session, self._engine, self.device = session, session.engine, device
-        self._blocks: dict[int, _Logged] = {}
-        self._segments: list[_Logged] = []  # by address
+        self._blocks: dict[int, tuple[int, int]] = {}  # the size and serial, by address
+        self._segments: list[_Segment] = []  # by address
         self._level = self._peak = self._last_ns = 0
         self._failure: Entry | None = None
         self._agreed = True
         self.reserved = self.read_ns = 0
 
     def size_at(self, address: int) -> int | None:
-        return self._blocks[address].extent.size if address in self._blocks else None
+        return self._blocks[address][0] if address in self._blocks else None
 
     def take_level(self) -> tuple[int, int, int]:
         peak, self._peak = self._peak, self._level
@@ -42,25 +43,26 @@ class Ledger:
         return failure
 
     def apply(self, entry: Entry) -> None:
-        origin = _RESERVATIONS.get(entry.action, Origin.ALLOCATED)
-        extent = Extent(origin, entry.address, entry.size, entry.stream, entry.pool)
-        if entry.action == "alloc":
-            self._agreed &= not self._free(entry.address, entry.time, 0)
-            self._allocate(extent, entry.time, entry.site)
-        elif entry.action == "free_completed":
-            self._agreed &= self._free(entry.address, entry.time, entry.site)
-        elif entry.action in _RESERVATIONS:
-            self._reserve(extent, entry.time, entry.site)
-        elif entry.action == "oom":
+        action, address, time = entry.action, entry.address, entry.time
+        if action == "alloc":
+            if address in self._blocks:
+                self._agreed &= not self._free(address, time, 0)
+            self._allocate(_ALLOCATED, address, entry.size, entry.stream, time, entry.site)
+        elif action == "free_completed":
+            self._agreed &= self._free(address, time, entry.site)
+        elif action in _RESERVATIONS:
+            extent = Extent(_RESERVATIONS[action], address, entry.size, entry.stream, entry.pool)
+            self._reserve(extent, time, entry.site)
+        elif action == "oom":
             self._failure = entry
         else:
-            self._release(extent, entry.time)
+            self._release(Extent(0, address, entry.size, 0), time)
 
     def settle(self, state: list[Extent], time: int, first: bool) -> bool:
         """Catch up with a snapshot. False if the entries since the last one had not led to it."""
         blocks = {item.address: item for item in state if item.origin < Origin.SEGMENT}
-        for address, logged in list(self._blocks.items()):
-            if address not in blocks or blocks[address].size != logged.extent.size:
+        for address, (size, _) in list(self._blocks.items()):
+            if address not in blocks or blocks[address].size != size:
                 self._agreed &= not self._free(address, time, 0)
         # torch_npu's workspaces are segments with no entries, so these may differ innocently.
         segments = [item for item in state if item.origin >= Origin.SEGMENT]
@@ -71,7 +73,7 @@ class Ledger:
                 self._learn_pool(segment)
         origin = Origin.EARLIER if first else Origin.ALLOCATED
         for address in sorted(blocks.keys() - self._blocks.keys()):
-            self._allocate(blocks[address]._replace(origin=origin), time, 0)
+            self._allocate(origin, address, blocks[address].size, blocks[address].stream, time, 0)
             self._agreed = False
         agreed, self._agreed, self.read_ns = self._agreed, True, time
         return agreed
@@ -96,21 +98,27 @@ class Ledger:
                 self._segments[index] = logged._replace(extent=extent)
                 self._session.write_note(PrivateSegment(logged.serial, segment.pool), site=0)
 
-    def _allocate(self, block: Extent, time: int, site: int) -> None:
-        self._blocks[block.address] = self._log(block, time, site)
-        self._level += block.size
-        self._peak = max(self._peak, self._level)
+    def _allocate(
+        self, origin: int, address: int, size: int, stream: int, time: int, site: int
+    ) -> None:
+        time = self._after_the_last(time)
+        serial = self._engine.place_alloc(self.device, origin, address, size, stream, time, site)
+        self._blocks[address] = size, serial
+        self._level += size
+        if self._level > self._peak:
+            self._peak = self._level
 
     def _free(self, address: int, time: int, site: int) -> bool:
         if logged := self._blocks.pop(address, None):
-            self._engine.place_free(logged.serial, self._after_the_last(time), site)
-            self._level -= logged.extent.size
+            size, serial = logged
+            self._engine.place_free(serial, self._after_the_last(time), site)
+            self._level -= size
         return logged is not None
 
     def _reserve(self, segment: Extent, time: int, site: int) -> None:
         if segment.size:
             self._release(segment, time)
-            self._segments[self._overlapping(segment)] = [self._log(segment, time, site)]
+            self._segments[self._overlapping(segment)] = [self._log_segment(segment, time, site)]
             self.reserved += segment.size
 
     def _release(self, span: Extent, time: int) -> None:
@@ -124,7 +132,7 @@ class Ledger:
             for begin, end in ((piece.address, span.address), (_end(span), _end(piece))):
                 if begin < end:
                     rest = piece._replace(address=begin, size=end - begin)
-                    kept.append(self._log(rest, time, site))
+                    kept.append(self._log_segment(rest, time, site))
                     self.reserved += end - begin
         self._segments[overlapping] = kept
 
@@ -133,16 +141,16 @@ class Ledger:
         last = bisect_left(self._segments, _end(span), key=lambda logged: logged.extent.address)
         return slice(first, last)
 
-    def _log(self, extent: Extent, time: int, site: int) -> _Logged:
+    def _log_segment(self, extent: Extent, time: int, site: int) -> _Segment:
         origin, address, size, stream, pool = extent
         time = self._after_the_last(time)
         serial = self._engine.place_alloc(self.device, origin, address, size, stream, time, site)
-        if pool and origin >= Origin.SEGMENT:
+        if pool:
             self._session.write_note(PrivateSegment(serial, pool), site=0)
-        return _Logged(extent, site, serial)
+        return _Segment(extent, site, serial)
 
     def _after_the_last(self, time: int) -> int:
-        self._last_ns = max(time, self._last_ns + 1)
+        self._last_ns = time if time > self._last_ns else self._last_ns + 1
         return self._last_ns
 
 

@@ -12,6 +12,8 @@ import heapq
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opscope.capture.engine import Engine
@@ -59,20 +61,27 @@ class Stacks:
         entries = []
         known: dict[tuple[int, ...], int] = {}  # within a snapshot, equal frames are one object
         requested: dict[int, int] = {}
+
+        def site_of(item: dict[str, Any]) -> int:
+            frames = item.get("frames", ())
+            site = known.get(key := tuple(map(id, frames)))
+            return known.setdefault(key, self._site(frames)) if site is None else site
+
         for item in trace:
-            action, address, frames = item["action"], item.get("addr", 0), item.get("frames", ())
-            if action == "free_completed":  # it may come in the middle of some other allocation
-                site = requested.pop(address, 0)
-            else:
-                key = tuple(map(id, frames))
-                site = known[key] if key in known else known.setdefault(key, self._site(frames))
-            if action == "free_requested":
-                requested[address] = site if with_free_sites else 0
-            elif action in _ACTIONS:
-                pool = pool_number(item.get("pool_id", (0, 0)))
+            action = item["action"]
+            if action in _ACTIONS:
+                address, pool = item.get("addr", 0), 0
+                if action == "free_completed":  # it may come in the middle of another allocation
+                    site = requested.pop(address, 0)
+                else:
+                    site = site_of(item)
+                    if action != "alloc":
+                        pool = pool_number(item.get("pool_id", (0, 0)))
                 own_ns = 1000 * (item["time_us"] + 1) if "time_us" in item else None
-                fields = address, item["size"], item["stream"], site
-                entries.append(Entry(action, *fields, pool=pool, own_ns=own_ns))
+                size, stream = item["size"], item["stream"]
+                entries.append(Entry(action, address, size, stream, site, 0, pool, own_ns))
+            elif with_free_sites and action == "free_requested":
+                requested[item["addr"]] = site_of(item)
         return entries
 
     def _site(self, frames: list[dict[str, Any]]) -> int:
@@ -93,30 +102,32 @@ def place(
 ) -> list[Entry]:
     """Set the entries' times, which end by `until`, and the sites of operators' outputs."""
     matches = _match(entries, _of_new_blocks(sightings, ledger))
-    bounds = {position: sighting.time for position, sighting in matches.items()}
+    bounds = [until] * len(entries)
+    for position, seen in matches.items():
+        bounds[position] = seen.time
     outputs = sorted(position for position, seen in matches.items() if seen.allocated_after)
-    for position, following in zip(outputs, [*outputs[1:], len(entries)], strict=False):
-        last = _end_of_operator(entries, position, following, matches)
-        bounds[last] = min(bounds.get(last, until), matches[position].time)
-    for position in outputs:
+    for position, following in pairwise([*outputs, len(entries)]):
+        if position + 1 < following:
+            last = _end_of_operator(entries, position, following, matches)
+            bounds[last] = min(bounds[last], matches[position].time)
         entries[position].site = matches[position].site
     # The allocator's clock is only close to ours. If it puts an output before its operator began,
     # or an entry before the last reading, it is behind by at least that.
     earliest = {0: ledger.read_ns} | {at: matches[at].allocated_after + 1 for at in outputs}
-    own = {at: entry.own_ns for at, entry in enumerate(entries) if entry.own_ns is not None}
-    behind = max([0, *(time - own[at] for at, time in earliest.items() if at in own)])
-    for position, own_ns in own.items():
-        bounds[position] = min(bounds.get(position, until), own_ns + behind + _CLOCK_SLACK_NS)
-    time = until + 1
-    for position in reversed(range(len(entries))):
-        entries[position].time = time = min(time - 1, bounds.get(position, until))
+    own = ((entries[at].own_ns, time) for at, time in earliest.items() if entries)
+    behind = max([0, *(time - own_ns for own_ns, time in own if own_ns is not None)])
+    time, shift = until + 1, behind + _CLOCK_SLACK_NS
+    for entry, bound in zip(reversed(entries), reversed(bounds), strict=True):
+        if entry.own_ns is not None and entry.own_ns + shift < bound:
+            bound = entry.own_ns + shift
+        entry.time = time = bound if bound < time else time - 1
     return entries
 
 
 def _of_new_blocks(sightings: list[Sighting], ledger: Ledger) -> list[Sighting]:
     """In order of time, without the first sight of a block that an earlier reading gave."""
     new, addresses = [], set()
-    for seen in sorted(sightings, key=lambda seen: seen.time):
+    for seen in sorted(sightings, key=attrgetter("time")):
         old = seen.allocated_after <= ledger.read_ns and seen.address not in addresses
         if not (old and ledger.size_at(seen.address) == seen.size):
             new.append(seen)
@@ -153,6 +164,8 @@ def _match(entries: list[Entry], sightings: list[Sighting]) -> dict[int, Sightin
 
 def _best(entries: list[Entry], candidates: list[int], size: int) -> int | None:
     """The latest of just that size, or else with room for it: some formats are padded."""
+    if candidates and entries[candidates[-1]].size == size:
+        return len(candidates) - 1
     recent = range(len(candidates))[:-9:-1]
     fitting = [index for index in recent if entries[candidates[index]].size >= size]
     exact = (index for index in fitting if entries[candidates[index]].size == size)

@@ -20,6 +20,8 @@ struct Segment : Block {
 };
 
 struct DeviceState {
+  static constexpr size_t kLeastSightings = 512;
+
   void clear() {
     placed.clear();
     stacks_searched.clear();
@@ -44,6 +46,7 @@ struct DeviceState {
   std::atomic<bool> by_history[256] = {};  // by c10::DeviceType
   std::mutex sightings_mutex;
   std::vector<Sighting> sightings;
+  size_t sightings_due = kLeastSightings;  // so many call for a reading
   SharedMap<Block> placed;  // live as of the last reading
 };
 

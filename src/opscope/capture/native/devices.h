@@ -66,6 +66,8 @@ inline PyObject* take_sightings(Thread& thread, PyObject*) {
   {
     std::lock_guard guard(state.sightings_mutex);
     sightings.swap(state.sightings);
+    // A short history stays in the processor's cache, but each reading lists every live block.
+    state.sightings_due = std::max(state.kLeastSightings, 4 * state.placed.size());
   }
   return list_of(sightings, [](const Sighting& sighting) {
     auto& [block, allocated_after] = sighting;

@@ -156,6 +156,15 @@ class SharedMap {
     return all;
   }
 
+  size_t size() {
+    size_t total = 0;
+    for (Shard& shard : shards_) {
+      std::lock_guard guard(shard.lock);
+      total += shard.map.size();
+    }
+    return total;
+  }
+
   void clear() {
     for (Shard& shard : shards_) {
       std::lock_guard guard(shard.lock);

@@ -16,11 +16,10 @@ inline bool is_reserved(DeviceState& state, uint8_t device, uint64_t address) {
 }
 
 inline void add_sighting(Thread& thread, const Block& block) {
-  constexpr size_t kSightingsAtOnce = 8192;
   DeviceState& state = thread.recording.devices;
   std::unique_lock lock(state.sightings_mutex);
   state.sightings.push_back({block, thread.op.opaque ? 0 : thread.op.inputs_seen});
-  if (state.sightings.size() < kSightingsAtOnce) return;
+  if (state.sightings.size() < state.sightings_due) return;
   lock.unlock();
   g_read_history.make(Context::kOperator);
 }
