@@ -3,12 +3,15 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <mutex>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace opscope {
@@ -76,8 +79,8 @@ class FlatMap {
   void clear() { *this = FlatMap(); }
 
  private:
-  // A large slot would mostly lie across two cache lines.
-  struct alignas(sizeof(Value) > 32 ? 64 : 8) Slot {
+  // No slot lies across two cache lines, unless it is larger than one.
+  struct alignas(std::min<size_t>(64, std::bit_ceil(sizeof(uint64_t) + sizeof(Value)))) Slot {
     uint64_t key = 0;
     Value value{};
   };

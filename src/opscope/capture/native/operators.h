@@ -34,7 +34,9 @@ void for_each_input(const at::RecordFunction& function, const Operator& op, Visi
 }
 
 inline void begin_operator(Thread& thread, const at::RecordFunction& function, const Operator& op) {
+  __builtin_prefetch(&op);
   uint32_t site = find_site(thread, Context::kOperator);
+  __builtin_prefetch(&growth::g_tracks[site % growth::kTracks]);
   if (!op.number) define_operator(thread, op);
   thread.op = {&function,    frames::innermost(),          &op,
                thread.now(), link_new_nodes(thread, site), site};

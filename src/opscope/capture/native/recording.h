@@ -113,6 +113,7 @@ struct OpenOperator {
 struct KnownSite {
   uint32_t site, module;
   uint32_t module_epoch;  // at which the module's object was last seen to have that number
+  const KnownSite* next = nullptr;  // the one that followed it last; it is only ever prefetched
 };
 
 struct Thread {
@@ -141,6 +142,7 @@ struct Thread {
 
   OperatorCache operators;
   FlatMap<KnownSite> sites;
+  KnownSite* last_site = nullptr;  // in `sites`
   FlatMap<uint32_t> stacks, layouts, node_names, devices;
   uint32_t code_epoch = 0;
 };

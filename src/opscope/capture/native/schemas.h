@@ -81,12 +81,17 @@ class OperatorCache {
   const Operator* find(const at::RecordFunction& function) {
     // `operator_schema()` copies. This pointer lies in the schema, or is one constant without any.
     auto key = reinterpret_cast<uint64_t>(function.overload_name());
-    const Operator** known = by_schema_.find(key);
-    if (known && (!*known || (*known)->built_in || matches(**known, function))) return *known;
+    const Known* known = by_schema_.find(key);
+    if (known && (known->lasts || matches(*known->op, function))) return known->op;
     return add(key, function);
   }
 
  private:
+  struct Known {
+    const Operator* op;
+    bool lasts;  // known without a look at `op`, which is seldom in the processor's cache
+  };
+
   // A library's operator can be removed, and another defined at its address.
   static bool matches(const Operator& op, const at::RecordFunction& function) {
     return op.base_name == function.name() && op.roles.size() == function.num_inputs();
@@ -95,10 +100,12 @@ class OperatorCache {
   [[gnu::noinline]] const Operator* add(uint64_t key, const at::RecordFunction& function) {
     auto schema = function.operator_schema();
     if (schema) owned_.push_back(describe_operator(*schema));
-    return by_schema_[key] = schema ? owned_.back().get() : nullptr;
+    const Operator* op = schema ? owned_.back().get() : nullptr;
+    by_schema_[key] = {op, !op || op->built_in};
+    return op;
   }
 
-  FlatMap<const Operator*> by_schema_;
+  FlatMap<Known> by_schema_;
   std::vector<std::shared_ptr<const Operator>> owned_;
 };
 

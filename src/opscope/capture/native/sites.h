@@ -30,6 +30,7 @@ inline void watch_code_objects() {
 inline void forget_stale_stacks(Thread& thread) {
   if (uint32_t epoch = thread.recording.code_epoch; epoch != thread.code_epoch) {
     thread.sites.clear();
+    thread.last_site = nullptr;
     thread.stacks.clear();
     thread.code_epoch = epoch;
   }
@@ -85,6 +86,7 @@ inline Request g_name_modules("modules");
   if (object && may_name && !recording.modules.find(address)) g_name_modules.make(context);
   uint32_t epoch = recording.module_epoch;
   uint32_t module = object ? recording.modules.find(address).value_or(0) : 0;
+  thread.last_site = nullptr;  // the table may move
   forget_stale_stacks(thread);
   KnownSite* known = thread.sites.find(key);
   uint32_t site = known && known->module == module ? known->site : define_site(thread, module);
@@ -102,10 +104,14 @@ inline Request g_name_modules("modules");
   uint64_t around = mix(stack_seed(thread), current_scope(thread));
   around = mix(around, uint64_t{thread.backward.node} << 32 | thread.backward.forward_site);
   uint64_t key = mix(mix(around, reinterpret_cast<uint64_t>(module)), stack.hash) | 1;
-  const KnownSite* known = thread.sites.find(key);
+  KnownSite* known = thread.sites.find(key);
   bool is_current = known && known->module_epoch == thread.recording.module_epoch &&
                     thread.code_epoch == thread.recording.code_epoch;
-  return is_current ? known->site : renew_site(thread, key, module, context);
+  if (!is_current) return renew_site(thread, key, module, context);
+  // Kernels push the table out of the processor's cache, but programs loop.
+  __builtin_prefetch(known->next);
+  if (KnownSite* last = std::exchange(thread.last_site, known)) last->next = known;
+  return known->site;
 }
 
 // Inside an operator the stack is the operator's, unless its kernel runs Python.
