@@ -189,6 +189,16 @@ def test_a_model_is_named_without_keeping_its_callers_variables(record):
     assert run.column("SELECT module FROM ops WHERE name = 'aten::linear'") == ["actor"]
 
 
+def test_a_function_with_the_name_of_a_modules_method_can_name_it(record):
+    def train():
+        student = nn.Linear(4, 4)
+        student(torch.ones(4))
+
+    with record() as run:
+        train()
+    assert run.column("SELECT module FROM ops WHERE name = 'aten::linear'") == ["student"]
+
+
 def test_models_of_one_class_and_generated_code(record):
     scope = {"torch": torch}
     exec("def make(): return torch.ones(77)", scope)

@@ -8,7 +8,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -198,10 +198,16 @@ def _root_name(root: Module, call: FrameType) -> str:
     # A tracer written in Python copies a frame's snapshot of its locals back into it.
     traced = inspect.isfunction(sys.gettrace()) or inspect.isfunction(sys.getprofile())
     if _has_parameters(root) and not traced:
-        callers = [frame for frame in frames if not hasattr(type(root), frame.f_code.co_name)]
+        callers = [frame for frame in frames if not _is_method(frame.f_code, type(root))]
         scopes = itertools.chain(scopes, _local_scopes(callers))  # its own methods do not name it
     names = (name for scope in scopes for name, value in list(scope.items()) if value is root)
     return next((n for n in names if n != "self" and not n.startswith("_")), type(root).__name__)
+
+
+def _is_method(code: CodeType, kind: type) -> bool:
+    """By its file, since torch.compile runs a copy. A user's `train` is not the module's."""
+    own = getattr(inspect.unwrap(getattr(kind, code.co_name, id)), "__code__", None)
+    return own is not None and own.co_filename == code.co_filename
 
 
 def _local_scopes(frames: list[FrameType]) -> Iterator[dict[str, Any]]:
