@@ -9,10 +9,12 @@ from __future__ import annotations
 import ast
 import linecache
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
+
+from opscope.capture.syntax_tree import parse
 
 _MAX_LINES = 20_000
 _GROWS = {"append", "appendleft", "extend", "insert", "setdefault", "put", "put_nowait", "add"}
@@ -65,12 +67,8 @@ class Sources:
         if file not in self._files:
             source = self._files[file] = Source()
             lines = linecache.getlines(file)
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    source.visit(ast.parse("".join(lines if len(lines) < _MAX_LINES else ())))
-            except (SyntaxError, ValueError, RecursionError):
-                pass
+            with suppress(SyntaxError, ValueError, RecursionError):
+                source.visit(parse("".join(lines if len(lines) < _MAX_LINES else ())))
         return self._files[file]
 
 

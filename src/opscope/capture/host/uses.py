@@ -2,7 +2,8 @@
 
 No operator shows that an array or a Python object was read, and a job that is killed never reaches
 the line that would have read it. So the source is the only evidence. Any mention counts, unless it
-is one that cannot read the contents.
+is one that cannot read the contents. For tensors, whose reads are recorded, `holders/source.py`
+goes the other way: only a mention that surely reads them counts.
 """
 
 from __future__ import annotations
@@ -11,13 +12,13 @@ import ast
 import linecache
 import re
 import sys
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import ModuleType
 
 from opscope.capture.holders import objects, roots
 from opscope.capture.holders.source import ATTRIBUTE, Sources
+from opscope.capture.syntax_tree import SyntaxTree
 from opscope.log.notes.host import Use
 
 _MAX_FILES, _MAX_LINES, _MAX_USES = 24, 20_000, 16
@@ -33,27 +34,15 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _TESTS = (ast.If, ast.IfExp, ast.While, ast.Assert)
 
 
-class _File:
+class _File(SyntaxTree):
     def __init__(self, name: str) -> None:
+        super().__init__("".join(linecache.getlines(name)[:_MAX_LINES]))
         self.name = name
-        lines = linecache.getlines(name)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                self.nodes = list(ast.walk(ast.parse("".join(lines[:_MAX_LINES]))))
-        except (SyntaxError, ValueError, RecursionError):
-            self.nodes = []
-        self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
         self.by_line: dict[int, list[ast.AST]] = defaultdict(list)
         for node in self.nodes:
             self.by_line[getattr(node, "lineno", 0)].append(node)
         self.mentioned = set(map(_name, self.nodes))
         self.defined = {n.name for n in self.nodes if isinstance(n, (*_FUNCTIONS, ast.ClassDef))}
-
-    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self.parents:
-            node = self.parents[node]
-            yield node
 
 
 class Uses:
