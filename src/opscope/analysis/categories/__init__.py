@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from opscope.analysis.categories.sharding import assign_sharded_modules, categorise_sharded
-from opscope.log.codes import Origin, Role
+from opscope.log.codes import HELD_BY, Origin, Role
+from opscope.log.notes.program import Detached
 from opscope.trace.lookup import SLICE, at_rows, backward_sites
 from opscope.trace.model import NEVER, Trace
+from opscope.trace.notes import notes_of
 from opscope.trace.sites import Frame, Site
 from opscope.trace.table import Column
 
@@ -28,6 +30,11 @@ def categorise(trace: Trace) -> None:
     pass_begins, pass_ends = _backward_passes(trace, from_backward)
 
     category = np.full(len(blocks), number("temporary"), np.int32)
+    attached = np.isin(blocks.process, [note.process for note in notes_of(trace, Detached)])
+    stayed = attached & (blocks.origin == Origin.EARLIER) & (blocks.free_ns == NEVER)
+    if stayed.any():
+        category[stayed] = number(f"{HELD_BY}no known variable")
+
     saved = (use & _IN_BACKWARD > 0) | backward[blocks.free_site]
     saved |= _awaits_backward(trace, from_graph | (use & _FOR_GRAPH > 0), pass_begins)
     category[saved & ~from_backward] = number("activation")
