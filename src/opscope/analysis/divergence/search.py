@@ -108,7 +108,7 @@ def _lost_precision(pairs: Pairs, flow: Flow, judged: slice) -> Divergence | Non
     b, difference = pairs.b, pairs.difference
     step, is_float = b.step[pairs.in_b], np.isfinite(difference)
     is_forward = ~backward_sites(b.trace)[b.trace.ops.site[pairs.op_b]] & is_float
-    is_forward &= b.values.role[pairs.in_b] != Role.UPDATE
+    is_forward &= (b.values.role[pairs.in_b] != Role.UPDATE) & ~pairs.reads_unwritten
     passed_on = np.where(pairs.is_origin, 0, _AMPLIFIED * pairs.input_difference)
     limit = np.maximum(np.maximum(pairs.tolerance, passed_on), _RUINED)
     candidates = is_forward & (difference > limit) & (b.elements[pairs.in_b] > 1)
