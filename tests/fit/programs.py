@@ -110,6 +110,29 @@ def unlimited_samples(size):
     train(nn.Sequential(Attention(), mlp(64)), lambda: padded_batch(size, 10**6), steps=8)
 
 
+class Reordering(torch.autograd.Function):
+    """As Inductor's code does, one line makes the gradients in an order that the size decides."""
+
+    @staticmethod
+    def forward(context, x, weight, bias):
+        context.order = 1 if len(x) < 100 else -1
+        return x @ weight + bias
+
+    @staticmethod
+    def backward(context, output):
+        made = [output.new_ones(shape) for shape in [(512, 512), (512,)][:: context.order]]
+        return None, *made[:: context.order]
+
+
+class ReorderingLinear(nn.Linear):
+    def forward(self, x):
+        return Reordering.apply(x, self.weight, self.bias)
+
+
+def reordered_gradients(size):
+    train(ReorderingLinear(512, 512), lambda: torch.randn(size, 512))
+
+
 def erratic(size):
     train(mlp(32), lambda: torch.randn(2000 * (1 + size % 7), 32))
 
@@ -131,6 +154,7 @@ SIZES = {
     selected_rows: ([2, 4, 8], 64),
     truncated_samples: ([2, 8, 16, 17], 200),
     unlimited_samples: ([2, 8, 16, 17], 20),
+    reordered_gradients: ([4, 8, 9, 128], 2000),
     erratic: ([4, 8, 16, 32], 64),
     leaking: ([4, 8, 16], 500),
 }

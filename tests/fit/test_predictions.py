@@ -18,7 +18,7 @@ MIB = 2**20
 PREDICTABLE = [
     *("batch_size", "width", "shifted_length", "padded_length", "image_side"),
     *("unrolled_length", "evaluated_afterwards", "selected_rows", "leaking"),
-    "truncated_samples",
+    *("truncated_samples", "reordered_gradients"),
 ]
 
 

@@ -18,7 +18,7 @@ from opscope.analysis.fit.formulas import fit_formulas
 from opscope.analysis.timeline import Timeline, counted_blocks, replay, replay_rows
 from opscope.common.paths import Owner, owner
 from opscope.trace.columns import groups
-from opscope.trace.lookup import at_rows
+from opscope.trace.lookup import at_rows, is_one_of
 from opscope.trace.model import BEFORE, NEVER, Accesses, Blocks, Trace
 from opscope.trace.table import Column, Pool
 
@@ -140,12 +140,16 @@ def _match(runs: Sequence[Run]) -> list[Column]:
     counted = [np.stack(np.unique(own, return_counts=True), axis=1) for own in points]
     distinct, runs_with = np.unique(np.concatenate(counted), axis=0, return_counts=True)
     common = distinct[runs_with == len(runs), 0]
-    orders = [np.argsort(own, kind="stable") for own in points]
+    # Inductor computes the gradients in another order at each size, so they are paired by size.
+    orders = [
+        np.lexsort((run.blocks.size * _are_gradients(run), own))
+        for run, own in zip(runs, points, strict=True)
+    ]
     return [order[np.isin(own[order], common)] for own, order in zip(points, orders, strict=True)]
 
 
 def _points(run: Run, names: Pool) -> Column:
-    """A number for each block's step, stack and operator, and whether it outlives that operator."""
+    """A number for each block's step, stack, operator and kind, and whether it is scratch."""
     trace, blocks = run.trace, run.blocks
     operators = at_rows(trace.ops.name, blocks.op)
     firsts, pair = groups(blocks.site, operators)
@@ -159,7 +163,12 @@ def _points(run: Run, names: Pool) -> Column:
 
     numbers = np.array([name(blocks.site[row], operators[row]) for row in firsts], np.int64)[pair]
     scratch = blocks.free_ns <= at_rows(trace.ops.end_ns, blocks.op, BEFORE)
-    return np.searchsorted(run.step_ends, blocks.alloc_ns) << 32 | numbers << 1 | scratch
+    steps = np.searchsorted(run.step_ends, blocks.alloc_ns)
+    return steps << 32 | numbers << 2 | _are_gradients(run) << 1 | scratch
+
+
+def _are_gradients(run: Run) -> Column:
+    return is_one_of(run.trace, run.blocks.category, "gradient")
 
 
 def _made_sorted(times: Column) -> Column:
