@@ -150,6 +150,11 @@ class DeviceFit:
                 f"the smaller runs predict {format_bytes(predicted)} at size {size}, where"
                 f" {format_bytes(measured)} was measured",
             )
+        for known, seen in sorted(self._measured.items())[-2:]:
+            fitted = sum(model.peak(known) for model in self._models)
+            if abs(fitted - seen) > 2 * _TOLERANCE * seen:
+                evidence = f"no fit gives the {format_bytes(seen)} measured at size {known}"
+                raise self._refusal(smaller[0], known, evidence)
         whole = measured_peak(self._trace, self._name)
         if whole > measured * (1 + _TOLERANCE) and not self._growth(size):
             raise Unpredictable(
