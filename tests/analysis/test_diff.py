@@ -214,3 +214,14 @@ def test_the_summary_of_unequal_runs_keeps_to_what_changed(tmp_path):
     assert "weights =" not in shown and "calls" not in shown
     full = cli_here("diff", "100.opscope", "400.opscope", "--full", cwd=tmp_path).stdout
     assert "model.3" in full and "weights =" in full and "calls" in full
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_long_stretch_with_a_cast_every_few_operators_is_aligned(seed):
+    chance = np.random.default_rng(seed)
+    a = np.tile(chance.integers(0, 20, 30), 100)
+    casts = np.cumsum(chance.integers(2, 5, len(a)))
+    b = np.insert(a, casts[casts < len(a)], 99)
+    in_a, in_b, thorough = align(a, b, *np.zeros((2, 0), int), loosely=True)
+    assert thorough and len(in_a) >= 0.9 * len(a)
+    assert (a[in_a] == b[in_b]).all() and (np.diff(in_b) > 0).all()

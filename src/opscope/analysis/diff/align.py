@@ -24,12 +24,15 @@ _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 _MAX_WORK = 20_000_000  # roughly, tenths of a microsecond spent on differences not seen before
 
 
-def align(a: Column, b: Column, a_cuts: Column, b_cuts: Column) -> tuple[Column, Column, bool]:
+def align(
+    a: Column, b: Column, a_cuts: Column, b_cuts: Column, loosely: bool = False
+) -> tuple[Column, Column, bool]:
     """The positions of the matched items, and whether every difference was looked into.
 
-    The cuts are positions known to correspond, such as the ends of steps.
+    The cuts are positions known to correspond, such as the ends of steps. `loosely` also matches
+    within a long stretch that differs every few items, as it does when autocast adds its casts.
     """
-    aligner = _Aligner()
+    aligner = _Aligner(loosely)
     a_edges, b_edges = [0, *a_cuts.tolist(), len(a)], [0, *b_cuts.tolist(), len(b)]
     parts = [
         aligner.piece(a[i:i_end], b[j:j_end])
@@ -49,19 +52,22 @@ def align(a: Column, b: Column, a_cuts: Column, b_cuts: Column) -> tuple[Column,
 
 
 class _Aligner:
-    def __init__(self) -> None:
+    def __init__(self, loosely: bool) -> None:
+        self._loosely = loosely
         self._pieces: dict[tuple[int, int], Column] = {}
-        self._gaps: dict[tuple[bytes, bytes], tuple[int, int, list[Run]]] = {}
+        self._gaps: dict[tuple[bytes, bytes, int], tuple[int, int, list[Run]]] = {}
         self._work = 0
         self.gave_up = False
 
     def piece(self, a: Column, b: Column) -> Column:
         key = hash(a.tobytes()), hash(b.tobytes())
         if key not in self._pieces:
-            self._pieces[key] = np.array(list(self._runs(a, b)), np.int64).reshape(-1, 3)
+            self._pieces[key] = np.array(list(self._runs(a, b, _AGREEMENT)), np.int64).reshape(
+                -1, 3
+            )
         return self._pieces[key]
 
-    def _runs(self, a: Column, b: Column) -> Iterator[Run]:
+    def _runs(self, a: Column, b: Column, agreement: int) -> Iterator[Run]:
         i = j = 0
         while True:
             same = _common_prefix(a[i:], b[j:])
@@ -72,20 +78,20 @@ class _Aligner:
             if self._work > _MAX_WORK:
                 self.gave_up = True
                 return
-            skip_a, skip_b, inside = self._gap(a[i:], b[j:])
+            skip_a, skip_b, inside = self._gap(a[i:], b[j:], agreement)
             yield from ((i + x, j + y, length) for x, y, length in inside)
             i, j = i + skip_a, j + skip_b
 
-    def _gap(self, a: Column, b: Column) -> tuple[int, int, list[Run]]:
+    def _gap(self, a: Column, b: Column, agreement: int) -> tuple[int, int, list[Run]]:
         """How far the difference at the start of each goes, and the short matches within it."""
         window = _NEAR
         while True:
-            key = a[: window + _AGREEMENT].tobytes(), b[: window + _AGREEMENT].tobytes()
+            key = a[: window + agreement].tobytes(), b[: window + agreement].tobytes(), agreement
             if key in self._gaps:
                 return self._gaps[key]
             whole = window >= max(len(a), len(b))
             self._work += 2 * (min(window, len(a)) + min(window, len(b)))
-            i, j = _nearest_agreement(a, b, window) or (len(a), len(b))
+            i, j = _nearest_agreement(a, b, window, agreement) or (len(a), len(b))
             if whole or i + j <= window:  # else a nearer one may lie just outside the window
                 break
             window *= 4
@@ -94,6 +100,8 @@ class _Aligner:
             matcher = SequenceMatcher(None, a[:i].tolist(), b[:j].tolist(), autojunk=False)
             inside = list(matcher.get_matching_blocks()[:-1])
             self._work += i * j
+        elif i * j and self._loosely and agreement > 1:
+            inside = list(self._runs(a[:i], b[:j], agreement // 2))
         self._work += 2000
         self._gaps[key] = i, j, inside
         return i, j, inside
@@ -110,8 +118,8 @@ def _common_prefix(a: Column, b: Column) -> int:
     return length
 
 
-def _nearest_agreement(a: Column, b: Column, window: int) -> tuple[int, int] | None:
-    hashes = _hashes(a, window), _hashes(b, window)
+def _nearest_agreement(a: Column, b: Column, window: int, agreement: int) -> tuple[int, int] | None:
+    hashes = _hashes(a, window, agreement), _hashes(b, window, agreement)
     _, i, j = np.intersect1d(*hashes, return_indices=True)
     if not len(i):
         return None
@@ -119,13 +127,13 @@ def _nearest_agreement(a: Column, b: Column, window: int) -> tuple[int, int] | N
     return int(i[best]), int(j[best])
 
 
-def _hashes(values: Column, window: int) -> Column:
+def _hashes(values: Column, window: int, agreement: int) -> Column:
     """One for the few items from each position on. Two sequences also agree where both end."""
     count = min(window, len(values)) + 1
-    padded = np.zeros(count + _AGREEMENT - 1, np.uint64)
+    padded = np.zeros(count + agreement - 1, np.uint64)
     head = values[: len(padded)]
     padded[: len(head)] = head + 1
     hashes = np.zeros(count, np.uint64)
-    for shift in range(_AGREEMENT):
+    for shift in range(agreement):
         hashes = (hashes + padded[shift : shift + count]) * _HASH_FACTOR
     return hashes

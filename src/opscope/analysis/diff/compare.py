@@ -61,8 +61,8 @@ def compare(a: Trace, b: Trace, steps: tuple[int, int] | None = None) -> Compari
             diff.caveats.append(f"{name} is incomplete.")
     if aligned and (first.folded or second.folded):
         diff.caveats.append(
-            f"Of a run this long, only the first {len(aligned.b):,} {aligned.of} are aligned:"
-            " use --steps for later ones."
+            f"Of a run this long, the sequence and its memory are compared over the first"
+            f" {len(aligned.b):,} {aligned.of}: use --steps for later ones."
         )
     if aligned and not aligned.thorough:
         diff.caveats.append(

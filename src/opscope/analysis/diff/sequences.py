@@ -75,7 +75,9 @@ def align_windows(a: Window, b: Window, lines: dict[Place, Place]) -> Aligned | 
         names = Pool("")
         first, second = _sequence(a, of, names, lines), _sequence(b, of, names, None)
         if first is not None and second is not None:
-            in_a, in_b, thorough = align(first.name, second.name, *_cuts(first, second))
+            in_a, in_b, thorough = align(
+                first.name, second.name, *_cuts(first, second), loosely=True
+            )
             if (a.folded or b.folded) and len(in_a):  # the two were cut off at different points
                 first, second = first.first(in_a[-1] + 1), second.first(in_b[-1] + 1)
             return Aligned(of, first, second, in_a, in_b, thorough)
