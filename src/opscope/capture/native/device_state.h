@@ -38,8 +38,8 @@ struct DeviceState {
   std::unordered_set<uint64_t> changed_while_seeding;
   SharedMap<uint16_t> streams;
   std::atomic<uint16_t> stream_count{0};
-  SharedMap<uint32_t> free_sites;  // of blocks whose free was asked for, and has not happened
-  SharedMap<bool> workspaces;      // the live ones, by their blocks' keys
+  SharedMap<uint32_t> free_sites;      // of blocks whose free was asked for, and has not happened
+  SharedMap<bool> workspaces;          // the live ones, by their blocks' keys
   SharedMap<uint8_t> stacks_searched;  // for a workspace: how often, by thread, stream and site
 
   // For one whose history is read afterwards.
@@ -47,7 +47,7 @@ struct DeviceState {
   std::mutex sightings_mutex;
   std::vector<Sighting> sightings;
   size_t sightings_due = kLeastSightings;  // so many call for a reading
-  SharedMap<Block> placed;  // live as of the last reading
+  SharedMap<Block> placed;                 // live as of the last reading
 };
 
 }  // namespace opscope

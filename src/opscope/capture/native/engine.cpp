@@ -211,10 +211,9 @@ PyModuleDef g_module = {PyModuleDef_HEAD_INIT, "_opscope_engine", nullptr, -1, g
 extern "C" __attribute__((visibility("default"))) PyObject* PyInit__opscope_engine() {
   using namespace opscope;
   PyObject* module = PyModule_Create(&g_module);
-  for (PyMethodDef* methods :
-       {census::g_methods, devices::g_methods, escapes::g_methods, growth::g_methods,
-        hooks::g_methods, host::g_methods, nodes::g_methods, redzones::g_methods,
-        values::g_methods})
+  for (PyMethodDef* methods : {census::g_methods, devices::g_methods, escapes::g_methods,
+                               growth::g_methods, hooks::g_methods, host::g_methods,
+                               nodes::g_methods, redzones::g_methods, values::g_methods})
     if (module && PyModule_AddFunctions(module, methods)) Py_CLEAR(module);
   return module;
 }

@@ -194,8 +194,7 @@ inline void deliver_late(Open& open, const at::RecordFunction& function, bool fa
   uint32_t site = site_now();
   Delivery delivery(!failed);
   auto measured = [&](const screen::Elements& input) {
-    if (open.screen.is_ranged(input))
-      return Py_BuildValue("dd", input.range.low, input.range.high);
+    if (open.screen.is_ranged(input)) return Py_BuildValue("dd", input.range.low, input.range.high);
     return input.digest ? PyLong_FromUnsignedLongLong(input.digest) : Py_NewRef(Py_None);
   };
   PyObject* described = python_operator(*open.op);

@@ -1,8 +1,8 @@
 // Gives the search for holders a tensor's `grad_fn`, while other threads may be changing it.
 //
 // An in-place operator replaces that pointer without the GIL, and torch's getter reads it several
-// times. Read once, it is safe: the new node keeps the old one alive. Only `detach_` frees the node,
-// so it is wrapped to keep it until the GIL is back.
+// times. Read once, it is safe: the new node keeps the old one alive. Only `detach_` frees the
+// node, so it is wrapped to keep it until the GIL is back.
 #pragma once
 
 #include "graphs.h"
