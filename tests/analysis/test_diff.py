@@ -223,5 +223,5 @@ def test_a_long_stretch_with_a_cast_every_few_operators_is_aligned(seed):
     casts = np.cumsum(chance.integers(2, 5, len(a)))
     b = np.insert(a, casts[casts < len(a)], 99)
     in_a, in_b, thorough = align(a, b, *np.zeros((2, 0), int), loosely=True)
-    assert thorough and len(in_a) >= 0.9 * len(a)
+    assert thorough and len(in_a) >= 0.99 * len(a)
     assert (a[in_a] == b[in_b]).all() and (np.diff(in_b) > 0).all()

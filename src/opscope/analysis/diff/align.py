@@ -17,7 +17,7 @@ from opscope.trace.table import Column
 
 Run = tuple[int, int, int]  # its start in a, its start in b, and its length
 
-_AGREEMENT = 8  # equal items in a row that end a difference
+_AGREEMENT, _LOOSE_AGREEMENT = 8, 2  # equal items in a row that end a difference
 _NEAR = 64
 _FULL_DIFF_CELLS = 250_000
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -100,8 +100,8 @@ class _Aligner:
             matcher = SequenceMatcher(None, a[:i].tolist(), b[:j].tolist(), autojunk=False)
             inside = list(matcher.get_matching_blocks()[:-1])
             self._work += i * j
-        elif i * j and self._loosely and agreement > 1:
-            inside = list(self._runs(a[:i], b[:j], agreement // 2))
+        elif i * j and self._loosely and agreement > _LOOSE_AGREEMENT:
+            inside = list(self._runs(a[:i], b[:j], _LOOSE_AGREEMENT))
         self._work += 2000
         self._gaps[key] = i, j, inside
         return i, j, inside
