@@ -1,7 +1,9 @@
 """What recording costs on a CUDA device, beside PyTorch's own allocator history.
 
-Each cell is a ratio to the unrecorded loop, the median of interleaved rounds in a process of its
-own. With no GPU: python tests/devices/pretend_gpu.py python benchmarks/cuda_overhead.py
+Each cell is a ratio to the unrecorded loop, the median of interleaved rounds. Each way has a process
+of its own, since a tracker cannot be detached. To run it with no GPU:
+
+python tests/devices/pretend_gpu.py python benchmarks/cuda_overhead.py
 """
 
 import argparse
@@ -104,10 +106,8 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print("| |", " | ".join(WORKLOADS), "|")
     for way in WAYS:
-        cells = []
-        for workload in WORKLOADS:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                cells.append(pool.submit(measure, way, workload, rounds).result())
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            cells = list(pool.map(partial(measure, way, rounds=rounds), WORKLOADS))
         print(f"| {way} |", " | ".join(cells), "|", flush=True)
 
 

@@ -139,6 +139,6 @@ def test_doctor_offers_everything(gpu):
 
 def test_the_benchmark_runs(gpu):
     benchmark = Path(__file__).parents[2] / "benchmarks" / "cuda_overhead.py"
-    table = support.python(benchmark, "--steps", 3, "--rounds", 1, env=gpu.environment).stdout
+    table = support.python(benchmark, "--rounds", 1, env=gpu.environment).stdout
     print(table)
     assert "_record_memory_history" in table and "opscope" in table
