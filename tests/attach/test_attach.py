@@ -187,7 +187,7 @@ def test_killing_the_command_ends_the_recording_and_no_result_changes(training, 
 def test_standby_needs_no_debugger_and_the_program_may_end_meanwhile(start, tmp_path, monkeypatch):
     program = start("-m", "opscope", "run", "--standby", write_program(tmp_path, TRAINING))
     with open(f"/proc/{program.pid}/maps") as maps:
-        assert "opscope" not in "".join(line for line in maps if "site-packages" not in line)
+        assert "opscope" not in "".join(line for line in maps if sys.prefix not in line)
     monkeypatch.setenv("PATH", str(tmp_path))
     with attaching(program, tmp_path / "run") as attacher:
         assert program.communicate(timeout=200)[1] == ""
@@ -241,6 +241,7 @@ def test_the_ranks_of_torchrun(start, tmp_path, standby):
     result = opscope.load(tmp_path / "run").report()
     assert result.counts.steps == 12
     assert [(f.kind, f.rank, f.holder) for f in result.findings] == [("leak", 1, "history[*]")]
+    assert [rank.state for rank in result.ranks] == ["detached"] * 2
 
 
 @pytest.mark.parametrize("attaches", [2, pytest.param(100, marks=pytest.mark.libraries)])

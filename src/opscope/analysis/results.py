@@ -243,7 +243,7 @@ class ProcessSummary(Struct, kw_only=True):
 class RankSummary(Struct, kw_only=True):
     rank: int
     host: str = ""
-    state: str = "finished"  # as for a process, or "missing" or "unreadable"
+    state: str = "finished"  # as for a process, or "detached", "missing" or "unreadable"
     steps: int = 0
     peak_allocated_bytes: dict[str, int] = {}
     peak_resident_bytes: int | None = None  # host memory, with its workers'

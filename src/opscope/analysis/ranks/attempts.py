@@ -20,8 +20,10 @@ from opscope.analysis.ranks.positions import Position, position_of
 from opscope.analysis.results import Device, Host, Report
 from opscope.analysis.summary import summarise
 from opscope.analysis.timeline import Timeline, accumulate, allocated, device_names, reserved
+from opscope.log.notes.program import Detached
 from opscope.trace.hosts import DeviceUser, device_user
 from opscope.trace.model import BEFORE, Trace
+from opscope.trace.notes import notes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,7 @@ def analyse_rank(trace: Trace, options: Options) -> tuple[RankResult, Curves]:
         host=report.host and replace(report.host, timeline=[]),
         user=device_user(trace),
         world_size=trace.processes[0].world_size,
-        state=trace.processes[0].state,
+        state="detached" if notes_of(trace, Detached, 0) else trace.processes[0].state,
         steps=report.counts.steps,
         span=trace.span(),
         folded=trace.folded_spans(),
