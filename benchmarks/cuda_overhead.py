@@ -1,7 +1,7 @@
 """What recording costs on a CUDA device, beside PyTorch's own allocator history.
 
-Each cell is a ratio to the unrecorded loop, the median of interleaved rounds. Each way has a process
-of its own, since a tracker cannot be detached. To run it with no GPU:
+Each cell is a ratio to the unrecorded loop, the median of interleaved rounds. Each way has a
+process of its own, since a tracker cannot be detached. To run it with no GPU:
 
 python tests/devices/pretend_gpu.py python benchmarks/cuda_overhead.py
 """

@@ -48,7 +48,7 @@ def test_what_fsdp_holds_for_a_module_belongs_to_it(traces, category):
     owners = {(size, trace.strings[own] or trace.sites[site].module) for size, own, site in rows}
     share = 2 if category == "optimizer_state" else 1
     layers = enumerate(sorted(WEIGHTS))
-    assert owners == {(size // share, f"FSDPSequential.{number}") for number, size in layers}
+    assert owners == {(size // share, f"model.{number}") for number, size in layers}
 
 
 def test_ddps_buckets_are_communication(traces):

@@ -337,6 +337,7 @@ def test_names_stay_text(show, tmp_path):
     name = "</script><img src=x onerror=console.error(1)><!--&amp;\udc80\u202e`<b>`"
     shown = name.replace("\udc80\u202e", r"\udc80\u202e")
     trace = model.Trace(name, path=name.replace("/", ""), caveats=[name], features={"accesses"})
+    trace.processes = [model.Process(1)]
     text, frames = trace.strings.add(name), (Frame(name + ".py", 3, name),)
     site = trace.sites.add(Site(frames, name, name, name, frames))
     begin = 2**61 + 1

@@ -178,7 +178,7 @@ def test_what_a_folded_trace_holds_is_true(recorded):
 
 
 def test_volume_traces_give_each_row_of_the_whole_trace_once(recorded):
-    (folder,) = (recorded / "threads").glob("*/")
+    (folder,) = (path for path in (recorded / "threads").iterdir() if path.is_dir())
     whole = load_trace(folder)
     blocks, ops, accesses = {}, {}, []
     for volume in volume_traces(folder):
