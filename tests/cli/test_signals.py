@@ -159,7 +159,7 @@ def test_a_terminal_keeps_its_input_job_control_and_ctrl_c(tmp_path):
         type_and_see("two\n", "read two")
         assert type_and_see("\x03", "prompt>").count("KeyboardInterrupt") == 1
         type_and_see(f"bash -c {shlex.quote(f'for n in 1 2; do {run}; done')}\n", "ready")
-        assert "ready" not in type_and_see("\x03", "prompt>")
+        assert "ready\r\n" not in type_and_see("\x03", "prompt>")  # a traceback may quote it
         type_and_see("echo status $?\n", "status 130")
     os.close(ours)
     os.close(theirs)

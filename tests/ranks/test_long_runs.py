@@ -77,7 +77,7 @@ def test_whole_runs_have_their_totals_and_align_their_start(folder, whole_and_fo
     assert [(each["name"], each["only_in"]) for each in alignment["differences"]] == [
         ("aten::cos", "b")
     ]
-    assert "only the first" in folded["caveats"][0]
+    assert "over the first" in folded["caveats"][0]
 
 
 def test_tables_stay_whole_and_findings_name_no_wrong_rows(folder, whole_and_folded):
