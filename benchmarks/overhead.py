@@ -106,16 +106,17 @@ def measure(tool: str, workload: str, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--only", default="", help="the start of a tool's name, such as opscope")
+    args = parser.parse_args()
     print("Time, memory growth a step, file size a step")
     print("| |", " | ".join(WORKLOADS), "|")
-    for tool in TOOLS:
+    for tool in (tool for tool in TOOLS if tool.startswith(args.only)):
         if tool == "memray" and not importlib.util.find_spec("memray"):
             continue
         cells = []
         for workload in WORKLOADS:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                cells.append(pool.submit(measure, tool, workload, rounds).result())
+                cells.append(pool.submit(measure, tool, workload, args.rounds).result())
         print(f"| {tool} |", " | ".join(cells), "|", flush=True)
 
 
