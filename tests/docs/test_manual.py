@@ -17,7 +17,9 @@ PROJECT = Path(__file__).parents[2]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 
 # These set up or test the project itself, so running them here would never end.
-PROJECT_COMMANDS = re.compile(r"make |pip install|cd web|npm |pytest -m cuda|python benchmarks/")
+PROJECT_COMMANDS = re.compile(
+    r"make |pip install|cd web|npm |pytest -m cuda|python (benchmarks|tests)/"
+)
 
 TRAIN = """
     import opscope, torch
