@@ -27,6 +27,7 @@ _RUNTIME = re.compile(
     r"|/opscope/(?:(?:api|capture|check|common|integrations|log)/|_\w+(?:/\w+)?\.py$)"
     r"|/[a-z2-7]{2}/c[a-z2-7]{51}\.py$"  # Inductor's, wherever its cache lies
     r"|/torchinductor_|^<(?:frozen |eval_with_key|built-in)"
+    r"|^__init__$"  # the frame that Python puts under a constructor, from 3.13 on
     r"|\.(?:cpp|cc|c|h|hpp|cu|so[.\d]*)$|^\?*$"
 )
 # Code that libraries write to a cache or a temporary folder, and then import.
