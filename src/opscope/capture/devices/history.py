@@ -148,7 +148,8 @@ class History:
 
         for index, trace in enumerate(snapshot["device_traces"]):
             unread = [] if first else self._unread(trace)
-            unread = [x for x in unread if (x.get("addr"), x["size"]) not in own]
+            if own:
+                unread = [x for x in unread if (x.get("addr"), x["size"]) not in own]
             entries = self._stacks.entries(unread, with_free_sites=self._programs_own)
             if not (entries or index in state or index in self._ledgers):
                 continue
