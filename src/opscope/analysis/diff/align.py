@@ -62,9 +62,8 @@ class _Aligner:
     def piece(self, a: Column, b: Column) -> Column:
         key = hash(a.tobytes()), hash(b.tobytes())
         if key not in self._pieces:
-            self._pieces[key] = np.array(list(self._runs(a, b, _AGREEMENT)), np.int64).reshape(
-                -1, 3
-            )
+            runs = list(self._runs(a, b, _AGREEMENT))
+            self._pieces[key] = np.array(runs, np.int64).reshape(-1, 3)
         return self._pieces[key]
 
     def _runs(self, a: Column, b: Column, agreement: int) -> Iterator[Run]:
