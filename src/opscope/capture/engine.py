@@ -64,8 +64,11 @@ class Engine(Protocol):
     def mute(self, on: bool, /) -> None:
         """Calls nest. A muted thread's operators and CPU allocations are opscope's own."""
 
-    def tag(self, tensor: Any, category: int, module: int, earlier: bool, /) -> None:
-        """Register the tensor's block if it is new, and give it a category unless that is 0."""
+    def tag(self, tensor: Any, category: int, module: int, earlier: bool, /) -> int | None:
+        """Register the tensor's block if it is new, and give it a category unless that is 0.
+
+        Gives the module that the block had until now, or None if the tensor has no block.
+        """
 
     def block_of(self, tensor: Any, /) -> tuple[int, ...] | None: ...
 

@@ -11,10 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from opscope.capture import patches
-from opscope.capture.engine import Block
 from opscope.capture.faults import contained
 from opscope.capture.session import Session
-from opscope.capture.tensors import tensors_in
 from opscope.log.notes.program import OptimizerMade
 
 
@@ -87,8 +85,5 @@ def _inside_another_step() -> bool:
 def tag_state(session: Session, optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            session.tag(parameter, "parameter")
-            # A DTensor's block is that of its local shard.
-            block = next(filter(None, map(session.engine.block_of, tensors_in(parameter))), None)
-            module = Block(*block).module if block else 0
+            module = session.tag(parameter, "parameter")
             session.tag(optimizer.state.get(parameter), "optimizer_state", module)

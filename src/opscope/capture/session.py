@@ -213,24 +213,26 @@ class Session:
         finally:
             self.engine.mute(False)
 
-    def tag(self, value: Any, category: str, module: int = 0, earlier: bool = False) -> None:
-        """Give a category to the tensors in `value`."""
-        number = self.files.label(category)
-        self._tag_tensors(tensors_in(value), number, module, earlier)
+    def tag(self, value: Any, category: str, module: int = 0, earlier: bool = False) -> int:
+        """Give a category to the tensors in `value`. Returns a module that they had, or 0."""
+        return self._tag_tensors(tensors_in(value), self.files.label(category), module, earlier)
 
     @contained
     def label(self, value: Any, name: str) -> None:
         number = self.files.label(self._names.bounded(name), by_user=True)
         self._tag_tensors(tensors_in(value, attributes=True), number, 0, False)
 
-    def _tag_tensors(self, tensors: Iterable[Any], label: int, module: int, earlier: bool) -> None:
+    def _tag_tensors(self, tensors: Iterable[Any], label: int, module: int, earlier: bool) -> int:
+        found = 0
         for tensor in tensors:
-            self.engine.tag(tensor, label, module, earlier)
-            if not self.engine.block_of(tensor):
+            had = self.engine.tag(tensor, label, module, earlier)
+            found = found or had or 0
+            if had is None:
                 with self.muted():
                     parts = sparse_parts(tensor)
                 for part in parts:
                     self.engine.tag(part, label, module, earlier)
+        return found
 
     def close(self) -> None:
         try:

@@ -28,7 +28,7 @@ from opscope.log.notes.uses import AllSources, SourceFile
 
 _MAX_BYTES = 2**20
 _MAX_OTHER_BYTES = 2**17  # of modules that ran no operator, but might read an attribute
-_FILE_NAME = re.compile(rb'^\["string", ?\d+, ?(".*[./<[].*")\]', re.MULTILINE)
+_FILE_NAME = re.compile(rb'\n\["string", ?\d+, ?("[^./<[\n]*[./<[].*")\]')
 
 loaded_by_ns = 0  # set when attaching: files that changed after this time may not be what runs
 
@@ -64,7 +64,7 @@ class _Sources:
             definitions.seek(self._offset)
             new = definitions.read().rpartition(b"\n")[0]
         self._offset += len(new)
-        return [json.loads(name) for name in _FILE_NAME.findall(new)]
+        return [json.loads(name) for name in _FILE_NAME.findall(b"\n" + new)]
 
     def note(self, files: Iterable[str]) -> None:
         for file in files:

@@ -66,17 +66,18 @@ class PythonEngine:
     def mute(self, on: bool) -> None:
         self.thread.muted += 1 if on else -1
 
-    def tag(self, tensor: Any, category: int, module: int, earlier: bool) -> None:
+    def tag(self, tensor: Any, category: int, module: int, earlier: bool) -> int | None:
         with torch._C.DisableTorchFunction():
             storage = plain_storage(tensor)
         if storage is None or not self._interceptor:
-            return
+            return None
         block = self._blocks.live.get(self._blocks.key(storage))
         site = 0 if earlier or block else self._sites.current(may_name_modules=False)
         unseen = Origin.INHERITED if self._forked else Origin.EXTERNAL
         block = self._blocks.block(storage, Origin.EARLIER if earlier else unseen, site)
         if category:
             self._blocks.tag(block, category, module)
+        return block.module
 
     def block_of(self, tensor: Any) -> tuple[int, ...] | None:
         with torch._C.DisableTorchFunction():

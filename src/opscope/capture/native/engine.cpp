@@ -98,11 +98,11 @@ PyObject* tag(Thread& thread, PyObject* args) {
   int earlier;
   if (!PyArg_ParseTuple(args, "O&IIp", parse_tensor, &tensor, &category, &module, &earlier))
     return nullptr;
-  if (c10::StorageImpl* storage = plain_storage(tensor)) {
-    Block block = storage_block(thread, storage, earlier);
-    if (category) tag_block(thread, block_key(block.address, block.device), category, module);
-  }
-  Py_RETURN_NONE;
+  c10::StorageImpl* storage = plain_storage(tensor);
+  Block block = storage ? storage_block(thread, storage, earlier) : Block{};
+  if (!block.serial) Py_RETURN_NONE;
+  if (category) tag_block(thread, block_key(block.address, block.device), category, module);
+  return PyLong_FromLong(block.module);
 }
 
 PyObject* block_of(Thread& thread, PyObject* args) {
