@@ -17,6 +17,7 @@ from opscope.analysis.results import Counts, LineTime, RankSummary, Report, Sour
 from opscope.api.loading import load_trace
 from opscope.capture import lifecycle
 from opscope.log.notes.program import Pause
+from opscope.report.source import short_path
 from opscope.report.step_time import render_step_time
 from opscope.trace.notes import notes_of
 
@@ -141,6 +142,37 @@ def test_a_pause_at_the_end_of_a_step_is_not_a_wait_for_data(record, batches):
     with record() as run:
         train(batches, pause=0.05)
     assert run.report().step_time.by_phase["other"] >= 50e6
+
+
+@pytest.mark.parametrize(
+    "batch, expected",
+    [
+        ("torch.randn(4)", "in Python between {file}:{step} and {file}:{batch}"),
+        ("rows[n]", "waiting for data at {file}:{batch}, or in Python after {file}:{step}"),
+    ],
+)
+def test_time_without_operators_is_given_with_the_lines_around_it(
+    tmp_path, record, batch, expected
+):
+    program = write_program(
+        tmp_path,
+        f"""
+        import time, torch
+        model, rows = torch.nn.Linear(4, 1), torch.ones(6, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for n in range(6):
+            x = {batch}  # batch
+            model(x).sum().backward()
+            optimizer.step()  # step
+            time.sleep(0.1)
+        """,
+    )
+    with record() as run:
+        runpy.run_path(str(program))
+    (summary,) = render_step_time(run.report(), False, None)
+    lines = {name: line_of(program.read_text(), f"# {name}") for name in ("batch", "step")}
+    shown = str(summary).replace(short_path(str(program)), "train.py")
+    assert shown.endswith(expected.format(file="train.py", **lines))
 
 
 def test_opscopes_own_work_is_left_out_of_a_step(record):

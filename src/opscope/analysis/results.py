@@ -196,6 +196,7 @@ class LineTime(Struct):
     line: int
     activity: str  # a key of `StepTime.by_activity`
     time_ns: int
+    after: Place | None = None  # the last operator's line: the time may be anywhere between the two
 
 
 class StepTime(Struct, kw_only=True):

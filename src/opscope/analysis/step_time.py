@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope.analysis.detail import steps_in_detail
-from opscope.analysis.results import LineTime, StepTime
+from opscope.analysis.results import LineTime, Place, StepTime
 from opscope.analysis.steps import main_steps
 from opscope.log.codes import Role
 from opscope.log.notes.program import LoaderWait, Pause
@@ -44,6 +44,7 @@ class _Spans(Table):
     phase: Column = column(np.int32)
     activity: Column = column(np.int8, _DATA)
     is_synthetic: Column = column(np.bool_, 0)  # it makes random or constant data
+    after: Column = column(np.int32, 0)  # the site before a gap, where the time may belong too
 
 
 def step_time(trace: Trace) -> StepTime | None:
@@ -64,24 +65,34 @@ def step_time(trace: Trace) -> StepTime | None:
 
     phases: Counter[str] = Counter()
     activities: Counter[str] = Counter()
-    lines: Counter[tuple[str, int, str]] = Counter()
-    keys, groups = np.unique([spans.site, spans.phase, spans.activity], axis=1, return_inverse=True)
+    lines: Counter[tuple[Place, str, Place | None]] = Counter()
+    columns = [spans.site, spans.phase, spans.activity, spans.after]
+    keys, groups = np.unique(columns, axis=1, return_inverse=True)
     means = np.bincount(groups.ravel(), shares) / len(steps)
-    for (site, phase, activity), mean in zip(keys.T.tolist(), means.round().tolist(), strict=True):
-        file, line, _ = trace.sites[site].location or Frame("", 0)
+    for key, mean in zip(keys.T.tolist(), means.round().tolist(), strict=True):
+        site, phase, activity, earlier = key
+        at, after = _place(trace, site), _place(trace, earlier)
         phases[trace.strings[phase] or "other"] += int(mean)
         activities[_ACTIVITIES[activity]] += int(mean)
-        lines[file, line, _ACTIVITIES[activity]] += int(mean)
+        lines[at, _ACTIVITIES[activity], after if after.file and after != at else None] += int(mean)
     devices = {trace.strings[device] for device in np.unique(trace.blocks.device).tolist()}
     return StepTime(
         typical_ns=phases.total(),
         steps=len(steps),
         by_phase=dict((+phases).most_common()),
         by_activity=dict((+activities).most_common()),
-        by_line=[LineTime(*key, time_ns) for key, time_ns in (+lines).most_common(_LINES)],
+        by_line=[
+            LineTime(at.file, at.line, activity, time_ns, after)
+            for (at, activity, after), time_ns in (+lines).most_common(_LINES)
+        ],
         host_only=any(not device.startswith("cpu") for device in devices),
         rank=trace.processes[process].rank,
     )
+
+
+def _place(trace: Trace, site: int) -> Place:
+    file, line, _ = trace.sites[site].location or Frame("", 0)
+    return Place(file, line)
 
 
 def own_time(time: StepTime) -> int:
@@ -187,12 +198,15 @@ def _with_gaps(
     activity = np.where(fetches & ~ends_pass, _DATA, _PYTHON)
     # A collective's operator only starts it, and the wait follows.
     awaits = (previous.activity == _COLLECTIVES) & (activity != _DATA)
+    # Between two lines that both prepare data, the time is the data's wherever it lies.
+    is_placed = awaits | ((activity == _DATA) & (previous.phase == spans.phase))
     gaps = _Spans(
         before,
         begins,
         np.where(awaits, previous.site, spans.site),
         np.where(awaits, previous.phase, phase),
         np.where(awaits, _COLLECTIVES, activity),
+        after=np.where(is_placed, 0, previous.site),
     )
     rest = _Spans(
         covered[-1:], np.array([NEVER]), spans.site[-1:], spans.phase[-1:], np.array([_PYTHON])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from opscope.analysis.results import Report, StepTime
+from opscope.analysis.results import LineTime, Report, StepTime
 from opscope.common.units import format_duration
 from opscope.report.console import columns, cut, text
 from opscope.report.source import short_place, source_line
@@ -36,19 +36,32 @@ def render_step_time(report: Report, full: bool, source_ns: int | None) -> Itera
     yield text(", ".join(shares))
     table = columns("rrc")
     for each in time.by_line:
-        place = f"{_ACTIVITIES[each.activity]} at {short_place(each)}"
         code = source_line(each, source_ns)
         share = text(f"{each.time_ns / time.typical_ns:.0%}", "dim")
-        table.add_row(format_duration(each.time_ns), share, cut(f"{place}  {code}"))
+        table.add_row(format_duration(each.time_ns), share, cut(f"{_where(each)}  {code}"))
     yield table
 
 
+def _where(line: LineTime) -> str:
+    place = f"{_ACTIVITIES[line.activity]} at {short_place(line)}"
+    if not line.after:
+        return place
+    if line.activity == "python":
+        return f"in Python between {short_place(line.after)} and {short_place(line)}"
+    return f"{place}, or in Python after {short_place(line.after)}"
+
+
 def _main_wait(time: StepTime) -> str:
+    notable = _NOTABLE * time.typical_ns
     for activity, time_ns in time.by_activity.items():
-        if activity not in ("python", "operators") and time_ns >= _NOTABLE * time.typical_ns:
+        if activity not in ("python", "operators") and time_ns >= notable:
             lines = (each for each in time.by_line if each.activity == activity and each.file)
-            at = next((f" at {short_place(each)}" for each in lines), "")
-            return f"{time_ns / time.typical_ns:.0%} {_ACTIVITIES[activity]}{at}"
+            where = next(map(_where, lines), _ACTIVITIES[activity])
+            return f"{time_ns / time.typical_ns:.0%} {where}"
+    if time.by_phase.get("other", 0) >= notable:
+        for each in time.by_line:
+            if each.activity == "python" and each.file and each.time_ns >= notable:
+                return f"{each.time_ns / time.typical_ns:.0%} {_where(each)}"
     return ""
 
 
