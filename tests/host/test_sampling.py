@@ -4,11 +4,14 @@ import json
 import os
 import random
 import shutil
+from collections import deque
 
 import pytest
 from host.programs import mock_cgroup, output_of, record_all
 from support import cli_here, run_program
 
+import opscope
+from opscope.capture import lifecycle
 from opscope.capture.host import system
 from opscope.capture.host.samples import SampleFile
 from opscope.log import host
@@ -201,3 +204,17 @@ def test_the_file_stays_small_and_keeps_the_whole_run_with_its_peak(tmp_path):
     assert kept.anonymous.max() == max(sample.anonymous for sample in samples)
     assert (kept.time_ns[0], kept.time_ns[-1]) == (1, samples[-1].time_ns)
     assert len(set(kept.time_ns * 4 // 200_000)) == 4
+
+
+def test_a_frozen_set_at_an_earlier_ones_address_has_not_grown(tmp_path):
+    with opscope.record(tmp_path / "run", engine="native"):
+        take_census = lifecycle.current.engine.take_census
+        frozen, growing = [frozenset([n]) for n in range(100)], {0}
+        addresses = set(map(id, frozen))
+        take_census([*frozen, growing], deque)
+        frozen.clear()
+        frozen = [frozenset([n, -1]) for n in range(100)]
+        growing.add(1)
+        longer, _ = take_census([*frozen, growing], deque)
+    assert addresses & set(map(id, frozen))
+    assert longer == [(growing, 2, 1)]

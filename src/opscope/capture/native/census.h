@@ -26,7 +26,7 @@ inline PyTypeObject* g_deque = nullptr;
 inline Py_ssize_t length_of(PyObject* object) {
   if (PyDict_Check(object)) return PyDict_GET_SIZE(object);
   if (PyList_Check(object) || PyByteArray_CheckExact(object)) return Py_SIZE(object);
-  if (PyAnySet_CheckExact(object)) return PySet_GET_SIZE(object);
+  if (PySet_CheckExact(object)) return PySet_GET_SIZE(object);
   return PyObject_TypeCheck(object, g_deque) ? Py_SIZE(object) : 0;
 }
 
