@@ -415,6 +415,124 @@ def other_row_of_a_table(b):
     x.sum().item()
 
 
+def _accumulate(b, model, loss_of):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        inputs, targets = batch(step)
+        targets[:6] = -100
+        for part in zip(inputs.chunk(1 + 3 * b), targets.chunk(1 + 3 * b), strict=True):
+            loss_of(*part).backward()
+        optimizer.step()
+
+
+def mean_of_unequal_parts(b):
+    model = network()
+
+    def loss_of(inputs, targets):
+        loss = F.cross_entropy(model(inputs), targets)  # mean_of_unequal_parts
+        return loss / (1 + 3 * b)
+
+    _accumulate(b, model, loss_of)
+
+
+def parts_not_scaled(b):
+    model = network()
+
+    def loss_of(inputs, _):
+        scores = model(inputs)
+        return scores.square().mean()  # parts_not_scaled
+
+    _accumulate(b, model, loss_of)
+
+
+def batch_norm_of_parts(b):
+    model, norm = network(), nn.BatchNorm1d(4)
+
+    def loss_of(inputs, _):
+        scores = model(inputs)
+        scores = norm(scores)  # batch_norm_of_parts
+        return scores.relu().mean() / (1 + 3 * b)
+
+    _accumulate(b, model, loss_of)
+
+
+@torch.no_grad()
+def same_prediction(b):
+    model, inputs = network(), batch(0)[0]
+    hidden = model[0](inputs)
+    hidden = hidden * torch.sigmoid(1.702 * hidden) if b else F.gelu(hidden)  # same_prediction
+    model[3](hidden)[:2].argmax(-1).tolist()
+
+
+@torch.no_grad()
+def reversed_channels(b):
+    torch.manual_seed(0)
+    model = nn.Conv2d(3, 2, 8)
+    model.bias[0] = 100
+    image = np.random.default_rng(0).integers(0, 255, (8, 8, 3), dtype=np.uint8)
+    image = torch.from_numpy(image[..., ::-1].copy() if b else image)  # reversed_channels
+    model(image.permute(2, 0, 1).float() / 255).argmax().item()
+
+
+@torch.no_grad()
+def nearest_by_another_distance(b):
+    torch.manual_seed(0)
+    centres, points = torch.randn(10, 16), batch(0)[0]
+    apart = centres.square().sum(1) - 2 * points @ centres.T if b else torch.cdist(points, centres)
+    (centres[apart.argmin(1)] - points).square().sum().item()
+
+
+@torch.no_grad()
+def heads_not_transposed(b):
+    model = network()
+    heads = model[0](batch(0)[0]).view(4, 8, 4, 16).tanh()
+    merged = (heads if b else heads.transpose(1, 2)).reshape(32, 64)  # heads_not_transposed
+    model[3](merged).sum().item()
+
+
+@torch.no_grad()
+def diluted_by_a_residual(b):
+    model, stream = network(), 30 * batch(0)[0][:, :4]
+    with torch.autocast("cpu", enabled=b):
+        hidden = model[0](batch(1)[0]).relu()
+        hidden = hidden.tanh() if b else hidden.sigmoid()  # diluted_by_a_residual
+        stream = stream + model[3](hidden)
+        scaled = stream * stream.square().mean(-1, True).rsqrt() if b else F.rms_norm(stream, (4,))
+        scaled.exp().sum().item()
+
+
+def half_checkpoint(b):
+    model = network()
+    train(model, steps=range(3))
+    if b:
+        model.load_state_dict({k: v.half() for k, v in model.state_dict().items()})  # loaded
+    train(model, steps=range(3, 6))
+
+
+def narrow_total(b):
+    total = torch.zeros((), dtype=torch.bfloat16 if b else torch.float32)
+    for term in torch.linspace(1, 1.4, 700):
+        total += term  # narrow_total
+    total.item()
+
+
+def clipped_before_unscaling(b):
+    model, scaler = network(), torch.amp.GradScaler("cpu", enabled=b)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(model(batch(step)[0]).square().mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # clipped_before_unscaling
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def frozen_layer(b):
+    model = network()
+    train(model, torch.optim.Adam((model[3] if b else model).parameters()))
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         for side in "ab":

@@ -39,10 +39,22 @@ DIVERGENT = {
     "narrow_positions": ("narrow_positions", "operator", None),
     "deep_port": ("deep_port", "operator", ANY),
     "other_row_of_a_table": ("other_row_of_a_table", "scalar", ANY),
+    "mean_of_unequal_parts": ("mean_of_unequal_parts", "operator", 0),
+    "parts_not_scaled": ("parts_not_scaled", "operator", 0),
+    "batch_norm_of_parts": ("batch_norm_of_parts", "operator", 0),
+    "same_prediction": ("same_prediction", "operator", None),
+    "reversed_channels": ("reversed_channels", "input", None),
+    "heads_not_transposed": ("heads_not_transposed", "operator", None),
+    "diluted_by_a_residual": ("diluted_by_a_residual", "operator", None),
+    "half_checkpoint": ("loaded", "weights", 3),
+    "narrow_total": ("narrow_total", "operator", ANY),
+    "clipped_before_unscaling": ("clipped_before_unscaling", "operator", 0),
+    "frozen_layer": ("update", "operator", 0),
 }
 IDENTICAL = [
     *("equal", "extra_evaluation", "reordered", "overwritten_initialisation", "uninitialised"),
     *("reloads_half_way", "resumed", "resumed_with_a_total", "unused_loader_seed"),
+    "nearest_by_another_distance",
 ]
 ROUNDED = [
     *("fused_attention", "autocast", "through_bfloat16", "double_precision", "threads"),

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opscope.analysis.divergence.distances import differences, unordered_differences
+from opscope.analysis.divergence.distances import (
+    differences,
+    ordered_differences,
+    unordered_differences,
+)
 from opscope.analysis.divergence.flow import Flow
-from opscope.analysis.divergence.pairs import Pairs
+from opscope.analysis.divergence.pairs import Pairs, sums_gradients
 from opscope.analysis.divergence.results import Divergence
 from opscope.analysis.divergence.run import RANDOM_STATE, Run
 from opscope.analysis.divergence.views import describe_view, first_own_view, views_before
@@ -18,7 +22,9 @@ from opscope.analysis.results import place
 from opscope.trace.sites import Site
 
 _MOVES = ("aten::copy_", "aten::to", "aten::_to_copy", "aten::clone", "aten::contiguous")
+_RESHAPES = ("aten::reshape", "aten::flatten", "aten::contiguous", "aten::clone")
 _ALIKE = 0.5  # two unrelated tensors differ by 1 or more
+_NEAR = 4096  # values
 _WEIGHTS = {"parameter", "buffer", "optimizer_state"}
 
 
@@ -68,7 +74,7 @@ class Explanation:
         self._is_same_op = len({end.run.name(end.op) for end in self._ends}) == 1
 
     def divergence(self) -> Divergence:
-        return self._by_input() or self._by_view() or self._by_operator()
+        return self._by_input() or self._by_view() or self._by_order() or self._by_operator()
 
     def _found(self, cause: str, detail: str = "", ends: list[End] | None = None) -> Divergence:
         a, b = ends or self._ends
@@ -95,6 +101,8 @@ class Explanation:
             return self._found(
                 "operator", f"only {side}'s result, in {layout.dtype}, is not finite"
             )
+        if pairs.reads_scaled[pair]:
+            return self._found("operator", "it reads gradients before GradScaler has unscaled them")
         if math.prod(a.shape) != math.prod(b.shape):
             shapes = f"its result has the shape {list(a.shape)} in A and {list(b.shape)} in B"
             return self._found("operator", shapes)
@@ -154,12 +162,31 @@ class Explanation:
         if not any(is_entry + has_twin):
             return self._found("operator", ends=self._earliest_alike(ends))
         if not all(is_entry) and all(has_twin[n] for n in (0, 1) if is_entry[n]):
-            readers = [End(e.run, e.value, own.op) for e, own in zip(ends, self._ends, strict=True)]
-            return self._found("operator", ends=[(ends, readers)[has_twin[n]][n] for n in (0, 1)])
+            return self._found("operator", ends=self._at_extra_operator(ends, has_twin))
         made = [end.run.made_at(end.value) for end in ends]
         if any(entry and _is_compiled(site) for entry, site in zip(is_entry, made, strict=True)):
             return self._by_kernel(ends)
         return self._by_entry(ends, [read for _, read in sides])
+
+    def _at_extra_operator(self, ends: list[End], has_twin: list[bool]) -> list[End]:
+        """The run that lacks it is shown on the same line if it ran that, or else at the reader."""
+        extra = [self._first_of_branch(end) for end in ends]
+        shown = []
+        for n, (end, reader) in enumerate(zip(ends, self._ends, strict=True)):
+            op = reader.op if has_twin[1 - n] else _last_on_line(end, reader.op, extra[1 - n].site)
+            shown.append(End(end.run, end.value, op) if has_twin[n] else extra[n])
+        return shown
+
+    def _first_of_branch(self, end: End) -> End:
+        """A sum of gradients is not to blame, but whatever sends it one more."""
+        if not sums_gradients(end.run, np.array([end.op]))[0]:
+            return end
+        in_backward = (
+            value
+            for value in self._sources_without_twins(end)
+            if end.run.site(end.run.values.op[value]).node
+        )
+        return End(end.run, next(in_backward, end.value))
 
     def _earliest_alike(self, ends: list[End]) -> list[End]:
         """The first that correspond, of the values that led to them since the runs agreed."""
@@ -170,7 +197,7 @@ class Explanation:
         for row, column in enumerate(apart.argmin(axis=1).tolist()):
             if apart[row, column] < _ALIKE and apart[:, column].argmin() == row:
                 return [End(a, int(in_a[row])), End(b, int(in_b[column]))]
-        return ends
+        return [End(end.run, _source(end.run, end.value, _RESHAPES)) for end in ends]
 
     def _sources_without_twins(self, end: End) -> list[int]:
         def is_agreed(value: int) -> bool:
@@ -233,6 +260,28 @@ class Explanation:
                 return self._found("scalar", detail.format(*views), self._own_views(reads))
         return None
 
+    def _by_order(self) -> Divergence | None:
+        """An input has the same numbers in another order, as when a transpose is left out."""
+        pairs, (a, b) = self._pairs, self._pairs.runs
+        if pairs.difference[self._pair] <= self._tolerance or pairs.changed_arguments(self._pair):
+            return None
+        for _, read_a, read_b in self._inputs() if self._is_same_op else ():
+            in_a, in_b = int(a.read_value[read_a]), int(b.read_value[read_b])
+            is_same = unordered_differences(a, in_a, b, in_b) <= self._tolerance
+            if is_same and ordered_differences(a, in_a, b, in_b) > _ALIKE:
+                ends = [self._at_reordering(0, read_a), self._at_reordering(1, read_b)]
+                return self._found("operator", "the same numbers are put in another order", ends)
+        return None
+
+    def _at_reordering(self, side: int, read: int) -> End:
+        """At the copy that only this run makes, or else at the view that it reads."""
+        reader = self._ends[side]
+        run, value = reader.run, int(reader.run.read_value[read])
+        if not run.is_entry[value] and self._pairs.pair_of[side][value] < 0:
+            return End(run, value)
+        _, view = views_before(run, read, reader.value)[0]
+        return End(run, value, view if view >= 0 else reader.op)
+
     def _own_views(self, reads: list[int]) -> list[End]:
         """In each run, at the operator after the last view that both have of these inputs."""
         chains = [views_before(e.run, x, e.value) for e, x in zip(self._ends, reads, strict=True)]
@@ -240,6 +289,17 @@ class Explanation:
             End(end.run, end.value, first_own_view(own, other))
             for end, own, other in zip(self._ends, chains, chains[::-1], strict=True)
         ]
+
+
+def _last_on_line(end: End, reader: int, site: Site | None) -> int:
+    """Of the operators from a value's own to `reader`, which is the default."""
+    run = end.run
+    first, last = run.time_ns.searchsorted(run.trace.ops.begin_ns[[end.op, reader]])
+    wanted = site and place(site.location)
+    for op in run.values.op[max(first + 1, last - _NEAR) : last][::-1].tolist():
+        if wanted and place(run.site(op).location) == wanted:
+            return int(op)
+    return reader
 
 
 def _shown(argument: tuple[int, float, str] | None) -> str:
@@ -252,13 +312,13 @@ def _is_compiled(site: Site | None) -> bool:
     return bool(site and (site.compiled or any("inductor" in frame.file for frame in site.stack)))
 
 
-def _source(run: Run, value: int) -> int:
+def _source(run: Run, value: int, copies: tuple[str, ...] = _MOVES) -> int:
     """Go back through copies and conversions."""
-    while not run.is_entry[value] and run.name(op := run.values.op[value]).startswith(_MOVES):
+    while not run.is_entry[value] and run.name(op := run.values.op[value]).startswith(copies):
         inputs = run.read_value[run.reads_of(op)]
         if len(inputs) != 1 or inputs[0] < 0 or run.elements[inputs[0]] != run.elements[value]:
             break
-        if differences(run, int(inputs[0]), run, value) > run.spacing[value]:
+        if copies is _MOVES and differences(run, int(inputs[0]), run, value) > run.spacing[value]:
             break
         value = int(inputs[0])
     return value

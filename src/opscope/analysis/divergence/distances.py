@@ -12,12 +12,7 @@ _SAME_STATISTICS = 2e-6  # of the norm
 
 def differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Column:
     """Estimates of |b - a| over the larger of their norms. Infinite where no rounding explains."""
-    first, second = (x.projections[rows].astype(float) for x, rows in ((a, in_a), (b, in_b)))
-    distance = np.sqrt(np.mean((first - second) ** 2, axis=-1))
-    norms = np.maximum(a.norm[in_a], b.norm[in_b]).astype(float)
-    # The squares of very small numbers vanish from a norm, but they still project.
-    norms = np.where(norms > 0, norms, np.sqrt(np.mean(first**2 + second**2, axis=-1)))
-    relative = distance / np.maximum(norms, np.finfo(float).tiny)
+    relative = ordered_differences(a, in_a, b, in_b)
     # Other dimensions with the same norm and mean are another layout, as with the batch second.
     is_transposed = a.shape[in_a] != b.shape[in_b]
     is_transposed &= unordered_differences(a, in_a, b, in_b) < _SAME_STATISTICS
@@ -26,8 +21,19 @@ def differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Colum
     unlike = a.elements[in_a] != b.elements[in_b]
     unlike |= a.is_integer[in_a] & b.is_integer[in_b]
     # One run may mask with minus infinity, and the other with the lowest number.
-    unlike |= (a.values.nonfinite[in_a] != b.values.nonfinite[in_b]) & (norms == 0)
+    is_zero = (a.norm[in_a] == 0) & (b.norm[in_b] == 0) & (relative == 0)
+    unlike |= (a.values.nonfinite[in_a] != b.values.nonfinite[in_b]) & is_zero
     return np.where(is_same, 0.0, np.where(unlike, np.inf, relative))
+
+
+def ordered_differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Column:
+    """From the projections, which compare the elements in their order, whatever the shape."""
+    first, second = (x.projections[rows].astype(float) for x, rows in ((a, in_a), (b, in_b)))
+    distance = np.sqrt(np.mean((first - second) ** 2, axis=-1))
+    norms = np.maximum(a.norm[in_a], b.norm[in_b]).astype(float)
+    # The squares of very small numbers vanish from a norm, but they still project.
+    norms = np.where(norms > 0, norms, np.sqrt(np.mean(first**2 + second**2, axis=-1)))
+    return distance / np.maximum(norms, np.finfo(float).tiny)
 
 
 def unordered_differences(a: Run, in_a: Column | int, b: Run, in_b: Column | int) -> Column:

@@ -31,13 +31,13 @@ class Flow:
     def __init__(self, pairs: Pairs) -> None:
         self._pairs = pairs
         self._marks_steps = all(run.trace.processes[run.process].marks_steps for run in pairs.runs)
-        self._harmless: set[tuple[Run, int]] = set()
+        self.harmless: set[tuple[Run, int]] = set()
 
     def matters(self, pair: int, tolerance: float) -> bool:
         """Not if the two were paired by mistake, are never used, or lead to the same results."""
         pairs = self._pairs
         sides = (pairs.a, int(pairs.in_a[pair])), (pairs.b, int(pairs.in_b[pair]))
-        if self._harmless.intersection(sides):
+        if self.harmless.intersection(sides):
             return False
         if pairs.step_offset and all(_is_only_a_total(run, value) for run, value in sides):
             return False
@@ -105,7 +105,7 @@ class Flow:
         gives_number = gradients_agree = False
         while waiting and len(seen) < (_MOST_FOLLOWED_PARTS if in_parts else _MOST_FOLLOWED):
             value = waiting.popleft()
-            if (run, value) in self._harmless or agrees(value):
+            if (run, value) in self.harmless or agrees(value):
                 gradients_agree |= run.category(run.values.block[value]) == "gradient"
                 continue
             followed.append(value)
@@ -118,13 +118,36 @@ class Flow:
                 results = list(run.results_of(op))
                 if not results:  # as a collective
                     return True
+                if any(map(run.is_index, results)) and self._is_passed_on(run, value, tolerance):
+                    return True  # scores that differ count, even if the same one is the highest
+                diluted = (self._is_only_diluted(run, value, x, tolerance) for x in results)
+                if pairs.same_code[pair] and any(diluted):
+                    return True
                 waiting += [result for result in results if result not in seen]
                 seen.update(results)
         if waiting or (gives_number and not gradients_agree):
             return True
         if in_parts:
-            self._harmless.update((run, value) for value in followed)
+            self.harmless.update((run, value) for value in followed)
         return False
+
+    def _is_passed_on(self, run: Run, value: int, tolerance: float) -> bool:
+        """Whether both runs compute these numbers in the same way, and yet they differ."""
+        pairs = self._pairs
+        pair = pairs.pair_of[run is pairs.b][value]
+        if pair < 0 or run.is_integer[value] or not tolerance < pairs.difference[pair] < np.inf:
+            return False
+        return bool(pairs.same_code[pair] or not pairs.is_origin[pair])
+
+    def _is_only_diluted(self, run: Run, value: int, result: int, tolerance: float) -> bool:
+        """Whether its difference is all still there, but looks like rounding in a large sum."""
+        pairs = self._pairs
+        both = pairs.pair_of[run is pairs.b][[value, result]]
+        if both.min() < 0 or pairs.is_origin[both[1]]:
+            return False
+        before, after = pairs.difference[both]
+        first, second = pairs.b.norm[pairs.in_b[both]]
+        return bool(after <= tolerance < before < np.inf and 2 * after * second >= before * first)
 
     def _test_of_agreement(
         self, pair: int, run: Run, start: int, tolerance: float, is_other_way: bool

@@ -39,7 +39,7 @@ class Pairs:
         self.rounding = rounding(np.where(so_far[0] == so_far[1], spacing, np.maximum(*so_far)))
         # The same code runs both, so they are surely meant to be the same value.
         self.same_code = self.code(a)[self.in_a] == self.code(b)[self.in_b]
-        self.same_code &= ~_sums_gradients(b, self.op_b)
+        self.same_code &= ~sums_gradients(b, self.op_b)
         self._pair_reads(earlier_noise)
 
     def __len__(self) -> int:
@@ -90,6 +90,11 @@ class Pairs:
         writer[ops_b] = np.arange(len(ops_b))
         writer = writer[b.read_writer[read_b]]
         follows = (writer >= 0) & (ops_a[writer] == a.read_writer[read_a]) & same_view
+        # Gradients that agree without GradScaler's factor are still other inputs outside backward.
+        is_scaled = both & (a.scale[value_a] != b.scale[value_b])
+        is_scaled &= (a.scale[self.in_a] == b.scale[self.in_b])[first_pairs[op]]
+        follows &= ~is_scaled
+        self.reads_scaled = any_read(is_scaled)[op_of_pair]
         same_op = (end_a - start_a == end_b - start_b) & (
             a.argument_hashes[ops_a] == b.argument_hashes[ops_b]
         )
@@ -217,7 +222,7 @@ def _view(run: Run, reads: Column, strided: bool = True) -> Column:
     return np.array(views)[run.reads.layout[reads]]
 
 
-def _sums_gradients(run: Run, ops: Column) -> Column:
+def sums_gradients(run: Run, ops: Column) -> Column:
     """Autograd adds a tensor's gradients in an order that any cast or view in the graph changes."""
     trace = run.trace
     backward = backward_sites(trace)[trace.ops.site[ops]]

@@ -72,7 +72,7 @@ class Run:
         self.spacing[self._may_be_tf32()] = _SPACING["float16"]
         self.is_integer = np.array([_is_integer(x.dtype) for x in layouts])[values.layout]
         self._find_reads()
-        scale = self._loss_scales()
+        self.scale = scale = self._loss_scales()
         self.norm, self.projections = values.norm / scale, self.projections / scale[:, None]
 
     def _loss_scales(self) -> Column:
@@ -163,6 +163,9 @@ class Run:
     def layout(self, value: int) -> Layout:
         layout: Layout = self.trace.layouts[self.values.layout[value]]
         return layout
+
+    def is_index(self, value: int) -> bool:
+        return bool(self.is_integer[value]) and self.layout(value).dtype != "bool"
 
     def category(self, block: int) -> str:
         return str(self.trace.strings[self.trace.blocks.category[block]]) if block >= 0 else ""

@@ -12,6 +12,7 @@ import numpy as np
 from opscope.analysis.divergence.causes import End, Explanation, describe
 from opscope.analysis.divergence.flow import Flow
 from opscope.analysis.divergence.pairs import Pairs
+from opscope.analysis.divergence.parts import divergence_of_parts
 from opscope.analysis.divergence.results import Divergence
 from opscope.analysis.divergence.run import FLOAT32_ROUNDING
 from opscope.log.codes import Role
@@ -45,8 +46,15 @@ def first_divergence(pairs: Pairs, judged: slice, exact: bool) -> tuple[Divergen
     for pair in rows[:_MOST_CANDIDATES]:
         tolerance = 0.0 if exact else pairs.tolerance_at(pair)
         if (exact or _exceeds_rounding(pairs, pair, tolerance)) and flow.matters(pair, tolerance):
-            return Explanation(pairs, flow, pair, tolerance).divergence(), True
-    found = _extra_update(pairs, flow, judged) or _lost_precision(pairs, flow, judged)
+            found = None if exact else divergence_of_parts(pairs, flow, pair, tolerance)
+            if found or flow.matters(pair, tolerance):
+                return found or Explanation(pairs, flow, pair, tolerance).divergence(), True
+    found = (
+        _extra_update(pairs, flow, judged)
+        or _narrowed_weights(pairs, judged)
+        or _lost_precision(pairs, flow, judged)
+        or _stuck_total(pairs, judged)
+    )
     return found, len(rows) <= _MOST_CANDIDATES
 
 
@@ -103,6 +111,35 @@ def _only_updates(own: End, other: End) -> bool:
     return is_parameter and is_update and inputs == [other.run.values.hash[other.value]]
 
 
+def _narrowed_weights(pairs: Pairs, judged: slice) -> Divergence | None:
+    """If the first bits differ because one run reloads its weights from a half type."""
+    for pair in np.flatnonzero(pairs.differs[: judged.stop])[:1].tolist():
+        inputs = [
+            (pairs.a.read_value[read_a], pairs.b.read_value[read_b])
+            for read_a, read_b in pairs.foreign_reads(pair)
+        ]
+        for values in [(pairs.in_a[pair], pairs.in_b[pair]), *inputs]:
+            if min(values) < 0 or not pairs.a.step[values[0]] or not pairs.has_steps:
+                continue
+            a, b = (End(run, int(value)) for run, value in zip(pairs.runs, values, strict=True))
+            types = {"A": _loaded_from(a), "B": _loaded_from(b)}
+            for name, dtype in types.items():
+                if dtype and not all(types.values()):
+                    return describe("weights", a, b, 0, f"{name} loads them from {dtype}")
+    return None
+
+
+def _loaded_from(end: End) -> str:
+    """The half type of what is copied into a wider parameter, if that is what its operator does."""
+    run = end.run
+    is_parameter = run.category(run.values.block[end.value]) == "parameter"
+    if not is_parameter or run.name(end.op) != "aten::copy_":
+        return ""
+    dtypes = (run.trace.layouts[each].dtype for each in run.reads.layout[run.reads_of(end.op)])
+    is_wide = run.layout(end.value).dtype not in _NARROW
+    return next((dtype for dtype in dtypes if is_wide and dtype in _NARROW), "")
+
+
 def _lost_precision(pairs: Pairs, flow: Flow, judged: slice) -> Divergence | None:
     """Rounding that one operator makes so large that the rest of the forward pass is wrong."""
     b, difference = pairs.b, pairs.difference
@@ -126,6 +163,29 @@ def _lost_precision(pairs: Pairs, flow: Flow, judged: slice) -> Divergence | Non
                 return Explanation(pairs, flow, pair, tolerance).divergence()
             return _blame_rounding(pairs, pair, tolerance)
     return None
+
+
+def _stuck_total(pairs: Pairs, judged: slice) -> Divergence | None:
+    """A running sum in a half type that is far off, and too coarse to take its next term."""
+    a, b = pairs.runs
+    is_ruined = pairs.same_code & np.isfinite(pairs.difference) & (pairs.difference > _RUINED)
+    is_ruined &= a.spacing[pairs.in_a] != b.spacing[pairs.in_b]
+    for pair in (judged.start + np.flatnonzero(is_ruined[judged]))[:_MOST_CANDIDATES].tolist():
+        ends = End(a, int(pairs.in_a[pair])), End(b, int(pairs.in_b[pair]))
+        for name, own, other in zip("AB", ends, ends[::-1], strict=True):
+            dtype = own.run.layout(own.value).dtype
+            if dtype in _NARROW and _repeats_itself(pairs, own) > _repeats_itself(pairs, other):
+                detail = f"{name}'s total in {dtype} is too coarse to take another term"
+                return describe("operator", *ends, 0, detail)
+    return None
+
+
+def _repeats_itself(pairs: Pairs, end: End) -> bool:
+    """Whether it equals an input that the same code wrote."""
+    run, code = end.run, pairs.code(end.run)
+    inputs = run.read_value[run.reads_of(end.op)]
+    earlier = inputs[(inputs >= 0) & (code[inputs] == code[end.value])]
+    return bool((run.values.hash[earlier] == run.values.hash[end.value]).any())
 
 
 def _blame_rounding(pairs: Pairs, pair: int, tolerance: float) -> Divergence:
