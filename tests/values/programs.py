@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -526,6 +527,26 @@ def clipped_before_unscaling(b):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # clipped_before_unscaling
         scaler.step(optimizer)
         scaler.update()
+
+
+@torch.no_grad()
+def loaded_by_threads(b):
+    """They finish in another order, and a weight is cast again where it is used."""
+    arrays = np.random.default_rng(0).normal(size=(6, 16, 16)).astype(np.float16)
+    with ThreadPoolExecutor(1) as pool:
+        order = [3, 5, 0, 4, 2, 1] if b else range(6)
+        loads = {n: pool.submit(lambda n: torch.from_numpy(arrays[n]).float(), n) for n in order}
+    x = batch(0)[0]
+    for n in range(6):
+        weight = loads[n].result()
+        x = (x @ (weight.double().float() if b else weight)).tanh()
+    x.sum().item()
+
+
+def lowest_of_each_type(b):
+    scores = batch(0)[0].to(torch.bfloat16 if b else torch.float32)
+    mask = torch.zeros_like(scores).masked_fill(scores > 100, torch.finfo(scores.dtype).min)
+    (scores + mask).softmax(1).float().std().item()
 
 
 def frozen_layer(b):

@@ -54,12 +54,12 @@ DIVERGENT = {
 IDENTICAL = [
     *("equal", "extra_evaluation", "reordered", "overwritten_initialisation", "uninitialised"),
     *("reloads_half_way", "resumed", "resumed_with_a_total", "unused_loader_seed"),
-    "nearest_by_another_distance",
+    *("nearest_by_another_distance", "loaded_by_threads"),
 ]
 ROUNDED = [
     *("fused_attention", "autocast", "through_bfloat16", "double_precision", "threads"),
     *("micro_batches", "merged_adapter", "other_mask_value", "channels_last", "scaled_loss"),
-    "bias_before_batch_norm",
+    *("bias_before_batch_norm", "lowest_of_each_type"),
 ]
 
 
@@ -103,6 +103,7 @@ def test_rounding_is_named_only_when_asked_for(diff, name, sides):
 def test_the_terminal_leads_with_the_verdict(diff):
     assert "The values are the same" in diff("equal", "--fail-on", "divergence")
     assert "only by rounding" in diff("fused_attention")
+    assert "have other sizes in A and B" in diff("micro_batches")
     assert "are 3 later" in diff("resumed")
     shown = diff("late_schedule")
     assert "diverge in step 3: an argument differs" in shown

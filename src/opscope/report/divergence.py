@@ -36,6 +36,11 @@ def headline(found: Divergence | None, values: ValueComparison) -> str:
         return "No values could be compared: the two runs have no step in common."
     if not values.differing:
         return f"The values are the same: all {values.compared:,} that were compared, bit for bit."
+    if values.other_sizes:
+        return (
+            f"The results agree, to within rounding. On the way, {values.other_sizes:,} of"
+            f" {values.compared:,} values have other sizes in A and B, and could not be compared."
+        )
     return (
         f"The values differ only by rounding, in {values.differing:,} of {values.compared:,}."
         " --exact names the first."

@@ -8,6 +8,7 @@ import numpy as np
 
 from opscope.analysis.diff.align import align
 from opscope.analysis.divergence.run import Run
+from opscope.trace.lookup import at_rows, backward_sites
 from opscope.trace.sites import Site
 from opscope.trace.table import Column, Pool
 
@@ -39,6 +40,7 @@ class Alignment:
         shared = np.intersect1d(self._steps[0][self._rest[0]], self._steps[1][self._rest[1]])
         self._shared_steps = shared if self.has_steps else shared[:0]
 
+        self._pair_work_of_threads()
         self._pair([self._keys(run, "module") for run in (a, b)], self._rest)
         self._pair(self.codes, self._rest)
         sizes = [self._keys(run, "size") for run in (a, b)]
@@ -83,7 +85,19 @@ class Alignment:
             cuts.append(np.sort(np.concatenate([ends, carried, landmarks])))
         in_a, in_b, looked_into_all = align(sequences[0], sequences[1], cuts[0], cuts[1])
         self.thorough &= looked_into_all
-        self._found.append(found := [rows[0][in_a], rows[1][in_b]])
+        self._add([rows[0][in_a], rows[1][in_b]])
+
+    def _pair_work_of_threads(self) -> None:
+        """By what it reads, since threads that load weights or data finish in any order."""
+        rows, keys = [], []
+        for run, rest, codes in zip(self._runs, self._rest, self.codes, strict=True):
+            rows.append(own := rest[_on_other_threads(run, rest)])
+            keys.append(_numbered(codes[own] * 1_000_003 + _first_input(run, own)))
+        _, in_a, in_b = np.intersect1d(keys[0], keys[1], return_indices=True)
+        self._add([rows[0][in_a], rows[1][in_b]])
+
+    def _add(self, found: list[Column]) -> None:
+        self._found.append(found)
         self._rest = [rest[~np.isin(rest, found[n])] for n, rest in enumerate(self._rest)]
 
     def _pair_the_last(self) -> None:
@@ -95,6 +109,33 @@ class Alignment:
         same_step = self._steps[0][lasts[0]] == self._steps[1][lasts[1]] or not self.has_steps
         if same_step and a.elements[lasts[0]] == b.elements[lasts[1]]:
             self._found.append(lasts)
+
+
+def _on_other_threads(run: Run, rows: Column) -> Column:
+    """A mask: not in backward, nor on the thread that makes the last of the other values."""
+    ops = run.values.op[rows]
+    is_forward, threads = (
+        ~backward_sites(run.trace)[run.trace.ops.site[ops]],
+        run.trace.ops.thread[ops],
+    )
+    return is_forward & ~np.isin(threads, threads[is_forward][-1:])
+
+
+def _first_input(run: Run, rows: Column) -> Column:
+    """The hash of the first value that each one's operator reads, or else its own."""
+    ops = run.values.op[rows]
+    reads = np.searchsorted(run.reads.op, ops)
+    reads = np.where(np.append(run.reads.op, -1)[reads] == ops, reads, -1)
+    values = at_rows(run.read_value, reads, -1)
+    return run.values.hash[np.where(values >= 0, values, rows)]
+
+
+def _numbered(keys: Column) -> Column:
+    """Makes equal keys distinct, by how many came before each."""
+    order = np.argsort(keys, kind="stable")
+    nth = np.empty(len(keys), np.int64)
+    nth[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return keys * 1_000_003 + nth
 
 
 def _landmark(name: str) -> int:

@@ -154,7 +154,8 @@ class Explanation:
         shapes = {run.trace.layouts[run.reads.layout[read]].shape for run, read in sides}
         dtypes = {end.run.layout(end.value).dtype for end in ends}
         sizes = [end.run.elements[end.value] for end in ends]
-        if not any(is_entry) and len(shapes) == len(dtypes) == 1 and sizes[0] != sizes[1]:
+        is_whole = not any(is_entry) and not any(run.is_written_in_parts(x) for run, x in sides)
+        if is_whole and len(shapes) == len(dtypes) == 1 and sizes[0] != sizes[1]:
             # One run takes a part of a fused result, of which only the whole has a fingerprint.
             larger = int(sizes[1] > sizes[0])
             ends[larger] = self._own_views(reads)[larger]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from functools import cached_property, partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from opscope.trace.lookup import backward_sites
 from opscope.trace.table import Column
 
 _SAME_NUMBER = 1e-6
+_LARGEST = {"float16": 65504.0, "bfloat16": 3.3895314e38, "float32": 3.4028235e38}
 _ESTIMATE_ERROR = 3  # the factor by which two estimates of one difference may differ
 
 
@@ -153,12 +155,18 @@ class Pairs:
     def changed_arguments(self, pair: int) -> list[str]:
         """One that the program computed from its values may differ by their rounding."""
         in_a, in_b = self.a.arguments(self.op_a[pair]), self.b.arguments(self.op_b[pair])
+        layouts = self.a.layout(self.in_a[pair]), self.b.layout(self.in_b[pair])
+        limits = [_LARGEST.get(layout.dtype, sys.float_info.max) for layout in layouts]
         changed = []
         for name in in_a | in_b:
             first, second = in_a.get(name), in_b.get(name)
             if first and second and first[0] == second[0]:
                 continue
             if first and second and first[1] and second[1]:
+                # A mask is filled with the lowest number of its own type.
+                shares = first[1] / limits[0], second[1] / limits[1]
+                if abs(shares[0]) > 0.1 and math.isclose(*shares, rel_tol=_SAME_NUMBER):
+                    continue
                 typed_in = all(
                     math.isclose(float(f"{x:.3g}"), x, rel_tol=2e-7) for x in (first[1], second[1])
                 )

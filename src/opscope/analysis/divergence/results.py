@@ -60,6 +60,7 @@ class ValueComparison(Struct, kw_only=True):
     differing: int  # in any bit
     only_a: int
     only_b: int
+    other_sizes: int = 0  # of those that differ, as with a key-value cache in one run
     step_offset: int = 0  # B's step N is A's step N plus this, as when B was resumed
     by_step: list[Level] = []  # by B's numbers, merged if there are many
     by_module: list[Level] = []  # in the first step that differs, in order of the forward pass

@@ -10,11 +10,13 @@ from __future__ import annotations
 import numpy as np
 
 from opscope.analysis.divergence.causes import End, Explanation, describe
+from opscope.analysis.divergence.distances import ordered_differences
 from opscope.analysis.divergence.flow import Flow
 from opscope.analysis.divergence.pairs import Pairs
 from opscope.analysis.divergence.parts import divergence_of_parts
 from opscope.analysis.divergence.results import Divergence
 from opscope.analysis.divergence.run import FLOAT32_ROUNDING
+from opscope.analysis.divergence.views import describe_view
 from opscope.log.codes import Role
 from opscope.trace.lookup import backward_sites
 
@@ -70,12 +72,27 @@ def _exceeds_rounding(pairs: Pairs, pair: int, tolerance: float) -> bool:
         return False  # its arguments differ by rounding alone
     if changed:
         return True
+    if _only_amplifies_casts(pairs, pair, tolerance):
+        return False
     if any(_is_made_of_rounding(pairs, *reads) for reads in pairs.foreign_reads(pair)):
         return False
     # What is zero but for rounding differs by any amount.
     sides = (pairs.a, pairs.in_a[pair]), (pairs.b, pairs.in_b[pair])
     is_zero = any(run.has_cancelled(value) for run, value in sides)
     return not (is_zero and all(run.has_cancelled(value, nearly=True) for run, value in sides))
+
+
+def _only_amplifies_casts(pairs: Pairs, pair: int, tolerance: float) -> bool:
+    """Whether the same code reads inputs that differ only by a half type's rounding."""
+    (a, b), reads = pairs.runs, pairs.foreign_reads(pair)
+    if not (reads and pairs.same_code[pair] and pairs.rounding[pair] > FLOAT32_ROUNDING):
+        return False
+    return all(
+        min(values := (a.read_value[read_a], b.read_value[read_b])) >= 0
+        and describe_view(a, read_a) == describe_view(b, read_b)
+        and ordered_differences(a, values[0], b, values[1]) <= min(tolerance, pairs.rounding[pair])
+        for read_a, read_b in reads
+    )
 
 
 def _is_made_of_rounding(pairs: Pairs, read_a: int, read_b: int) -> bool:

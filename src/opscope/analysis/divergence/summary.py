@@ -32,7 +32,9 @@ class Tally:
         total.only_b += self._count_unpaired(1, b, pairs.in_b, rows.stop)
         total.compared += rows.stop - rows.start
         total.differing += int((pairs.differs & ~pairs.reads_unwritten)[rows].sum())
-        difference = (np.minimum(pairs.difference, 1) * ~pairs.reads_unwritten)[rows]
+        same_size = pairs.a.elements[pairs.in_a] == b.elements[pairs.in_b]
+        total.other_sizes += int((~same_size)[rows].sum())
+        difference = (np.minimum(pairs.difference, 1) * (same_size & ~pairs.reads_unwritten))[rows]
         steps = b.trace.steps.number[b.trace.steps.process == b.process]
         # What follows the last step is plotted with it.
         step = np.minimum(b.step[pairs.in_b[rows]], steps.max(initial=0))
