@@ -549,6 +549,16 @@ def lowest_of_each_type(b):
     (scores + mask).softmax(1).float().std().item()
 
 
+@torch.no_grad()
+def bias_in_each_shard(b):
+    torch.manual_seed(0)
+    up, down, x = nn.Linear(16, 32), nn.Linear(32, 16), batch(0)[0]
+    if b:
+        shards = zip(up.weight.chunk(2), up.bias.chunk(2), down.weight.chunk(2, 1), strict=True)
+        y = [F.linear(F.linear(x, w, c).relu(), v, down.bias) for w, c, v in shards]
+    (x + (y[0] + y[1] if b else down(up(x).relu()))).sum().item()  # bias_in_each_shard
+
+
 def frozen_layer(b):
     model = network()
     train(model, torch.optim.Adam((model[3] if b else model).parameters()))

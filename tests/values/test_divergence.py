@@ -49,6 +49,7 @@ DIVERGENT = {
     "half_checkpoint": ("loaded", "weights", 3),
     "narrow_total": ("narrow_total", "operator", ANY),
     "clipped_before_unscaling": ("clipped_before_unscaling", "operator", 0),
+    "bias_in_each_shard": ("bias_in_each_shard", "operator", None),
     "frozen_layer": ("update", "operator", 0),
 }
 IDENTICAL = [

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope.analysis.divergence.distances import (
+    ALIKE,
     differences,
     ordered_differences,
     unordered_differences,
@@ -23,7 +24,6 @@ from opscope.trace.sites import Site
 
 _MOVES = ("aten::copy_", "aten::to", "aten::_to_copy", "aten::clone", "aten::contiguous")
 _RESHAPES = ("aten::reshape", "aten::flatten", "aten::contiguous", "aten::clone")
-_ALIKE = 0.5  # two unrelated tensors differ by 1 or more
 _NEAR = 4096  # values
 _WEIGHTS = {"parameter", "buffer", "optimizer_state"}
 
@@ -196,7 +196,7 @@ class Explanation:
         apart = differences(a, in_a[:, None], b, in_b[None, :])
         apart[a.elements[in_a] == 1] = np.inf  # single numbers are close by chance
         for row, column in enumerate(apart.argmin(axis=1).tolist()):
-            if apart[row, column] < _ALIKE and apart[:, column].argmin() == row:
+            if apart[row, column] < ALIKE and apart[:, column].argmin() == row:
                 return [End(a, int(in_a[row])), End(b, int(in_b[column]))]
         return [End(end.run, _source(end.run, end.value, _RESHAPES)) for end in ends]
 
@@ -269,7 +269,7 @@ class Explanation:
         for _, read_a, read_b in self._inputs() if self._is_same_op else ():
             in_a, in_b = int(a.read_value[read_a]), int(b.read_value[read_b])
             is_same = unordered_differences(a, in_a, b, in_b) <= self._tolerance
-            if is_same and ordered_differences(a, in_a, b, in_b) > _ALIKE:
+            if is_same and ordered_differences(a, in_a, b, in_b) > ALIKE:
                 ends = [self._at_reordering(0, read_a), self._at_reordering(1, read_b)]
                 return self._found("operator", "the same numbers are put in another order", ends)
         return None

@@ -7,6 +7,7 @@ import numpy as np
 from opscope.analysis.divergence.run import Run
 from opscope.trace.table import Column
 
+ALIKE = 0.5  # two unrelated tensors differ by 1 or more
 _SAME_STATISTICS = 2e-6  # of the norm
 
 
