@@ -531,15 +531,13 @@ def clipped_before_unscaling(b):
 
 @torch.no_grad()
 def loaded_by_threads(b):
-    """They finish in another order, and a weight is cast again where it is used."""
     arrays = np.random.default_rng(0).normal(size=(6, 16, 16)).astype(np.float16)
     with ThreadPoolExecutor(1) as pool:
         order = [3, 5, 0, 4, 2, 1] if b else range(6)
         loads = {n: pool.submit(lambda n: torch.from_numpy(arrays[n]).float(), n) for n in order}
     x = batch(0)[0]
     for n in range(6):
-        weight = loads[n].result()
-        x = (x @ (weight.double().float() if b else weight)).tanh()
+        x = (x @ loads[n].result()).tanh()
     x.sum().item()
 
 

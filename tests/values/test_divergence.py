@@ -101,6 +101,10 @@ def test_rounding_is_named_only_when_asked_for(diff, name, sides):
     assert diff(name, "--json", "--exact", sides=sides)["divergence"]
 
 
+def test_the_order_in_which_threads_load_does_not_matter(diff):
+    assert diff("loaded_by_threads", "--json")["values"]["differing"] == 0
+
+
 def test_the_terminal_leads_with_the_verdict(diff):
     assert "The values are the same" in diff("equal", "--fail-on", "divergence")
     assert "only by rounding" in diff("fused_attention")
