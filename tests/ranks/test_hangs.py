@@ -90,18 +90,36 @@ PROGRAM = """
         time.sleep(600 * (rank == 0))
         dist.broadcast(torch.ones(1), 0)
 
+    def polls_by_send(rank):
+        for _ in range(2):
+            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+            time.sleep(600 * (rank == 0))
+
+    def never_sends(rank):
+        dist.barrier()
+        time.sleep(600 * (rank == 0))  # before its first message
+        dist.broadcast(torch.ones(1), 0)
+
+    def unseen(rank):
+        time.sleep(600 * (rank == 0))
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+
     def starves(rank):
         torch.ones(1, requires_grad=True).exp().backward()
         serves(rank)
 
-    waits = (evaluates, saves, serves, polls, starves)
-    for job in (absent, mismatch, subgroup, receive, timeout, slow, raises, exchange, *waits):
+    waits = (evaluates, saves, serves, polls, polls_by_send, starves)
+    listed = (absent, mismatch, subgroup, receive, timeout, slow, raises, exchange, *waits)
+    runs = [(job.__name__, job, "2000") for job in listed]
+    # Without torch's flight recorder, as is the default in torch 2.8.
+    runs += [(f"{job.__name__}-off", job, "0") for job in (subgroup, polls, never_sends, unseen)]
+    for name, job, os.environ["TORCH_FR_BUFFER_SIZE"] in runs:
         size = 3 if job in (mismatch, subgroup) else 2
         for rank in range(size):
             if not os.fork():
                 try:
-                    with opscope.record(job.__name__, job="test"):
-                        store = f"file://{os.getcwd()}/{job.__name__}.store"
+                    with opscope.record(name, job="test"):
+                        store = f"file://{os.getcwd()}/{name}.store"
                         dist.init_process_group("gloo", store, rank=rank, world_size=size)
                         job(rank)
                 finally:
@@ -184,9 +202,10 @@ def test_the_first_collective_that_differs_is_named(jobs):
     assert "collective 2 of group 0 is all_reduce of float32[3] on ranks 0-1" in hang["message"]
 
 
-def test_a_rank_outside_the_group_is_not_awaited(jobs):
+@pytest.mark.parametrize("name", ["subgroup", "subgroup-off"])
+def test_a_rank_outside_the_group_is_not_awaited(jobs, name):
     waits = line("group=pair")
-    hang = jobs.hang("subgroup", {"rank 1: elsewhere": waits + 1, "rank 0: in all_reduce": waits})
+    hang = jobs.hang(name, {"rank 1: elsewhere": waits + 1, "rank 0: in all_reduce": waits})
     assert hang["ranks"] == [0, 1]
 
 
@@ -220,6 +239,8 @@ def test_waits_that_end_are_no_hang(jobs):
         ("saves", "saving"),
         ("serves", "nothing to send"),
         ("polls", "nothing to send"),
+        ("polls-off", "nothing to send"),
+        ("polls_by_send", "nothing to send"),
     ],
 )
 def test_a_wait_that_the_program_intends_is_only_mentioned(jobs, name, why):
@@ -232,6 +253,16 @@ def test_a_wait_that_the_program_intends_is_only_mentioned(jobs, name, why):
 def test_a_training_job_is_no_idle_server(jobs):
     waits = line("Queue().get")
     jobs.hang("starves", {"rank 0: elsewhere": waits, "rank 1: in broadcast": waits + 1})
+
+
+def test_a_first_message_that_never_comes_is_a_hang_without_the_flight_recorder(jobs):
+    waits = line("before its first message")
+    jobs.hang("never_sends-off", {"rank 0: elsewhere": waits, "rank 1: in broadcast": waits + 1})
+
+
+def test_a_wait_that_only_the_flight_recorder_shows_is_not_called_clean(jobs):
+    report = jobs.report("unseen-off", lambda report: "hang" in report["not_analysed"])
+    assert "TORCH_FR_BUFFER_SIZE" in report["not_analysed"]["hang"] and serious(report) == []
 
 
 def test_the_hang_comes_first_after_a_kill(jobs):

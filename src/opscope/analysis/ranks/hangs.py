@@ -33,6 +33,12 @@ def blind_spots(positions: Mapping[int, Position]) -> dict[str, str]:
     )
     if in_doubt and not any(each.is_watched for each in ranks):
         return {"hang": "the ranks' collectives were not followed"}
+    stalls = [stall for each in ranks if (stall := _last_stall(each, timed_out=True))]
+    if in_doubt and stalls and not any(stall.is_listed or stall.is_waiting for stall in stalls):
+        return {
+            "hang": "torch's flight recorder lists no collective, so a wait such as DDP's in"
+            " backward cannot be seen: set TORCH_FR_BUFFER_SIZE=2000"
+        }
     return {}
 
 
@@ -112,9 +118,10 @@ def _awaited(positions: Mapping[int, Position], waiting: Mapping[int, Stall]) ->
     awaited: set[int] = set()
     for stall in waiting.values():
         pending = pending_collective(stall)
-        if not pending or pending.group not in stall.members:
+        group = pending.group if pending else stall.group
+        if group not in stall.members:
             return set(positions)
-        awaited.update(stall.members[pending.group])
+        awaited.update(stall.members[group])
     return awaited & positions.keys()
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from opscope.analysis.ranks.deaths import Death
 from opscope.analysis.results import Place, place
 from opscope.log.notes.collectives import Collective, Stall, WatchingCollectives
@@ -11,6 +13,8 @@ from opscope.trace.lookup import runs_backward
 from opscope.trace.model import Trace
 from opscope.trace.notes import notes_of
 from opscope.trace.sites import Frame, user_frame
+
+_C10D = "c10d::"
 
 
 @dataclass
@@ -24,6 +28,7 @@ class Position:
     last_ns: int  # of its latest operator or allocation
     last_place: Place | None
     death: Death | None
+    calls: dict[str, int] | None  # of each operator of c10d, as "broadcast"; None if not recorded
 
 
 def position_of(trace: Trace, death: Death | None) -> Position:
@@ -43,7 +48,17 @@ def position_of(trace: Trace, death: Death | None) -> Position:
         last_ns=int(last_ns),
         last_place=place(trace.sites[last_site].location),
         death=death,
+        calls=_c10d_calls(trace) if "operators" in trace.features else None,
     )
+
+
+def _c10d_calls(trace: Trace) -> dict[str, int]:
+    counts = np.bincount(trace.ops.name[trace.ops.process == 0])
+    return {
+        name.removeprefix(_C10D).strip("_"): int(counts[number])
+        for number in np.flatnonzero(counts)
+        if (name := trace.strings[number]).startswith(_C10D)
+    }
 
 
 def frames_of(stall: Stall) -> tuple[Frame, ...]:

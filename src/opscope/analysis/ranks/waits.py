@@ -10,6 +10,7 @@ from opscope.analysis.ranks.positions import (
     Position,
     awaited_kind,
     frames_of,
+    pending_collective,
     place_of,
 )
 from opscope.common.paths import Owner, file_name, owner
@@ -56,8 +57,17 @@ def _is_idle_server(
     in_python = takewhile(lambda frame: owner(frame.file) == Owner.RUNTIME, frames_of(sender))
     if any(file_name(frame.file) in _LISTENING for frame in in_python):
         return True
-    return all(
-        stall.longest_wait_ns
-        or any(each.finished and each.kind == awaited_kind(stall) for each in stall.collectives)
-        for stall in waiting.values()
-    )
+    return all(_may_have_had_a_message(positions[rank], stall) for rank, stall in waiting.items())
+
+
+def _may_have_had_a_message(position: Position, stall: Stall) -> bool:
+    kind = awaited_kind(stall)
+    if stall.longest_wait_ns:
+        return True
+    if pending_collective(stall):
+        return any(each.finished and each.kind == kind for each in stall.collectives)
+    if position.calls is None:
+        return True
+    # The flight recorder does not list it, but the log has its operators, the awaited one included.
+    way = next(way for way in _ONE_WAY if kind.startswith(way))
+    return sum(count for name, count in position.calls.items() if name.startswith(way)) > 1

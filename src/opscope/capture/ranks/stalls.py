@@ -83,11 +83,12 @@ class _Watcher:
                 stall.end_ns, stall.stack = now, stack
                 self._write(stall)
         elif now - self._since_ns >= _STALL_NS:
-            collectives = _latest_collectives()
-            members = _members({each.group for each in collectives})
+            collectives, group = _latest_collectives(), _given_group()
+            members = _members({group, *(each.group for each in collectives)})
             self._stall = Stall(
                 self._since_ns, now, stack, call, collectives, members, self._longest_wait_ns
             )
+            self._stall.group, self._stall.is_listed = group, any(counters)
             self._write(self._stall)
 
     def _write(self, stall: Stall) -> None:
@@ -106,8 +107,7 @@ def _position() -> tuple[list[tuple[str, int, str]], str, bool]:
 
     With the function of torch.distributed that was called, and whether that call is seen first now.
     """
-    frames = sys._current_frames()
-    del frames[_thread.get_ident()]  # or this frame would be in a cycle, and keep the others alive
+    frames = _other_threads()
     inside = next(filter(_is_in_c10d, frames.values()), None)
     frame = inside or frames.get(threading.main_thread().ident or 0)
     call, is_new, stack = "", False, []
@@ -120,6 +120,20 @@ def _position() -> tuple[list[tuple[str, int, str]], str, bool]:
         # flag, which only a debugger reads, marks it as seen.
         is_new, inside.f_trace_lines = inside.f_trace_lines, False
     return stack[:_MOST_FRAMES], call, is_new
+
+
+def _given_group() -> str:
+    """The flight recorder may be off, and lists none of gloo's sends and receives."""
+    inside = next(filter(_is_in_c10d, _other_threads().values()), None)
+    group = inside.f_locals.get("group") if inside else None
+    world: Any = dist.distributed_c10d._world
+    return world.pg_names.get(group, "") if isinstance(group, dist.ProcessGroup) else ""
+
+
+def _other_threads() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    del frames[_thread.get_ident()]  # or this frame would be in a cycle, and keep the others alive
+    return frames
 
 
 def _is_in_c10d(frame: FrameType) -> bool:

@@ -40,6 +40,8 @@ class Stall:
     members: dict[str, list[int]]  # of the groups among those that do not have every rank
     longest_wait_ns: int  # of its earlier stalls, in a collective
     is_over: bool = False  # it moved on, or what it waited for failed
+    group: str = ""  # the name of the group that `call` was given, if any
+    is_listed: bool = True  # torch's flight recorder has had a collective, and so is on
 
     @property
     def is_waiting(self) -> bool:
