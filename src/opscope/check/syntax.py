@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
+import dis
 import inspect
 import linecache
+import warnings
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from opscope.capture.hooks.stack import Line
@@ -45,12 +48,74 @@ def filling_loop(write: Line, allocation: Line | None) -> Line | None:
 
 
 def running_calls(file: File, frame: FrameType) -> list[ast.Call]:
-    """Before Python 3.11, all those on the line."""
+    """The call in progress, if any. Where that cannot be told, all those on the line."""
     calls = file.at(frame.f_lineno or 0, ast.Call)
     if where := getattr(inspect.getframeinfo(frame, 0), "positions", None):
         end = where.end_lineno, where.end_col_offset
         return [call for call in calls if (call.end_lineno, call.end_col_offset) == end]
-    return calls
+    if (nodes := _instruction_nodes(file, frame.f_code)) is None:
+        return calls
+    return [call for call in calls if call is nodes.get(frame.f_lasti)]
+
+
+@lru_cache(maxsize=256)
+def _instruction_nodes(file: File, code: CodeType) -> dict[int, ast.AST] | None:
+    """Python 3.10 has no columns. So the file is compiled again, with a line for each call.
+
+    That can change the NOPs and jumps, but the calls stay in their order. None if they do not
+    match, as when the source has been edited or rewritten.
+    """
+    wanted, (module, calls) = _call_instructions(code), _numbered_calls(file)
+    codes = _code_objects(module) if module else ()
+    twins = [each for each in codes if _identity(each) == _identity(code)]
+    if len(twins) != 1 or len(found := _call_instructions(twins[0])) != len(wanted):
+        return None
+    pairs = zip(wanted, found.values(), strict=True)
+    return {offset: calls[line] for offset, line in pairs if line in calls}
+
+
+def _identity(code: CodeType) -> tuple[Any, ...]:
+    return code.co_name, code.co_firstlineno, code.co_names
+
+
+@lru_cache(maxsize=16)
+def _numbered_calls(file: File) -> tuple[CodeType | None, dict[int, ast.AST]]:
+    """The file's code with each call on a line past its end, and the calls by those lines."""
+    calls: dict[int, ast.AST] = {}
+    if not file.nodes:
+        return None, calls
+    past_end = max(getattr(node, "end_lineno", 0) for node in file.nodes) + 1
+    # These give a function its first line, by which it is known.
+    decorators = {each for node in file.nodes for each in getattr(node, "decorator_list", ())}
+    try:
+        tree: Any = copy.deepcopy(file.nodes[0])
+        for line, (node, twin) in enumerate(zip(file.nodes, ast.walk(tree), strict=True), past_end):
+            if isinstance(twin, ast.Call) and node not in decorators:
+                calls[line] = node
+                # A method's call has the line on which its name ends.
+                twin.lineno = twin.end_lineno = twin.func.end_lineno = line
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return compile(tree, "<numbered>", "exec", dont_inherit=True), calls
+    except (SyntaxError, ValueError, RecursionError):
+        return None, calls
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_objects(constant)
+
+
+def _call_instructions(code: CodeType) -> dict[int, int]:
+    """The line of each, by its offset."""
+    found, line = {}, 0
+    for instruction in dis.get_instructions(code):
+        line = instruction.starts_line or line
+        if instruction.opname.startswith("CALL_"):
+            found[instruction.offset] = line
+    return found
 
 
 def resolve(node: ast.AST, frame: FrameType) -> Any:
