@@ -12,6 +12,8 @@ import torch
 _RAW = "_raw_saved_"
 _SHOWS_DATA = hasattr(torch._C._autograd.SavedTensor, "data")  # torch 2.10 does not
 _HOOKS_OFFSET = 56  # of `hooks_` in C++'s SavedVariable, in the releases that do not
+_PYTHON_HOOKS = b"N5torch8autograd20PySavedVariableHooksE"
+_WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 class SavedField(NamedTuple):
@@ -25,14 +27,14 @@ class SavedField(NamedTuple):
         """None stands for a tensor that backward has freed, or that was never given.
 
         So it does for one that a hook has packed, unless `packed` asks for what the hook made.
-        Where torch does not show that, True stands for it.
+        If the hook is written in C++, True may stand for that.
         """
         try:
             entries = _listed(self.raw.__get__(node))
             if _SHOWS_DATA:
                 return [e.data if e and (packed or not e.unpack_hook) else None for e in entries]
-            if any(map(_has_hooks, filter(None, entries))):
-                return [packed or None]
+            if hooks := list(filter(None, map(_hooks_address, filter(None, entries)))):
+                return [_python_hooks(each).data if packed else None for each in hooks]
             return _listed(self.unpacked.__get__(node))
         except RuntimeError as error:  # it is also raised for a tensor that was written since
             return [None] if "freed" in str(error) else []
@@ -58,20 +60,46 @@ def saved_fields(cls: type) -> tuple[SavedField, ...]:
 
 
 def unpack_hooks(node: Any) -> list[Any]:
-    """Those of the tensors that a hook has packed, where torch shows them."""
+    """Those of the tensors that a hook has packed."""
     hooks = []
-    for field in saved_fields(node_class(node)) if _SHOWS_DATA else ():
+    for field in saved_fields(node_class(node)):
         with contextlib.suppress(RuntimeError):  # backward has freed them
             entries = filter(None, _listed(field.raw.__get__(node)))
-            hooks += [entry.unpack_hook for entry in entries if entry.unpack_hook is not None]
+            hooks += [hook for hook in map(_unpack_hook, entries) if hook is not None]
     return hooks
+
+
+def _unpack_hook(saved: Any) -> Any:
+    if _SHOWS_DATA:
+        return saved.unpack_hook
+    return _python_hooks(address).unpack if (address := _hooks_address(saved)) else None
 
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if type(value) is tuple else [value]
 
 
-def _has_hooks(saved: Any) -> bool:
+def _hooks_address(saved: Any) -> int:
     """pybind11 keeps the address of the C++ object right after the header of the Python one."""
-    variable = ctypes.c_size_t.from_address(id(saved) + object.__basicsize__).value
-    return bool(ctypes.c_size_t.from_address(variable + _HOOKS_OFFSET).value)
+    return _word(_word(id(saved) + object.__basicsize__) + _HOOKS_OFFSET)
+
+
+class _Hooks(NamedTuple):
+    unpack: Any
+    data: Any  # what the pack hook returned
+
+
+def _python_hooks(address: int) -> _Hooks:
+    """C++'s PySavedVariableHooks is a pointer to its virtual table, the two hooks and the data.
+
+    An extension may have a class of its own, so the name in that table's type_info is checked.
+    """
+    type_info = _word(_word(address) - _WORD)
+    is_python = type_info and ctypes.string_at(_word(type_info + _WORD)) == _PYTHON_HOOKS
+    if not is_python or not _word(address + 3 * _WORD):  # the pack hook has yet to return
+        return _Hooks(None, True)
+    return _Hooks(*(ctypes.py_object.from_address(address + n * _WORD).value for n in (2, 3)))
+
+
+def _word(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
