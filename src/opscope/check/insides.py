@@ -26,7 +26,7 @@ class Inside:
 
     def arm(self, test: Test) -> Wire:
         """A wire that lasts until the operator ends."""
-        wire = self._tripwires.arm(test) if self._runs_python else Wire(test, set())
+        wire = self._tripwires.arm(test) if self._runs_python else Wire({})
         self._wires.append(wire)
         return wire
 

@@ -17,7 +17,11 @@ T = TypeVar("T")
 
 
 class StorageMap(Generic[T]):
-    """`values` is keyed by `Operand.storage`. An entry goes before its key can be reused."""
+    """`values` is keyed by `Operand.storage`. An entry goes before its key can be reused.
+
+    A value must not hold a Region of its own storage. In torch 2.8 that keeps the storage's Python
+    object, whose end is what removes the entry.
+    """
 
     def __init__(self) -> None:
         self.values: dict[int, T] = {}

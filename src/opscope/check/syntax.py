@@ -59,7 +59,7 @@ def running_calls(file: File, frame: FrameType) -> list[ast.Call]:
 
 
 @lru_cache(maxsize=256)
-def _instruction_nodes(file: File, code: CodeType) -> dict[int, ast.AST] | None:
+def _instruction_nodes(file: File, code: CodeType) -> dict[int, ast.Call] | None:
     """Python 3.10 has no columns. So the file is compiled again, with a line for each call.
 
     That can change the NOPs and jumps, but the calls stay in their order. None if they do not
@@ -79,9 +79,9 @@ def _identity(code: CodeType) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=16)
-def _numbered_calls(file: File) -> tuple[CodeType | None, dict[int, ast.AST]]:
+def _numbered_calls(file: File) -> tuple[CodeType | None, dict[int, ast.Call]]:
     """The file's code with each call on a line past its end, and the calls by those lines."""
-    calls: dict[int, ast.AST] = {}
+    calls: dict[int, ast.Call] = {}
     if not file.nodes:
         return None, calls
     past_end = max(getattr(node, "end_lineno", 0) for node in file.nodes) + 1
@@ -89,8 +89,9 @@ def _numbered_calls(file: File) -> tuple[CodeType | None, dict[int, ast.AST]]:
     decorators = {each for node in file.nodes for each in getattr(node, "decorator_list", ())}
     try:
         tree: Any = copy.deepcopy(file.nodes[0])
-        for line, (node, twin) in enumerate(zip(file.nodes, ast.walk(tree), strict=True), past_end):
-            if isinstance(twin, ast.Call) and node not in decorators:
+        twins: Iterator[Any] = ast.walk(tree)
+        for line, (node, twin) in enumerate(zip(file.nodes, twins, strict=True), past_end):
+            if isinstance(node, ast.Call) and node not in decorators:
                 calls[line] = node
                 # A method's call has the line on which its name ends.
                 twin.lineno = twin.end_lineno = twin.func.end_lineno = line

@@ -23,8 +23,8 @@ Test = Callable[[], bool | None]  # True trips the wire, and None takes it away
 
 
 class Wire:
-    def __init__(self, test: Test, armed: set[Wire]) -> None:
-        self.test, self._armed = test, armed
+    def __init__(self, armed: dict[Wire, Test]) -> None:
+        self._armed = armed  # which alone holds its test, and so whatever that refers to
         self.line: Line | None = None  # the one that tripped it
 
     @property
@@ -32,7 +32,7 @@ class Wire:
         return self in self._armed
 
     def disarm(self) -> None:
-        self._armed.discard(self)
+        self._armed.pop(self, None)
 
 
 class _Thread(threading.local):
@@ -42,7 +42,7 @@ class _Thread(threading.local):
     following = False
 
     def __init__(self) -> None:
-        self.armed: set[Wire] = set()
+        self.armed: dict[Wire, Test] = {}
 
 
 class Tripwires:
@@ -55,7 +55,7 @@ class Tripwires:
     def arm(self, test: Test) -> Wire:
         """The wire is left unarmed if lines cannot be followed now."""
         thread = self.thread
-        wire = Wire(test, thread.armed)
+        wire = Wire(thread.armed)
         if self._native and self._has_credit():
             if not thread.following:
                 began = time.thread_time()
@@ -63,7 +63,7 @@ class Tripwires:
                 thread.running = user_line()
                 self._credit -= time.thread_time() - began
             if thread.following:
-                thread.armed.add(wire)
+                thread.armed[wire] = test
         return wire
 
     def renew(self) -> None:
@@ -84,8 +84,8 @@ class Tripwires:
             return
         began = time.thread_time()
         thread.lines += 1
-        for wire in list(thread.armed) if self._has_credit() else ():
-            tripped = wire.test()
+        for wire, test in list(thread.armed.items()) if self._has_credit() else ():
+            tripped = test()
             if tripped is not False:
                 wire.line = thread.running if tripped else None
                 wire.disarm()

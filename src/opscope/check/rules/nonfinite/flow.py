@@ -13,7 +13,7 @@ from opscope.capture.hooks.stack import calling_frame, user_line
 from opscope.check.contents import Range, is_finite
 from opscope.check.insides import inside_of
 from opscope.check.journal import at_line
-from opscope.check.memory import Region, StorageMap
+from opscope.check.memory import StorageMap
 from opscope.check.rules import moves_elements
 from opscope.check.rules.nonfinite.sources import (
     Entry,
@@ -64,7 +64,7 @@ class Flow:
         if given.storage in self.taints:
             self.mark(copy, self.taints[given.storage])
         elif entry := _entries.values.get(given.storage):
-            _entries.put(copy.storage, self._contents.storage(copy), entry)
+            _entries.put(copy.storage, self._contents.storage(copy), entry._replace(view=None))
 
     def note_entry(self, call: Call) -> None:
         """`lift_fresh` ends `from_numpy` and `tensor`, and `set_` ends loading and unpickling."""
@@ -95,7 +95,7 @@ class Flow:
             return
         else:
             way = _PYTHON
-        entry = Entry(way, user_line(), Region.of(operand, self._contents), batch)
+        entry = Entry(way, user_line(), (operand.address - operand.base, operand.layout), batch)
         _entries.put(operand.storage, storage, entry)
 
     def batch_name(self, operand: Operand) -> str:

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opscope.capture.hooks.calls import Call, Operand
+from opscope.capture.hooks.calls import Call, Layout, Operand
 from opscope.capture.hooks.stack import Line, calling_frame, user_line
 from opscope.check.contents import Range
 from opscope.check.journal import argument_name, at_call, at_caller, at_line, at_site
-from opscope.check.memory import Region
 from opscope.check.rules import names
 from opscope.check.tools import Tools
 from opscope.common.paths import Owner, owner
@@ -97,7 +96,7 @@ class Entry(NamedTuple):
 
     way: str
     line: Line | None
-    region: Region
+    view: tuple[int, Layout] | None  # its offset in bytes and its layout; None in a copy
     batch: str = ""
 
 
@@ -135,7 +134,7 @@ class Sources:
         new = Source(SourceKind.ENTERED, value, origin, "nonfinite.data", None, line, places, {})
         source = self._sources.setdefault((origin, line), new)
         if not source.reported:  # the latest is the likeliest to do the harm
-            whole = self._tools.revisit(entry.region) if entry else None
+            whole = _view_in(operand, *entry.view) if entry and entry.view else None
             source.evidence = self._locate(operand, whole, value == "NaN")
             source.batch, source.places = entry.batch if entry else "", places
         return source
@@ -143,7 +142,7 @@ class Sources:
     def _locate(self, used: Operand, whole: Operand | None, nan: bool) -> dict[str, Any]:
         """The index is in the tensor that entered, of which `used` may be one row."""
         index = self._contents.first_not_finite(used, nan)
-        if whole and whole.storage == used.storage and whole.layout.floating and index is not None:
+        if whole and whole.layout.floating and index is not None:
             steps = zip(index, used.layout.strides, strict=True)
             address = used.address + used.layout.itemsize * sum(i * step for i, step in steps)
             if (within := _index_at(address, whole)) is not None:
@@ -208,6 +207,11 @@ def _value_of(ranges: list[Range]) -> str:
     if any(math.isnan(low) for low, _ in ranges):
         return "NaN"
     return "inf" if any(high == math.inf for _, high in ranges) else "-inf"
+
+
+def _view_in(operand: Operand, offset: int, layout: Layout) -> Operand:
+    """The place of another view of its storage. It has no tensor of its own to read."""
+    return operand._replace(address=operand.base + offset, layout=layout)
 
 
 def _index_at(address: int, view: Operand) -> list[int] | None:
