@@ -65,7 +65,7 @@ LATE_FREE = {
     "checkpoint": """
         file = io.BytesIO()
         torch.save({"model": mlp(256, 512, 256).state_dict(), "extra": torch.ones(99999)}, file)
-        file.seek(0)
+        file.seek(0); gc.collect()  # torch 2.8 leaves what it saved in a cycle
         def read(): return torch.load(file)
         saved = read()  # at
         model = mlp(256, 512, 256)
