@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import support
+import torch
 
 from opscope.analysis.options import Options
 from opscope.analysis.summary import summarise
@@ -13,6 +14,7 @@ from opscope.api.loading import load_trace
 from opscope.capture.compiling.statements import Statement, of_inductor_code
 
 PROGRAM = Path(__file__).with_name("program.py")
+IS_2_8 = torch.__version__ < "2.9"
 
 
 def line(text, file=PROGRAM):
@@ -28,21 +30,24 @@ def folder(tmp_path_factory):
     return folder
 
 
+def made(trace, size, in_backward):
+    sites = (trace.sites[site] for site in trace.blocks.site[trace.blocks.size == size])
+    own = [site for site in sites if site.compiled and bool(site.node) == in_backward]
+    return {(site.location[:2], site.module.partition(".")[2]) for site in own}
+
+
 @pytest.mark.parametrize("scene", ["aot_eager", "inductor", "cache_hit"])
 def test_a_buffer_has_its_statement_and_module(folder, scene):
+    if scene == "aot_eager" and IS_2_8:
+        pytest.skip("this torch's aot_eager interprets the graph, and runs no generated lines")
     trace = load_trace(folder / scene)
     file = folder / "moved.py" if scene == "cache_hit" else PROGRAM
-
-    def made(size, in_backward):
-        sites = (trace.sites[site] for site in trace.blocks.site[trace.blocks.size == size])
-        own = [site for site in sites if site.compiled and bool(site.node) == in_backward]
-        return {(site.location[:2], site.module.partition(".")[2]) for site in own}
-
     for layer, width in enumerate((101, 103)):
-        assert made(4 * 7 * width, False) == {(line("wide = ", file), f"{layer}.up")}
-        (gradient,) = made(4 * 7 * width, True)
+        assert made(trace, 4 * 7 * width, False) == {(line("wide = ", file), f"{layer}.up")}
+        (gradient,) = made(trace, 4 * 7 * width, True)
         assert gradient[0] == line("return self.down", file)
-        assert gradient[1] == f"{layer}.down"
+        # torch 2.8 names no node in backward, so it goes to the model, which holds both layers.
+        assert gradient[1] == ("" if IS_2_8 else f"{layer}.down")
     files = {site.location.file for site in trace.sites if site.location}
     assert files <= {str(file), str(PROGRAM)}
 
@@ -52,11 +57,19 @@ def recompiles(folder, scene):
     return [finding for finding in findings if finding.kind == "recompile"]
 
 
+@pytest.mark.skipif(IS_2_8, reason="this torch keeps no line for a guard")
 def test_a_changing_attribute_is_named_at_the_line_that_reads_it(folder):
     (finding,) = recompiles(folder, "first")
     assert (finding.location.file, finding.location.line) == line("1 + self.level")
     assert [(each.file, each.line) for each in finding.related] == [line("(torch.ones(3))")]
-    assert finding.evidence["recompiles"] == 5 and "self.level == 4" in finding.message
+
+
+def test_a_changing_attribute_is_named_with_the_call(folder):
+    (finding,) = recompiles(folder, "first")
+    assert line("(torch.ones(3))") in [
+        (at.file, at.line) for at in (finding.location, *finding.related)
+    ]
+    assert finding.evidence["recompiles"] == 5 and "self.level == 4. That" in finding.message
     assert "tensor" in finding.remedy and "limit" not in finding.message
 
 

@@ -68,7 +68,7 @@ def blind_spots(context: Context) -> dict[str, str]:
 
 def _guard(reason: str) -> str:
     """torch puts the failed code's id before it, and its source line and hints after it."""
-    return re.sub(r"^\S+: ", "", reason.partition("\n")[0].partition("  #")[0]).strip()
+    return re.sub(r"^\S+: ", "", re.split(r"\n|  #| \(HINT: ", reason)[0]).strip()
 
 
 def _keeps_on(trace: Trace, notes: Sequence[Logged[Compilation]], least: int) -> bool:
