@@ -55,7 +55,7 @@ def running_calls(file: File, frame: FrameType) -> list[ast.Call]:
         return [call for call in calls if (call.end_lineno, call.end_col_offset) == end]
     if (nodes := _instruction_nodes(file, frame.f_code)) is None:
         return calls
-    return [call for call in calls if call is nodes.get(frame.f_lasti)]
+    return [nodes[frame.f_lasti]] if frame.f_lasti in nodes else []
 
 
 @lru_cache(maxsize=256)
