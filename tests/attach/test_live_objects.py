@@ -3,6 +3,7 @@ import threading
 import weakref
 
 import pytest
+import torch
 
 from opscope.capture.live_objects import instances, tracked_objects
 
@@ -49,3 +50,13 @@ def test_a_listing_leaves_no_cycle_behind(threads, generations):
     finally:
         gc.enable()
         done.set()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("listing", [tracked_objects, lambda: instances((torch.Tensor,))])
+def test_backward_may_free_what_it_saved_while_a_listing_lasts(listing):
+    weight = torch.ones(8, requires_grad=True)
+    loss = (weight * torch.ones(8)).sum()
+    objects = listing()
+    loss.backward()
+    assert id(weight) in map(id, objects)

@@ -7,11 +7,21 @@ bytecode, so no other thread runs meanwhile.
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import sys
-from itertools import chain, compress, repeat, starmap
-from operator import eq
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, compress, repeat
+from operator import add, eq, is_not, not_
 from typing import Any
+
+import torch
+from torch._C import TensorBase
+
+# Before 2.10, the object of a tensor that only C++ holds does not keep it alive. If it is freed
+# while a list here has that object, torch warns in the program. So such objects are left out.
+_BORROWS = torch.__version__ < "2.10"
 
 
 def instances(classes: tuple[type, ...]) -> list[Any]:
@@ -29,16 +39,34 @@ def tracked_objects(generations: tuple[int, ...] = ()) -> list[Any]:
 
 
 def _tracked(generation: int | None) -> list[Any]:
-    if len(sys._current_frames()) == 1:
-        return gc.get_objects(generation)
-    return _chosen(generation, (tuple,), wanted=False)
+    if len(sys._current_frames()) > 1:
+        return _chosen(generation, (tuple,), wanted=False)
+    return _chosen(generation, (), wanted=False) if _BORROWS else gc.get_objects(generation)
 
 
 def _chosen(generation: int | None, classes: tuple[type, ...], wanted: bool) -> list[Any]:
     objects: list[Any] = []
-    matches = map(issubclass, map(type, objects), repeat(classes))
-    chosen = compress(objects, map(eq, matches, repeat(wanted)))
-    fill = map(objects.extend, map(gc.get_objects, [generation]))
-    found: Any
-    _, found, _ = chain(fill, map(list, [chosen]), starmap(objects.clear, [()]))
+    matching: list[Any] = []
+    tensors: list[Any] = []
+    fills: list[Any] = [map(gc.get_objects, [generation])]
+    chosen = _among(objects, classes, wanted)
+    if _BORROWS:
+        fills += [chosen], [_among(matching, (TensorBase,), True)]
+        chosen = chain(_among(matching, (TensorBase,), False), _owning(tensors))
+    lists = objects, matching, tensors
+    fill = map(list.extend, lists, chain(*fills))
+    # The result is made last, or it would be among the objects and hold itself.
+    steps = chain(fill, map(list, [chosen]), map(list.clear, lists))
+    (found,) = filter(partial(is_not, None), steps)
     return found
+
+
+def _among(objects: list[Any], classes: tuple[type, ...], wanted: bool) -> Iterator[Any]:
+    matches = map(issubclass, map(type, objects), repeat(classes))
+    return compress(objects, map(eq, matches, repeat(wanted)))
+
+
+def _owning(tensors: list[Any]) -> Iterator[Any]:
+    """C++'s THPVariable has its flag `isBorrowed_` right after the header."""
+    addresses = map(add, map(id, tensors), repeat(object.__basicsize__))
+    return compress(tensors, map(not_, map(ctypes.c_bool.from_address, addresses)))
