@@ -7,7 +7,7 @@ import opscope
 
 MIB = 2**20
 PROGRAMS = """
-    import os, signal, subprocess, sys, traceback
+    import json, os, signal, subprocess, sys, traceback
     import opscope, torch, torch.multiprocessing as mp
     from torch.utils.data import DataLoader
 
@@ -95,7 +95,9 @@ PROGRAMS = """
             model(torch.ones(4)).sum().backward()
             optimizer.step()
         reuse = [bytes([255]) * size for size in range(8, 200) for _ in range(200)]
-        names = [event.key for event in profiler.key_averages()]
+        profiler.export_chrome_trace("profile.json")  # in torch 2.8 only this has Python's calls
+        with open("profile.json") as file:
+            names = [event["name"] for event in json.load(file)["traceEvents"]]
         assert any("imported_late" in name and name.endswith("<module>") for name in names)
 
     def closes_its_files_and_is_terminated():
