@@ -12,6 +12,7 @@ import opscope
 from opscope.capture import lifecycle
 from opscope.capture.holders import find_holders
 from opscope.capture.holders.autograd import Autograd
+from opscope.capture.holders.schedule import Schedule
 
 # A finalizer of a saved tensor runs while torch still points at what it is destroying.
 HALF_FREED = """
@@ -57,7 +58,10 @@ def test_a_backward_pass_waits_for_the_search_to_end():
 
 
 @pytest.mark.parametrize("engine", ["native", "python"])
-def test_graphs_are_found_beside_threads_that_are_always_in_backward(tmp_path, engine):
+def test_graphs_are_found_beside_threads_that_are_always_in_backward(tmp_path, monkeypatch, engine):
+    # Only one search at a time reads the graph, and three threads at a line look like growth.
+    monkeypatch.setattr(Schedule, "on_growth", lambda _: None)
+
     def train():
         while not done.is_set():
             weight = torch.ones((), requires_grad=True)
