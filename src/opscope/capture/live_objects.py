@@ -57,6 +57,7 @@ def _chosen(generation: int | None, classes: tuple[type, ...], wanted: bool) -> 
     fill = map(list.extend, lists, chain(*fills))
     # The result is made last, or it would be among the objects and hold itself.
     steps = chain(fill, map(list, [chosen]), map(list.clear, lists))
+    found: Any
     (found,) = filter(partial(is_not, None), steps)
     return found
 
