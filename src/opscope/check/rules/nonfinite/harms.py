@@ -6,7 +6,9 @@ import sys
 from typing import NamedTuple
 
 import torch
+from torch.utils.data._utils import worker
 
+from opscope.capture import patches
 from opscope.capture.hooks.calls import Call, Operand, Operator
 from opscope.capture.hooks.stack import calling_frame
 from opscope.check.journal import at_call
@@ -41,6 +43,12 @@ class Harms:
         self._attention: object = None  # while one of those two waits for finite values
         self._differentiated = False
         self._earlier_error = getattr(sys, "last_value", None)
+        # torch 2.14 forgets that a process is a worker when its loop ends, before `finish`.
+        self._is_worker = worker.get_worker_info() is not None
+        patches.after(tools.session, worker.WorkerInfo, "__init__", self._note_worker)
+
+    def _note_worker(self, *_: object, **__: object) -> None:
+        self._is_worker = True
 
     def report(
         self, source: Source, harm: str, where: Place | None, severity: str = "error"
@@ -149,7 +157,7 @@ class Harms:
             if not _was_removed(harm.source, nan=True):
                 self.report(harm.source, harm.text, harm.place)
         # A worker's receiver answers for what it holds.
-        for source, nan in [] if torch.utils.data.get_worker_info() else self._left_over():
+        for source, nan in [] if self._is_worker else self._left_over():
             suspect = source.kind is SourceKind.MADE and source.noticeable and not source.half
             if suspect and (nan or source.value == "inf") and not _was_removed(source, nan):
                 self.report(source, "nothing removed it", None, "error" if nan else "warning")
