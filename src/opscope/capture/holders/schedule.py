@@ -138,7 +138,8 @@ class Schedule:
             self._heap_walks += 1
             self._sought_in_heap.update(target.site for target in scan.lost)
         elif not session.forked:
-            self._lost |= {(t.site, Signal.COUNT): 0 for t in scan.lost if not t.ever_found}
+            # Even those that an earlier scan found: a running method may have had them by chance.
+            self._lost |= {(target.site, Signal.COUNT): 0 for target in scan.lost}
         graphs = [note.graph for note in notes if note.graph and not note.transient]
         self._follows_graph = any(map(self._is_worth_following, graphs))
         self._graph_step = self._steps if graphs else self._graph_step
