@@ -9,6 +9,7 @@ from opscope.api.loading import load_trace
 from opscope.formats.registry import read
 from opscope.log.codes import Origin
 from opscope.trace.model import BEFORE, NEVER
+from opscope.trace.sites import user_frame
 
 PROGRAM = "npu_scenes.py"
 BACKWARD = "backward.py"
@@ -192,6 +193,6 @@ def test_nodes_go_to_the_lines_that_made_them(recordings, test_device, way):
         assert not site.node or site.scope == "learn"
     assert found["SinBackward0"] == {test_device.line(BACKWARD, ".sin()")}  # made by recomputation
     assert found["AccumulateGrad"] == {test_device.line(BACKWARD, "loss.backward()")}
-    chunked = {s.forward[0].function for s in trace.sites if s.node == "ChunkedBackward"}
-    assert chunked == {"apply"}
+    chunked = {user_frame(s.forward).line for s in trace.sites if s.node == "ChunkedBackward"}
+    assert chunked == {test_device.line(BACKWARD, "Chunked.apply(")}
     assert len(set(trace.ops.thread)) == (2 if way == "npu-ops" else 1)
