@@ -24,6 +24,8 @@ def environment(python: str, torch: str) -> Path:
     if not ready.exists():
         create = ["micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge"]
         subprocess.run([*create, f"python={python}", f"pytorch-cpu={torch}", "pip"], check=True)
+    # conda-forge's torch 2.14 ships it without this bit, and then cannot share tensors by name.
+    (prefix / "bin" / "torch_shm_manager").chmod(0o755)
     wanted = f"{PROJECT}[dev]"
     subprocess.run([interpreter, "-m", "pip", "install", "-q", "-e", wanted], check=True)
     ready.touch()
