@@ -25,6 +25,7 @@ from typing import Any
 import torch
 
 from opscope.capture import engine, lifecycle, sources
+from opscope.capture.collector import other_threads
 from opscope.capture.faults import contained
 from opscope.capture.holders.autograd import in_backward
 from opscope.capture.holders.existing import name_holders
@@ -197,17 +198,19 @@ def _busy_threads(on_main: tuple[str, ...]) -> set[int]:
 
     Other threads may spend their whole lives under a function of ours, as a rank's watcher does.
     """
-    main = threading.main_thread().ident
+    main, stacks = threading.main_thread().ident, other_threads()
+    stacks[get_ident()] = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     return {
         thread
-        for thread, top in sys._current_frames().items()
-        if any(name.startswith(on_main if thread == main else _SEARCHING) for name in _modules(top))
+        for thread, stack in stacks.items()
+        for name in _modules(stack)
+        if name.startswith(on_main if thread == main else _SEARCHING)
     }
 
 
-def _modules(top: FrameType) -> Iterator[str]:
+def _modules(stack: list[FrameType]) -> Iterator[str]:
     """Those on a stack, apart from the code that asks and from what a worker was forked under."""
-    for frame, _ in traceback.walk_stack(top):
+    for frame in stack:
         name = str(frame.f_globals.get("__name__"))
         if name == "multiprocessing.popen_fork":
             return

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import sys
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, compress, repeat
@@ -18,6 +17,8 @@ from typing import Any
 
 import torch
 from torch._C import TensorBase
+
+from opscope.capture.collector import other_threads
 
 # Before 2.10, the object of a tensor that only C++ holds does not keep it alive. If it is freed
 # while a list here has that object, torch warns in the program. So such objects are left out.
@@ -39,7 +40,7 @@ def tracked_objects(generations: tuple[int, ...] = ()) -> list[Any]:
 
 
 def _tracked(generation: int | None) -> list[Any]:
-    if len(sys._current_frames()) > 1:
+    if other_threads():
         return _chosen(generation, (tuple,), wanted=False)
     return _chosen(generation, (), wanted=False) if _BORROWS else gc.get_objects(generation)
 

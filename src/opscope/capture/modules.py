@@ -15,6 +15,7 @@ import torch
 from torch.nn import Module
 from torch.nn.modules import module as registration
 
+from opscope.capture.collector import other_threads
 from opscope.capture.faults import contained
 from opscope.capture.holders.autograd import Autograd
 from opscope.capture.holders.roots import local_values
@@ -117,8 +118,8 @@ class _Modules:
     def name_those_being_called(self) -> None:
         # With this frame in one of its own locals, the cycle would keep its callers' tensors alive.
         stacks = [
-            [frame for frame in _callers(top) if frame.f_code is _MODULE_CALL]
-            for top in sys._current_frames().values()
+            [frame for frame in stack if frame.f_code is _MODULE_CALL]
+            for stack in (*other_threads().values(), _callers(sys._getframe()))
         ]
         for calls in stacks:
             for call in reversed(calls):

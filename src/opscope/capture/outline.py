@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
 
+from opscope.capture import collector
 from opscope.capture.syntax_tree import parse
 
 _BY_NAME = ("getattr", "hasattr", "setattr")
@@ -18,8 +19,7 @@ _FIELDS = ("FormattedValue", "Interpolation")
 
 @lru_cache(maxsize=256)
 def outline(text: str) -> str:
-    collecting = gc.isenabled()
-    gc.disable()  # the tree has enough nodes to set it off
+    collecting = collector.pause()  # the tree has enough nodes to set it off
     try:
         literals = sorted(_literals(parse(text)))
     finally:

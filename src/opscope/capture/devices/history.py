@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from opscope.capture import patches, values
+from opscope.capture import collector, patches, values
 from opscope.capture.devices.common import DriverTotals, Extent, extents, observe_ooms
 from opscope.capture.devices.ledger import Ledger
 from opscope.capture.devices.placing import Entry, Sighting, Stacks, place
@@ -100,8 +100,7 @@ class History:
     def _exclusive(self) -> Iterator[None]:
         """The collector stays off, or a snapshot's many objects would set it freeing tensors."""
         with self._lock:
-            self._busy, self._paused_collector = True, gc.isenabled()
-            gc.disable()
+            self._busy, self._paused_collector = True, collector.pause()
             try:
                 yield
             finally:

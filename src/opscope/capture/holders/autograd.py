@@ -8,16 +8,15 @@ search lasts, other threads wait before they begin a backward pass.
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
-import traceback
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import _current_graph_task_id
 from torch.autograd import Variable
 
+from opscope.capture.collector import other_threads
 from opscope.capture.saved_tensors import node_class, saved_fields, unpack_hooks
 
 _TENSOR: Any = torch._C.TensorBase
@@ -142,12 +141,10 @@ class _Gate:
 
 def _threads_that_call_backward() -> set[int]:
     """Libraries such as Megatron call the engine themselves, and not through `torch.autograd`."""
-    tops = sys._current_frames()
-    del tops[threading.get_ident()]  # this frame would be in a cycle with its own variable
     return {
         thread
-        for thread, top in tops.items()
-        for frame, _ in traceback.walk_stack(top)
+        for thread, stack in other_threads().items()
+        for frame in stack
         if "run_backward" in (names := frame.f_code.co_names) and "_execution_engine" in names
     }
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from opscope.capture.collector import other_threads
 from opscope.common.paths import Owner, owner
 
 _GATHERS = ("LIST_APPEND", "MAP_ADD", "SET_ADD")
@@ -44,12 +45,13 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 def running_frames() -> list[list[FrameType]]:
     """Each thread's, innermost first, and this thread's before the rest."""
-    tops, here = sys._current_frames(), threading.get_ident()
-    del tops[here]  # this frame would be in a cycle with its own variable
     stacks = [list(_callers(sys._getframe(1)))]
     # A hook written in Python copies `f_locals` back into its frame, whatever was done to it.
     if not any(inspect.isfunction(hook) for hook in (threading.gettrace(), threading.getprofile())):
-        stacks += [list(_callers(top)) for top in tops.values()]
+        stacks += [
+            [frame for frame in stack if not is_ours(frame.f_globals)]
+            for stack in other_threads().values()
+        ]
     return stacks
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any
 
+from opscope.capture import collector
 from opscope.capture.holders import roots
 from opscope.capture.holders.autograd import Autograd
 from opscope.capture.holders.heap import Heap, unnamed_containers
@@ -78,8 +79,7 @@ def find_holders(
 @contextlib.contextmanager
 def collector_undisturbed() -> Iterator[None]:
     """What a search leaves in Python's free lists would bring the next collection forward."""
-    enabled, before = gc.isenabled(), gc.get_count()[0]
-    gc.disable()
+    enabled, before = collector.pause(), gc.get_count()[0]
     try:
         yield
     finally:

@@ -10,9 +10,7 @@ import _thread
 import contextlib
 import json
 import pickle
-import sys
 import threading
-import traceback
 import weakref
 from collections import defaultdict
 from dataclasses import asdict
@@ -22,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from opscope.capture.collector import other_threads
 from opscope.capture.faults import contained
 from opscope.capture.files import write_whole
 from opscope.log.codes import dtype_name
@@ -107,33 +106,26 @@ def _position() -> tuple[list[tuple[str, int, str]], str, bool]:
 
     With the function of torch.distributed that was called, and whether that call is seen first now.
     """
-    frames = _other_threads()
-    inside = next(filter(_is_in_c10d, frames.values()), None)
-    frame = inside or frames.get(threading.main_thread().ident or 0)
+    stacks = other_threads()
+    inside = next((frames for frames in stacks.values() if _is_in_c10d(frames[0])), None)
     call, is_new, stack = "", False, []
-    for each, line in traceback.walk_stack(frame) if frame else ():
-        stack.append((each.f_code.co_filename, line or 0, each.f_code.co_name))
+    for each in inside or stacks.get(threading.main_thread().ident or 0, []):
+        stack.append((each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name))
         if inside and _is_in_c10d(each):
             call = each.f_code.co_name
     if inside:
         # Sends and receives move no counter. Holding the frame would hold its tensors, so this
         # flag, which only a debugger reads, marks it as seen.
-        is_new, inside.f_trace_lines = inside.f_trace_lines, False
+        is_new, inside[0].f_trace_lines = inside[0].f_trace_lines, False
     return stack[:_MOST_FRAMES], call, is_new
 
 
 def _given_group() -> str:
     """The flight recorder may be off, and lists none of gloo's sends and receives."""
-    inside = next(filter(_is_in_c10d, _other_threads().values()), None)
+    inside = next((top for top, *_ in other_threads().values() if _is_in_c10d(top)), None)
     group = inside.f_locals.get("group") if inside else None
     world: Any = dist.distributed_c10d._world
     return world.pg_names.get(group, "") if isinstance(group, dist.ProcessGroup) else ""
-
-
-def _other_threads() -> dict[int, FrameType]:
-    frames = sys._current_frames()
-    del frames[_thread.get_ident()]  # or this frame would be in a cycle, and keep the others alive
-    return frames
 
 
 def _is_in_c10d(frame: FrameType) -> bool:

@@ -207,6 +207,9 @@ def _start(targets: list[Target], control: _Control, request: dict[str, Any]) ->
         except OpscopeError as error:
             failures.append(str(error))
     control.wait_while(("starting",), _ANSWER_SECONDS)
+    for pid, each in control.states().items():
+        if each["state"] == "starting" and _is_alive(pid):
+            failures.append(f"process {pid} has not answered in {_ANSWER_SECONDS} s: try again")
     failed = ((pid, each) for pid, each in control.states().items() if each["state"] == "failed")
     failures += [f"cannot record process {pid}: {each['cause']}" for pid, each in failed]
     if len(failures) >= len(targets):
