@@ -26,31 +26,38 @@ _BORROWS = torch.__version__ < "2.10"
 
 def instances(classes: tuple[type, ...]) -> list[Any]:
     """It goes by type: `isinstance` would ask lazy proxies for their class, and so wake them."""
-    return _chosen(None, classes, wanted=True)
+    return _chosen(None, classes, wanted=True, borrowed=False)
 
 
-def tracked_objects(generations: tuple[int, ...] = ()) -> list[Any]:
-    """While there are other threads, tuples are left out."""
+def tracked_objects(generations: tuple[int, ...] = (), borrowed: bool = False) -> list[Any]:
+    """While there are other threads, tuples are left out.
+
+    `borrowed` asks for the tensors that only C++ holds too, for which backward must be held up.
+    """
     if not generations:
-        return _tracked(None)
+        return _tracked(None, borrowed)
     first, *others = generations
     # Each list is made after those that it holds, so that none is in a cycle.
-    return _tracked(first) + (tracked_objects(tuple(others)) if others else [])
+    return _tracked(first, borrowed) + (tracked_objects(tuple(others), borrowed) if others else [])
 
 
-def _tracked(generation: int | None) -> list[Any]:
+def _tracked(generation: int | None, borrowed: bool) -> list[Any]:
     if len(sys._current_frames()) > 1:
-        return _chosen(generation, (tuple,), wanted=False)
-    return _chosen(generation, (), wanted=False) if _BORROWS else gc.get_objects(generation)
+        return _chosen(generation, (tuple,), wanted=False, borrowed=borrowed)
+    if borrowed or not _BORROWS:
+        return gc.get_objects(generation)
+    return _chosen(generation, (), wanted=False, borrowed=False)
 
 
-def _chosen(generation: int | None, classes: tuple[type, ...], wanted: bool) -> list[Any]:
+def _chosen(
+    generation: int | None, classes: tuple[type, ...], wanted: bool, borrowed: bool
+) -> list[Any]:
     objects: list[Any] = []
     matching: list[Any] = []
     tensors: list[Any] = []
     fills: list[Any] = [map(gc.get_objects, [generation])]
     chosen = _among(objects, classes, wanted)
-    if _BORROWS:
+    if _BORROWS and not borrowed:
         fills += [chosen], [_among(matching, (TensorBase,), True)]
         chosen = chain(_among(matching, (TensorBase,), False), _owning(tensors))
     lists = objects, matching, tensors

@@ -180,7 +180,7 @@ class Search:
         """Look among the libraries' objects, and then among those that nothing leads to."""
         walk = self.walk
         walk.allow(HEAP_WORK)
-        everything = tracked_objects()
+        everything = tracked_objects(borrowed=walk.autograd.is_readable)  # for cycles within C++
         heap = Heap(walk)
         walk.allow(WORK)  # even if the heap took all
         walk.spread(heap.lead_walk_to(lambda value: is_wanted(value) or walk.has_graph(value)))
