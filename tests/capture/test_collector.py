@@ -3,35 +3,49 @@
 import pytest
 from support import python, write_program
 
-PROGRAM = """
-    import gc, sys, threading, time
+SETUP = """
+    import gc, threading, time
     from opscope.capture import collector
 
     def descend(depth):
         return descend(depth - 1) if depth else time.sleep(0)
 
+    gc.callbacks.append(lambda *_: time.sleep(1e-4))  # freeing a tensor lets others run too
+    gc.set_threshold(5)
+"""
+
+AT_ONCE = """
     def look():
-        for n in range(500):
+        for n in range(1500):
             descend(n % 20)
-            stacks = collector.other_threads()
-            assert threading.get_ident() not in stacks
-            assert stacks[threading.main_thread().ident][-1].f_code.co_name == "<module>"
+            assert threading.get_ident() not in collector.other_threads()
             if collector.pause():
                 gc.enable()
 
-    gc.callbacks.append(lambda *_: time.sleep(1e-4))  # freeing a tensor lets others run too
-    gc.set_threshold(5)
-    threads = [threading.Thread(target=look) for _ in range(int(sys.argv[1]))]
+    threads = [threading.Thread(target=look) for _ in range(3)]
     for thread in threads:
         thread.start()
-    while any(thread.is_alive() for thread in threads):
-        descend(20)
-        (lambda *others: descend(9))(*range(30))  # its frames lie across the others'
-    print(gc.isenabled())
+    for thread in threads:
+        thread.join()
+"""
+
+WHILE_IT_RETURNS = """
+    def wider(depth, a=1, b=2, c=3, d=4):
+        return wider(depth - 1) if depth else time.sleep(0)
+
+    def work():
+        while True:
+            descend(20)
+            wider(9)
+
+    threading.Thread(target=work, daemon=True).start()
+    for n in range(1500):
+        (stack,) = collector.other_threads().values()
+        assert stack[-1].f_code.co_name == "_bootstrap"
 """
 
 
-@pytest.mark.parametrize("lookers", [1, 3])
-def test_threads_that_look_at_each_other_come_to_no_harm(tmp_path, lookers):
-    done = python(write_program(tmp_path, PROGRAM), lookers)
+@pytest.mark.parametrize("program", [AT_ONCE, WHILE_IT_RETURNS], ids=["at once", "as it returns"])
+def test_looking_at_other_threads_does_no_harm(tmp_path, program):
+    done = python(write_program(tmp_path, f"{SETUP}{program}    print(gc.isenabled())"))
     assert (done.stdout, done.stderr) == ("True\n", "")
