@@ -38,8 +38,9 @@ WHILE_IT_RETURNS = """
             descend(20)
             wider(9)
 
+    gc.set_threshold(1)
     threading.Thread(target=work, daemon=True).start()
-    for n in range(1500):
+    for n in range(500):
         (stack,) = collector.other_threads().values()
         assert stack[-1].f_code.co_name == "_bootstrap"
 """

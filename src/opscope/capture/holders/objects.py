@@ -88,16 +88,22 @@ def container_items(container: Any) -> list[Any]:
     cls = type(container)
     for base in _CONTAINERS:
         if issubclass(cls, base) and base.__len__(container) > 2 * _SAMPLE:
-            if base is dict:
-                keys, values = dict.keys(container), dict.values(container)
-                return [*islice(keys, _SAMPLE), *islice(values, _SAMPLE)]
-            items = list(islice(base.__iter__(container), _SAMPLE))
-            if hasattr(base, "__reversed__"):
-                items += islice(base.__reversed__(container), _SAMPLE)
-            return items
+            try:
+                return _ends(base, container)
+            except RuntimeError:  # another thread has changed it meanwhile
+                return gc.get_referents(container)[: 2 * _SAMPLE]
         if cls is base:
             break
     return gc.get_referents(container)
+
+
+def _ends(base: Any, container: Any) -> list[Any]:
+    if base is dict:
+        return [*islice(dict.keys(container), _SAMPLE), *islice(dict.values(container), _SAMPLE)]
+    items = list(islice(base.__iter__(container), _SAMPLE))
+    if hasattr(base, "__reversed__"):
+        items += islice(base.__reversed__(container), _SAMPLE)
+    return items
 
 
 def is_scalar(value: Any) -> bool:
