@@ -112,13 +112,12 @@ class Alignment:
 
 
 def _on_other_threads(run: Run, rows: Column) -> Column:
-    """A mask: not in backward, nor on the thread that makes the last of the other values."""
-    ops = run.values.op[rows]
-    is_forward, threads = (
-        ~backward_sites(run.trace)[run.trace.ops.site[ops]],
-        run.trace.ops.thread[ops],
-    )
-    return is_forward & ~np.isin(threads, threads[is_forward][-1:])
+    """A mask: not in backward, nor on the main thread or, if that only waits, the last to work."""
+    trace, ops = run.trace, run.values.op[rows]
+    is_forward, threads = ~backward_sites(trace)[trace.ops.site[ops]], trace.ops.thread[ops]
+    pid = trace.processes[run.process].pid
+    main = pid if pid and pid in threads else threads[is_forward][-1:]
+    return is_forward & ~np.isin(threads, main)
 
 
 def _first_input(run: Run, rows: Column) -> Column:

@@ -24,7 +24,7 @@ from opscope.trace.sites import Site
 
 _MOVES = ("aten::copy_", "aten::to", "aten::_to_copy", "aten::clone", "aten::contiguous")
 _RESHAPES = ("aten::reshape", "aten::flatten", "aten::contiguous", "aten::clone")
-_NEAR = 4096  # values
+_NEAR = 4096  # values before a reader, among which a line is sought
 _WEIGHTS = {"parameter", "buffer", "optimizer_state"}
 
 

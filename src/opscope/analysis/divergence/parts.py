@@ -1,7 +1,7 @@
 """Compare a whole batch with the micro-batches that the other run divides it into.
 
-No part has a twin in the whole. But the parts' squared norms add up to the whole's, and
-so do their gradients of a weight. The first value for which that fails is where the two differ.
+No part has a twin in the whole. But the parts' squared norms add up to the whole's, and so do their
+gradients of a weight. The first value for which that fails is where the two differ.
 """
 
 from __future__ import annotations
