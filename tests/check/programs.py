@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import multiprocessing
 import runpy
 import sys
 from functools import cache
@@ -49,4 +50,5 @@ def main(folder, engine, *programs):
 
 
 if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")  # the programs' data sets cannot be pickled
     main(*sys.argv[1:])

@@ -5,12 +5,13 @@ from pathlib import Path
 from support import python, write_program
 
 _DRIVER = """
-import os, runpy, sys, traceback
+import multiprocessing, os, runpy, sys, traceback
 import torch, torch._dynamo, opscope
 import opscope.capture.host.sampler
 from opscope.capture import engine
 
 engine.load("native")
+multiprocessing.set_start_method("fork")  # no longer the default in Python 3.14
 for script in sys.argv[2:]:
     if child := os.fork():
         assert os.waitpid(child, 0)[1] in (0, 9), script
