@@ -61,13 +61,11 @@ def _causes_in_phase(
     trace: Trace, censuses: list[Logged[Census]], traced: list[Logged[Lines]]
 ) -> Iterator[Cause]:
     census, process = censuses[-1], censuses[-1].process
-    for holder in census.data.holders:
-        seen = [c for c in censuses if any(h.path == holder.path for h in c.data.holders)]
-        trend = find_trend(trace, process, seen[0].data.since_ns, census.time_ns)
-        if trend and holder.path and (size := _sizes(trend, censuses).get(holder.path)):
-            cause = _weigh_holder(trend, census, holder, size)
-            _describe_holder(cause, holder, [note.data for note in traced])
-            yield cause
+    yield from _held_causes(trace, censuses, traced)
+    if not census.data.holders and len(censuses) > 1:
+        # The last one may have come just after the program read its results and let them go.
+        earlier = _held_causes(trace, censuses[:-1], traced)
+        yield from (cause for cause in earlier if cause.reads and not cause.is_cache)
 
     if trend := find_trend(trace, process, census.data.since_ns, census.time_ns):
         grown, since_ns = _grown(trend, census), censuses[0].data.since_ns
@@ -79,6 +77,19 @@ def _causes_in_phase(
         cause.may_be_garbage = loose * _GARBAGE_BYTES > grown
         _describe_lines(cause, [note.data for note in traced if note.time_ns > since_ns])
         if not ((cause.ran_operators or not cause.added) and _keeps_tensors(trace, process)):
+            yield cause
+
+
+def _held_causes(
+    trace: Trace, censuses: list[Logged[Census]], traced: list[Logged[Lines]]
+) -> Iterator[Cause]:
+    census, process = censuses[-1], censuses[-1].process
+    for holder in census.data.holders:
+        seen = [c for c in censuses if any(h.path == holder.path for h in c.data.holders)]
+        trend = find_trend(trace, process, seen[0].data.since_ns, census.time_ns)
+        if trend and holder.path and (size := _sizes(trend, censuses).get(holder.path)):
+            cause = _weigh_holder(trend, census, holder, size)
+            _describe_holder(cause, holder, [note.data for note in traced])
             yield cause
 
 
