@@ -135,10 +135,10 @@ def test_a_terminal_keeps_its_input_job_control_and_ctrl_c(tmp_path):
         before, _, screen = screen.partition(text)
         return before
 
-    def wait_until(stopped):
+    def wait_until(state):
         status = Path("/proc", (tmp_path / "pid").read_text(), "status")
         deadline = time.monotonic() + 60
-        while ("stopped" in status.read_text()) != stopped:
+        while f"({state})" not in status.read_text():
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
@@ -153,10 +153,11 @@ def test_a_terminal_keeps_its_input_job_control_and_ctrl_c(tmp_path):
         type_and_see(f"{run}\n", "ready")
         type_and_see("one\n", "read one")
         type_and_see("\x1a", "Stopped")
-        wait_until(stopped=True)
+        wait_until("stopped")
         type_and_see("fg\n", "fg")
-        wait_until(stopped=False)
-        type_and_see("two\n", "read two")
+        wait_until("sleeping")
+        type_and_see("two\n", "read two\r\n")
+        wait_until("sleeping")  # Python misses a signal that comes just before `input` blocks
         assert type_and_see("\x03", "prompt>").count("KeyboardInterrupt") == 1
         type_and_see(f"bash -c {shlex.quote(f'for n in 1 2; do {run}; done')}\n", "ready")
         assert "ready\r\n" not in type_and_see("\x03", "prompt>")  # a traceback may quote it
