@@ -206,9 +206,11 @@ def _start(targets: list[Target], control: _Control, request: dict[str, Any]) ->
                 time.sleep(_POLL_SECONDS)
         except OpscopeError as error:
             failures.append(str(error))
+    deadline = time.monotonic() + _ANSWER_SECONDS
     control.wait_while(("starting",), _ANSWER_SECONDS)
     for pid, each in control.states().items():
-        if each["state"] == "starting" and _is_alive(pid):
+        # A file that is being rewritten reads as "starting" too.
+        if each["state"] == "starting" and _is_alive(pid) and time.monotonic() >= deadline:
             failures.append(f"process {pid} has not answered in {_ANSWER_SECONDS} s: try again")
     failed = ((pid, each) for pid, each in control.states().items() if each["state"] == "failed")
     failures += [f"cannot record process {pid}: {each['cause']}" for pid, each in failed]
