@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opscope.analysis.detail import steps_in_detail
-from opscope.analysis.results import LineTime, Place, StepTime
+from opscope.analysis.results import LineTime, Place, StepTime, place
 from opscope.analysis.steps import main_steps
 from opscope.log.codes import Role
 from opscope.log.notes.program import LoaderWait, Pause
@@ -71,10 +71,11 @@ def step_time(trace: Trace) -> StepTime | None:
     means = np.bincount(groups.ravel(), shares) / len(steps)
     for key, mean in zip(keys.T.tolist(), means.round().tolist(), strict=True):
         site, phase, activity, earlier = key
-        at, after = _place(trace, site), _place(trace, earlier)
+        at = place(trace.sites[site].location) or Place("", 0)
+        after = place(trace.sites[earlier].location)
         phases[trace.strings[phase] or "other"] += int(mean)
         activities[_ACTIVITIES[activity]] += int(mean)
-        lines[at, _ACTIVITIES[activity], after if after.file and after != at else None] += int(mean)
+        lines[at, _ACTIVITIES[activity], after if after != at else None] += int(mean)
     devices = {trace.strings[device] for device in np.unique(trace.blocks.device).tolist()}
     return StepTime(
         typical_ns=phases.total(),
@@ -88,11 +89,6 @@ def step_time(trace: Trace) -> StepTime | None:
         host_only=any(not device.startswith("cpu") for device in devices),
         rank=trace.processes[process].rank,
     )
-
-
-def _place(trace: Trace, site: int) -> Place:
-    file, line, _ = trace.sites[site].location or Frame("", 0)
-    return Place(file, line)
 
 
 def own_time(time: StepTime) -> int:

@@ -37,7 +37,8 @@ def other_threads() -> dict[int, list[FrameType]]:
 
 def _stack(top: FrameType) -> list[FrameType]:
     frames: Any = accumulate(repeat("f_back"), getattr, initial=top)
-    return list(_uncollected(partial(list, takewhile(bool, frames))))
+    stack: list[FrameType] = _uncollected(partial(list, takewhile(bool, frames)))
+    return stack
 
 
 def _uncollected(builtin: Callable[[], Any]) -> Any:
